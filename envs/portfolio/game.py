@@ -1,0 +1,145 @@
+"""The portfolio game: one seat, one turn, and a score averaged over many market paths."""
+
+import json
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from playtune import Control, Episode, Game, Match, Messages, Outcome, Split, Step
+
+from .accounts import LOCKED_QUARTERS, settle
+from .action import Action, InvalidAction, has_reasoning, parse_action
+from .fitting import best_action
+from .market import LONGEST_GAME, Market, draw_market
+from .prompts import Reasoning, prompt
+from .shocks import SHOCKS, Shock
+from .teacher import teacher_answer
+
+INVALID_SCORE = -1.0
+LOWEST_VALID_SCORE = -0.99
+FITTING_GAMES_PER_KIND = 4
+
+_SPLITS: tuple[Split, ...] = ("train", "validation", "final")
+_REPORTED_FACTS = ("regret", "sharpe", "drawdown", "carbon_kg")
+
+
+@dataclass(frozen=True)
+class PortfolioMatch(Match):
+    shock: Shock
+    headline: str
+    messages: Messages
+    market: Market
+
+    def begin(self) -> Step:
+        return Step(observations={0: self.messages})
+
+    def step(self, moves: Mapping[int, str]) -> Step:
+        facts: dict[str, Any] = {
+            "kind": self.shock.kind,
+            "tier": self.shock.tier,
+            "has_reasoning": has_reasoning(moves[0]),
+        }
+        try:
+            action = parse_action(moves[0])
+        except InvalidAction as reason:
+            score, valid, understood = INVALID_SCORE, False, f"invalid: {reason}"
+        else:
+            facts |= self.results(action)
+            score, valid, understood = self.score(action), True, str(action)
+        outcome = Outcome(
+            score=score, valid=valid, facts=facts, action=understood, unit=self.headline
+        )
+        return Step(outcomes={0: outcome})
+
+    def results(self, action: Action) -> dict[str, Any]:
+        accounts = settle(action, self.market)
+        return {
+            "action": action.as_dict(),
+            "real_return": accounts.real_return,
+            "regret": accounts.real_return - settle(Action(), self.market).real_return,
+            "sharpe": accounts.sharpe,
+            "drawdown": accounts.drawdown,
+            "carbon_kg": float(accounts.carbon_kg.mean()),
+            "carbon_excess_kg": accounts.excess_kg,
+            "carbon_charge": accounts.carbon_charge,
+        }
+
+    def score(self, action: Action) -> float:
+        results = self.results(action)
+        return float(max(results["regret"] - results["carbon_charge"], LOWEST_VALID_SCORE))
+
+
+class Portfolio(Game):
+    quarters: int = Field(LONGEST_GAME, ge=LOCKED_QUARTERS, le=LONGEST_GAME)
+    kinds: tuple[str, ...] = tuple(SHOCKS)
+    reasoning: Reasoning = "full"
+    shuffled_news: bool = False
+
+    @field_validator("kinds")
+    @classmethod
+    def _known_kinds(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
+        if len(kinds) < 2 or len(set(kinds) & SHOCKS.keys()) < len(kinds):
+            raise ValueError(f"name two or more different ones of {', '.join(SHOCKS)}")
+        return kinds
+
+    def match(self, split: Split, seed: int) -> PortfolioMatch:
+        shock, headline = self._news(split, seed)
+        dice = np.random.default_rng([_SPLITS.index(split), seed])
+        market = draw_market(shock, self.quarters, dice)
+        shown = headline
+        # Any other headline, of the same kind too: always showing a wrong kind would be worse
+        # than no news, and flatter the model.
+        while self.shuffled_news and shown == headline:
+            _, shown = self._news(split, int(dice.integers(2**31)))
+        return PortfolioMatch(shock, headline, prompt(shown, self.quarters, self.reasoning), market)
+
+    def _news(self, split: Split, seed: int) -> tuple[Shock, str]:
+        """Consecutive seeds go round the kinds, then the wordings, so that a batch is balanced."""
+        lap, kind = divmod(seed, len(self.kinds))
+        shock = SHOCKS[self.kinds[kind]]
+        return shock, shock.headlines[split][lap % len(shock.headlines[split])]
+
+    def demonstration(self, seed: int) -> Messages:
+        shock, headline = self._news("train", seed)
+        answer = teacher_answer(shock, self.reasoning, random.Random(seed))
+        messages = prompt(headline, self.quarters, self.reasoning)
+        return [*messages, {"role": "assistant", "content": answer}]
+
+    def controls(self) -> list[Control]:
+        def always(name: str, action: Action, required: bool) -> Control:
+            return Control(name, lambda _: json.dumps(action.as_dict()), required=required)
+
+        shuffled = self.model_copy(update={"shuffled_news": True})
+        return [
+            always("equal_weight", Action(), required=False),
+            always("best_constant", fitted_action(self.kinds, self.quarters), required=True),
+            Control("shuffled_news", game=shuffled, required=True),
+        ]
+
+    def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        matches = [self.match(episode.split, episode.seed) for episode in episodes]
+        constant = fmean(each.score(fitted_action(self.kinds, self.quarters)) for each in matches)
+        reader = fmean(
+            each.score(fitted_action((each.shock.kind,), self.quarters)) for each in matches
+        )
+        metrics = {"best_constant_score": constant, "best_reader_score": reader}
+        if reader > constant:
+            score = fmean(episode.score for episode in episodes)
+            metrics["headroom"] = (score - constant) / (reader - constant)
+        if valid := [episode for episode in episodes if episode.valid]:
+            metrics |= {name: fmean(each.facts[name] for each in valid) for name in _REPORTED_FACTS}
+        return metrics
+
+
+@cache
+def fitted_action(kinds: tuple[str, ...], quarters: int) -> Action:
+    """The best single action over training games of these kinds."""
+    game = Portfolio(quarters=quarters)
+    games = (game.match("train", seed) for seed in range(FITTING_GAMES_PER_KIND * len(SHOCKS)))
+    return best_action([match.market for match in games if match.shock.kind in kinds])

@@ -1,0 +1,7 @@
+"""0.05 for reasoning in its tags, and 0.10 for an action that the game accepts."""
+
+from playtune import Episode
+
+
+def reward(episode: Episode) -> float:
+    return 0.05 * bool(episode.facts.get("has_reasoning")) + 0.10 * episode.valid

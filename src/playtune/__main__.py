@@ -1,0 +1,3 @@
+from playtune.cli.main import main
+
+main()

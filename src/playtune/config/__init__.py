@@ -1,0 +1,1 @@
+"""Recipes, profiles and flags, resolved into one frozen set of settings."""

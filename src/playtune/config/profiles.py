@@ -1,0 +1,103 @@
+"""Models and sizes for each kind of machine, and the choice among them."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from playtune.errors import BadInput
+
+TINY_MODEL = "tiny-qwen3"
+
+_GPU = {"backend": "gpu", "model": "unsloth/Qwen3-4B-Instruct-2507", "grpo.eval_every": 25}
+
+PROFILES: dict[str, dict[str, Any]] = {
+    "smoke": {
+        "backend": "cpu",
+        "model": TINY_MODEL,
+        "max_answer_tokens": 32,
+        "token_budget": 1024,
+        "validation_games": 16,
+        "final_games": 32,
+        "sft.steps": 120,
+        "sft.learning_rate": 5e-3,
+        "grpo.steps": 4,
+        "grpo.learning_rate": 5e-4,
+        "grpo.groups": 4,
+        "grpo.group_size": 4,
+    },
+    "cpu": {
+        "backend": "cpu",
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "max_answer_tokens": 56,
+        "token_budget": 1024,
+        "validation_games": 64,
+        "final_games": 256,
+        "sft.learning_rate": 1e-3,
+        "grpo.learning_rate": 2e-4,
+        "grpo.group_size": 4,
+    },
+    "t4": {
+        **_GPU,
+        "sampler": "vllm_or_model",
+        "load_in_4bit": True,
+        "token_budget": 4096,
+        "grpo.group_size": 4,
+    },
+    "l40s": {**_GPU, "token_budget": 16_384, "grpo.groups": 18},
+    "a100": {**_GPU, "token_budget": 32_768, "grpo.groups": 36},
+}
+
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_gib: float
+    capability: float
+
+
+def choose_profile() -> tuple[str, str]:
+    """The profile for this machine, and why."""
+    gpu = find_gpu()
+    if gpu is None:
+        return "cpu", "no GPU found"
+    has_bf16 = gpu.capability >= 8
+    if not has_bf16 or gpu.memory_gib < 30:
+        profile = "t4"
+    else:
+        profile = "l40s" if gpu.memory_gib < 70 else "a100"
+    return profile, f"found {gpu.name}, {gpu.memory_gib:.0f} GiB"
+
+
+def find_gpu() -> Gpu | None:
+    """Asks the driver rather than torch, so that configuration errors come at once."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    if visible in ("", "-1"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=uuid,name,memory.total,compute_cap", "--format=csv,nounits"]
+    try:
+        reply = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
+        cards = [line.split(", ") for line in reply.stdout.splitlines()[1:]]
+        # Under a scheduler the driver may list only the job's own card, whatever its number.
+        own = [c for i, c in enumerate(cards) if visible == str(i) or c[0].startswith(visible)]
+        _, name, mebibytes, capability = (own or cards)[0]
+        return Gpu(name, float(mebibytes) / 1024, float(capability))
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+        if not _nvidia_card_is_fitted():
+            return None
+        raise BadInput(
+            f"This machine has an NVIDIA GPU, but nvidia-smi cannot describe it ({error}). "
+            "Mend the driver or name a GPU profile; to do without the GPU, pass --profile cpu."
+        ) from error
+
+
+def _nvidia_card_is_fitted() -> bool:
+    return any(
+        vendor.read_text().strip() == _NVIDIA_VENDOR
+        and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)
+        for vendor in _PCI_DEVICES.glob("*/vendor")
+    )

@@ -1,0 +1,46 @@
+"""A recipe: one experiment, written as data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from playtune import plugins
+from playtune.config.settings import GRPO, SFT
+from playtune.errors import BadInput, unknown
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    game: str
+    """A name in envs/, or a path."""
+    stages: Sequence[SFT | GRPO]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Keys as for `--set`."""
+    profiles: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Further settings, by the profile that they are for."""
+
+    def only(self, *names: str) -> "Recipe":
+        """The same experiment, cut down to these stages."""
+        known = [stage.name for stage in self.stages]
+        for name in names:
+            if name not in known:
+                raise unknown("stage", name, known)
+        kept = [stage for stage in self.stages if stage.name in names]
+        gone = {*known, "sft", "grpo"} - {*names, *(stage.kind for stage in kept)}
+
+        def still_meant(settings: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in settings.items() if key.split(".")[0] not in gone}
+
+        return replace(
+            self,
+            stages=kept,
+            settings=still_meant(self.settings),
+            profiles={name: still_meant(settings) for name, settings in self.profiles.items()},
+        )
+
+
+def load_recipe(name_or_path: str) -> Recipe:
+    recipe = getattr(plugins.load("recipe", name_or_path), "recipe", None)
+    if not isinstance(recipe, Recipe):
+        raise BadInput(f"{name_or_path} is not a recipe: it needs `recipe = Recipe(...)`.")
+    return recipe

@@ -1,0 +1,166 @@
+"""Layers the profile, the recipe and the flags into one set of settings."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from playtune.config.profiles import PROFILES
+from playtune.config.recipe import Recipe
+from playtune.config.settings import GRPO, SFT, Settings
+from playtune.errors import BadInput, invalid_value, unknown
+from playtune.games.rewards import RewardSpec
+
+_STAGE_TYPES: dict[str, type[SFT | GRPO]] = {"sft": SFT, "grpo": GRPO}
+_NOT_SETTABLE = {"recipe", "profile", "game", "stages", "kind", "name"}
+_RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final"}
+_LIST_FIELDS = {"rewards", "report_to"}
+_TEXT_FIELDS = {"model", "adapter", "traces", "game_file"}
+
+
+def resolve(
+    recipe: Recipe, name: str, profile: str, flags: Sequence[tuple[str, Any]] = ()
+) -> Settings:
+    """Later wins: the profile, the recipe, the recipe's part for that profile, the flags."""
+    for wanted in (profile, *recipe.profiles):
+        if wanted not in PROFILES:
+            raise unknown("profile", wanted, PROFILES)
+    _check_stage_names(recipe.stages)
+    draft = _Draft(recipe)
+    draft.apply_profile(profile)
+    for stage, written in zip(draft.stages, recipe.stages, strict=True):
+        stage.update(written.model_dump(exclude_unset=True))
+    draft.apply(recipe.settings.items())
+    if profile == "smoke":  # it must stay small, whatever sizes the recipe has
+        draft.apply_profile(profile)
+    draft.apply(recipe.profiles.get(profile, {}).items())
+    if adapter := dict(flags).get("adapter", draft.top.get("adapter")):
+        draft.apply(_settings_of_adapter(Path(adapter).expanduser()).items())
+    draft.apply(flags)
+    return draft.finish(name, profile)
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """`KEY=VALUE`, where the value is JSON or else plain text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise BadInput(f"--set takes KEY=VALUE, not {text!r}.")
+    if key.split(".")[-1] in _TEXT_FIELDS:
+        return key, value
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value
+
+
+class _Draft:
+    def __init__(self, recipe: Recipe) -> None:
+        self.top: dict[str, Any] = {"game_file": recipe.game, "game": {}}
+        self.stages: list[dict[str, Any]] = [
+            {"name": stage.name, "kind": stage.kind, "game": {}} for stage in recipe.stages
+        ]
+
+    def apply_profile(self, profile: str) -> None:
+        absent = _STAGE_TYPES.keys() - {stage["kind"] for stage in self.stages}
+        self.apply(
+            item for item in PROFILES[profile].items() if item[0].split(".")[0] not in absent
+        )
+
+    def apply(self, assignments: Iterable[tuple[str, Any]]) -> None:
+        for key, value in assignments:
+            prefix, _, rest = key.partition(".")
+            stages = [stage for stage in self.stages if prefix in (stage["name"], stage["kind"])]
+            field = rest if stages else key
+            is_game_option = field.startswith("game.")
+            if not is_game_option and key not in self._keys():
+                if prefix in _STAGE_TYPES and not stages:
+                    raise BadInput(
+                        f"This recipe has no {prefix.upper()} stage for {key} to change."
+                    )
+                raise unknown("setting", key, self._keys())
+            if field == "rewards":
+                _check_removals(_as_list(value), stages)
+            for target in stages or [self.top]:
+                if is_game_option:
+                    target["game"][field.removeprefix("game.")] = value
+                elif field == "rewards":
+                    target[field] = _edit_rewards(target.get(field, ()), _as_list(value))
+                else:
+                    target[field] = _as_list(value) if field in _LIST_FIELDS else value
+
+    def _keys(self) -> set[str]:
+        return (Settings.model_fields.keys() - _NOT_SETTABLE) | {
+            f"{prefix}.{field}"
+            for stage in self.stages
+            for prefix in (stage["name"], stage["kind"])
+            for field in _STAGE_TYPES[stage["kind"]].model_fields.keys() - _NOT_SETTABLE
+        }
+
+    def finish(self, name: str, profile: str) -> Settings:
+        stages = []
+        for stage in self.stages:
+            try:
+                stages.append(_STAGE_TYPES[stage["kind"]](**stage))
+            except ValidationError as error:
+                raise invalid_value(error, f"{stage['name']}.") from None
+        try:
+            settings = Settings(recipe=name, profile=profile, stages=tuple(stages), **self.top)
+        except ValidationError as error:
+            raise invalid_value(error) from None
+        if settings.max_answer_tokens >= settings.context:
+            raise BadInput("max_answer_tokens leaves no room for a prompt. Raise context.")
+        return settings
+
+
+def _as_list(value: Any) -> list[str]:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    return [text for item in items if (text := str(item).strip())]
+
+
+def _edit_rewards(current: Sequence[str], edits: list[str]) -> list[str]:
+    """Plain entries replace the list; `-name` and `+entry` edit it."""
+    signed = [edit[0] in "+-" for edit in edits]
+    if not any(signed):
+        return edits
+    if not all(signed):
+        raise BadInput("Give every reward a + or - sign, to edit the list, or none, to replace it.")
+    rewards = list(current)
+    for edit in edits:
+        name = RewardSpec.parse(edit[1:]).name
+        rewards = [reward for reward in rewards if RewardSpec.parse(reward).name != name]
+        if edit[0] == "+":
+            rewards.append(edit[1:])
+    return rewards
+
+
+def _check_removals(edits: list[str], stages: list[dict[str, Any]]) -> None:
+    """A misspelt `-name` would otherwise make an ablation that removes nothing."""
+    used = {RewardSpec.parse(text).name for stage in stages for text in stage["rewards"]}
+    for edit in edits:
+        if edit[0] == "-" and RewardSpec.parse(edit[1:]).name not in used:
+            raise unknown("reward to remove", edit[1:], used)
+
+
+def _check_stage_names(stages: Sequence[SFT | GRPO]) -> None:
+    names = [stage.name for stage in stages]
+    for stage in stages:
+        taken = _RESERVED_STAGE_NAMES | (_STAGE_TYPES.keys() - {stage.kind})
+        if names.count(stage.name) > 1 or stage.name in taken:
+            raise BadInput(f"The stage name {stage.name!r} is taken. Choose another.")
+
+
+def _settings_of_adapter(folder: Path) -> dict[str, Any]:
+    """An adapter knows its model and its shape."""
+    try:
+        config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8-sig"))
+        return {
+            "model": config["base_model_name_or_path"],
+            "lora_rank": config["r"],
+            "lora_alpha": config["lora_alpha"],
+        }
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        inside = ", ".join(map(str, sorted(folder.glob("adapters/*"))))
+        fix = f"Pass one of {inside}." if inside else "Pass a folder such as RUN/adapters/sft."
+        raise BadInput(f"{folder} has no readable adapter_config.json of LoRA. {fix}") from error

@@ -1,0 +1,84 @@
+"""Every setting of a run. docs/settings.md says what each one does."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+CountOrZero = Annotated[int, Field(ge=0, le=1_000_000)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class _Stage(_Frozen):
+    name: str = Field(pattern=r"^[A-Za-z0-9_-]+$")
+    steps: CountOrZero = 100
+    warmup_steps: CountOrZero = 5
+    max_grad_norm: Positive = 1.0
+    game: dict[str, Any] = Field(default_factory=dict)
+
+
+class SFT(_Stage):
+    """A supervised warm start, with loss on the answers only."""
+
+    kind: Literal["sft"] = "sft"
+    name: str = Field("sft", pattern=r"^[A-Za-z0-9_-]+$")
+    learning_rate: Positive = 2e-4
+    schedule: Literal["linear", "cosine", "constant_with_warmup"] = "linear"
+    batch_size: Count = 8
+    traces: str | None = None
+
+
+class GRPO(_Stage):
+    """Reinforcement learning on groups of answers to one match, with the DAPO loss."""
+
+    kind: Literal["grpo"] = "grpo"
+    rewards: tuple[str, ...] = Field(min_length=1)
+    learning_rate: Positive = 2e-5
+    schedule: Literal["linear", "cosine", "constant_with_warmup"] = "constant_with_warmup"
+    groups: Count = 8
+    group_size: int = Field(8, ge=2, le=1024)
+    temperature: Positive = 1.0
+    advantage_scale: Literal["batch", "group", "none"] = "batch"
+    mask_truncated: bool = True
+    updates_per_rollout: Count = 1
+    clip_low: float = Field(0.2, gt=0, lt=1)
+    clip_high: Positive = 0.28
+    kl_weight: NonNegative = 0.0
+    kl_reference: Literal["stage", "base"] = "stage"
+    eval_every: CountOrZero = 0
+    dead_group_limit: CountOrZero = 64
+
+
+Stage = Annotated[SFT | GRPO, Field(discriminator="kind")]
+
+
+class Settings(_Frozen):
+    recipe: str
+    profile: str
+    game_file: str
+    game: dict[str, Any]
+    stages: tuple[Stage, ...]
+
+    seed: int = Field(0, ge=0, lt=2**31)
+    backend: Literal["cpu", "gpu"]
+    model: str = Field(min_length=1)
+    adapter: str | None = None
+    lora_rank: int = Field(16, ge=1, le=512)
+    lora_alpha: Positive = 32
+    load_in_4bit: bool = False
+    sampler: Literal["vllm", "model", "vllm_or_model"] = "vllm"
+    context: Count = 2048
+    max_answer_tokens: Count = 400
+    token_budget: Count
+    validation_games: CountOrZero = 144
+    final_games: int = Field(288, ge=2, le=1_000_000)
+    eval_temperature: NonNegative = 0.0
+    final_adapter: Literal["last", "best"] = "last"
+    final_evaluation: bool = True
+    export: bool = True
+    report_to: tuple[str, ...] = ()

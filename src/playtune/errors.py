@@ -1,0 +1,37 @@
+"""The two ways in which a run ends on purpose. Neither prints a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+
+class PlaytuneError(Exception):
+    exit_status = 1
+
+
+class BadInput(PlaytuneError):
+    """A setting, file or machine is unusable. The message names the cause and the fix."""
+
+    exit_status = 2
+
+
+class Stopped(PlaytuneError):
+    """Training cannot work. The message says what was seen and what to change."""
+
+    exit_status = 3
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> BadInput:
+    choices = sorted(set(known))
+    near = [choice for choice in choices if choice.endswith(f".{name}")]
+    near = near or difflib.get_close_matches(name, choices, n=1)
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {', '.join(choices)}."
+    return BadInput(f"Unknown {what} {name!r}. {hint}")
+
+
+def invalid_value(error: ValidationError, prefix: str = "") -> BadInput:
+    first = error.errors()[0]
+    key = prefix + ".".join(map(str, first["loc"][:1]))
+    given = "" if first["type"] == "missing" else f" cannot be {first['input']!r}"
+    return BadInput(f"{key}{given}: {first['msg'].removeprefix('Value error, ')}.")

@@ -1,0 +1,1 @@
+"""Held-out games, paired intervals and the verdict."""

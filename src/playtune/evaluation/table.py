@@ -1,0 +1,55 @@
+"""Results as the terminal shows them."""
+
+from playtune.evaluation.intervals import Interval
+from playtune.evaluation.results import FinalResult, Result, unbeaten, verdict
+
+
+def describe(result: Result) -> str:
+    metrics = ", ".join(f"{name} {value:.3f}" for name, value in result["metrics"].items())
+    headline = f"score {_span(result['score'])}, {result['valid_rate']:.0%} valid"
+    return f"{headline}\n  {metrics}" if metrics else headline
+
+
+def final_table(final: FinalResult) -> str:
+    rows = [("against", "difference [95% interval]", "where both answers are valid")]
+    for name in sorted(final["vs"], key=lambda name: (name != "start", name != "base")):
+        valid = final["vs_both_valid"].get(name)
+        rows.append(
+            (
+                name + ("*" if name in final["required"] else ""),
+                _span(final["vs"][name]),
+                f"{_span(valid)}, {valid['n']} games" if valid else "no such game",
+            )
+        )
+    width = max(len(row[0]) for row in rows)
+    return "\n".join(
+        [
+            f"Final evaluation: {final['n']} held-out games, {final['units']} independent",
+            f"  {describe(final)}",
+            "",
+            *(f"  {name:{width}}   {every:25}   {valid}" for name, every, valid in rows),
+            "  * must be above zero for the verdict 'improved'",
+            "",
+            f"Verdict: {_in_words(final)}",
+        ]
+    )
+
+
+def _in_words(final: FinalResult) -> str:
+    match verdict(final):
+        case "improved":
+            return f"improved. On games it never saw, it beats {_all_of(final['required'])}."
+        case "worse":
+            return "worse. On games it never saw, it plays worse than it did at the start."
+        case "no_evidence":
+            return f"no_evidence. It is not shown to beat {_all_of(unbeaten(final), 'or')}."
+
+
+def _all_of(names: list[str], joint: str = "and") -> str:
+    return f"{', '.join(names[:-1])} {joint} {names[-1]}" if names[1:] else names[0]
+
+
+def _span(span: Interval) -> str:
+    if span["lo"] is None:
+        return f"{span['mean']:+.3f} [no interval]"
+    return f"{span['mean']:+.3f} [{span['lo']:+.3f}, {span['hi']:+.3f}]"

@@ -1,0 +1,37 @@
+"""Builds a game from its file and its options."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, get_origin
+
+from pydantic import ValidationError
+
+from playtune import plugins
+from playtune.errors import BadInput, invalid_value, unknown
+from playtune.games.types import Game
+
+
+def load_game(name_or_path: str, options: Mapping[str, Any]) -> Game:
+    module = plugins.load("game", name_or_path)
+    classes = {
+        value
+        for value in vars(module).values()
+        if inspect.isclass(value) and issubclass(value, Game) and not inspect.isabstract(value)
+    }
+    if len(classes) != 1:
+        raise BadInput(
+            f"{name_or_path} must define one subclass of playtune.Game with a `match` method, "
+            f"but has {len(classes)}."
+        )
+    game_class = classes.pop()
+    values = dict(options)
+    for name, value in options.items():
+        if name not in game_class.model_fields:
+            raise unknown("setting", f"game.{name}", (f"game.{n}" for n in game_class.model_fields))
+        wants_list = get_origin(game_class.model_fields[name].annotation) in (list, tuple)
+        if wants_list and isinstance(value, str):
+            values[name] = [item.strip() for item in value.split(",")]
+    try:
+        return game_class(**values)
+    except ValidationError as error:
+        raise invalid_value(error, "game.") from None

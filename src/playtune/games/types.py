@@ -1,0 +1,103 @@
+"""The vocabulary of games: seeded, text in and text out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Split = Literal["train", "validation", "final"]
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """How a finished match went for one seat."""
+
+    score: float
+    """The game's own fixed measure, higher being better. Evaluation uses only this."""
+    valid: bool = True
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    action: str = ""
+    """The move as the game understood it, or why it was refused."""
+    unit: str | None = None
+    """Matches with one unit are not independent evidence, as when they share a headline."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the seats that must move now see or, when the match is over, how each one did."""
+
+    observations: Mapping[int, Messages] = field(default_factory=dict)
+    outcomes: Mapping[int, Outcome] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One decision. The ids are those that the model saw and sampled; a script has none."""
+
+    messages: Messages
+    text: str
+    prompt_ids: tuple[int, ...] = ()
+    answer_ids: tuple[int, ...] = ()
+    truncated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode(Outcome):
+    """One seat's whole match."""
+
+    split: Split
+    seed: int
+    seat: int
+    turns: tuple[Turn, ...]
+
+    @property
+    def text(self) -> str:
+        """The last answer."""
+        return self.turns[-1].text if self.turns else ""
+
+
+class Match(ABC):
+    """One playing of a game."""
+
+    @abstractmethod
+    def begin(self) -> Step: ...
+
+    @abstractmethod
+    def step(self, moves: Mapping[int, str]) -> Step:
+        """Takes a move from each seat that the last step gave an observation."""
+
+
+@dataclass(frozen=True)
+class Control:
+    """Something to beat on the final games: a script, or the model on an altered game."""
+
+    name: str
+    script: Callable[[Messages], str] | None = None
+    game: "Game | None" = None
+    required: bool = False
+    """Whether the verdict `improved` needs an interval above zero against it."""
+
+
+class Game(BaseModel, ABC):
+    """The rules. Fields of a subclass are its options, which `--set game.NAME=VALUE` changes."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    seats: ClassVar[int] = 1
+
+    @abstractmethod
+    def match(self, split: Split, seed: int) -> Match:
+        """The same split and seed always give the same match; splits share none."""
+
+    def demonstration(self, seed: int) -> Messages | None:
+        """A teacher's conversation on a training match, for SFT without a trace file."""
+        return None
+
+    def controls(self) -> Sequence[Control]:
+        return ()
+
+    def metrics(self, episodes: Sequence[Episode]) -> Mapping[str, float]:
+        """The game's own numbers about an evaluation."""
+        return {}

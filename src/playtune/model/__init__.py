@@ -1,0 +1,1 @@
+"""Token-level work on a language model: chat rendering, prefix trees, decoding."""

@@ -1,0 +1,62 @@
+"""All of a run that can be loaded and checked without the model, so that errors come at once."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from playtune import plugins
+from playtune.config.settings import GRPO, SFT, Settings
+from playtune.errors import BadInput
+from playtune.games.loading import load_game
+from playtune.games.rewards import Reward, load_rewards
+from playtune.games.types import Game
+from playtune.training.traces import Trace, stage_traces
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    stage: SFT | GRPO
+    game: Game
+    rewards: list[Reward] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    game: Game
+    """As it is evaluated, whatever the stages change for training."""
+    stages: list[PlannedStage]
+    """Those that have any steps."""
+
+    def fingerprints(self) -> dict[str, str]:
+        files = {plugins.locate("game", self.settings.game_file)}
+        for planned in self.stages:
+            files |= {reward.path for reward in planned.rewards}
+            if isinstance(planned.stage, SFT) and planned.stage.traces:
+                files.add(Path(planned.stage.traces).expanduser().resolve())
+        return {str(path): plugins.fingerprint(path) for path in sorted(files)}
+
+    def sample_texts(self) -> list[str]:
+        """What prompts and answers look like, to train a tokenizer on."""
+        texts = []
+        for seed in range(256):
+            opening = self.game.match("train", seed).begin().observations.get(0, [])
+            texts += [each["content"] for each in self.game.demonstration(seed) or opening]
+        return texts
+
+
+def make_plan(settings: Settings) -> Plan:
+    game = load_game(settings.game_file, settings.game)
+    if game.seats != 1:
+        raise BadInput(f"Recipes train games of one seat; {settings.game_file} has {game.seats}.")
+    if settings.final_adapter == "best" and not settings.validation_games:
+        raise BadInput("final_adapter=best needs validation_games above zero.")
+    stages = []
+    for stage in settings.stages:
+        own_game = load_game(settings.game_file, settings.game | stage.game)
+        if stage.steps and isinstance(stage, GRPO):
+            stages.append(PlannedStage(stage, own_game, rewards=load_rewards(stage.rewards)))
+        elif stage.steps and isinstance(stage, SFT):
+            traces = stage_traces(stage, own_game, settings.seed)
+            stages.append(PlannedStage(stage, own_game, traces=traces))
+    return Plan(settings, game, stages)

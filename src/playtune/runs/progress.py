@@ -1,0 +1,71 @@
+"""The time that a run has left."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from playtune.config.settings import GRPO, SFT, Settings
+
+# The cost of an answer, relative to one in SFT. Only a first guess: each kind of work goes by
+# its own measured pace once some of it is done.
+_COSTS = {"sft": 1.0, "grpo": 0.6, "evaluation": 0.25}
+_FINAL_PLAYERS = 3
+
+
+class Forecast:
+    """Counts work in answers, by kind."""
+
+    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._planned = _planned_answers(settings, [s for s in settings.stages if s.steps])
+        self._done: Counter[str] = Counter()
+        self._seconds: dict[str, float] = dict.fromkeys(_COSTS, 0.0)
+
+    def record(self, kind: str, answers: int, seconds: float) -> None:
+        self._done[kind] += answers
+        self._seconds[kind] += seconds
+
+    @contextmanager
+    def evaluating(self, games: int) -> Iterator[None]:
+        began = self._clock()
+        yield
+        self.record("evaluation", games, self._clock() - began)
+
+    def seconds_left(self) -> float:
+        cost_so_far = sum(_COSTS[kind] * count for kind, count in self._done.items())
+        general_pace = sum(self._seconds.values()) / cost_so_far
+        left = 0.0
+        for kind, count in (self._planned - self._done).items():
+            done = self._done[kind]
+            left += count * (self._seconds[kind] / done if done else general_pace * _COSTS[kind])
+        return left
+
+
+def answers_per_step(stage: SFT | GRPO) -> int:
+    return stage.batch_size if isinstance(stage, SFT) else stage.groups * stage.group_size
+
+
+def validates_at(stage: SFT | GRPO, step: int) -> bool:
+    every = stage.eval_every if isinstance(stage, GRPO) else 0
+    return step == stage.steps or bool(every and step % every == 0)
+
+
+def _planned_answers(settings: Settings, stages: Sequence[SFT | GRPO]) -> Counter[str]:
+    planned: Counter[str] = Counter()
+    for stage in stages:
+        planned[stage.kind] += stage.steps * answers_per_step(stage)
+        validations = sum(validates_at(stage, step + 1) for step in range(stage.steps))
+        planned["evaluation"] += validations * settings.validation_games
+    if settings.final_evaluation:
+        # Greedy decoding answers a repeated prompt once, so the games beyond are mostly free.
+        distinct = settings.validation_games if not settings.eval_temperature else 0
+        planned["evaluation"] += _FINAL_PLAYERS * (distinct or settings.final_games)
+    return planned
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes:02} min" if hours else f"{minutes} min"

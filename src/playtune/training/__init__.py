@@ -1,0 +1,1 @@
+"""The SFT and GRPO stages, as small subclasses of TRL's trainers."""

@@ -1,0 +1,63 @@
+"""One GRPO step's experience: play, judge, and turn the answers into rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from playtune.config.settings import GRPO
+from playtune.games.loop import Player, play
+from playtune.games.rewards import Reward
+from playtune.games.types import Episode, Game
+from playtune.model.rows import Row
+from playtune.seeds import derive_seed
+from playtune.training.advantages import Array, flat_groups, group_advantages
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The arrays are groups x answers, in the order of `episodes`."""
+
+    stage: GRPO
+    episodes: list[Episode]
+    rewards: dict[str, Array]
+    total: Array
+
+    def rows(self) -> list[Row]:
+        """Every turn that gets loss, with the advantage of its episode."""
+        advantages = group_advantages(self.total, self.stage.advantage_scale)
+        return [
+            Row(turn.prompt_ids, turn.answer_ids, float(advantage))
+            for episode, advantage in zip(self.episodes, advantages.flat, strict=True)
+            for turn in episode.turns
+            if not (turn.truncated and self.stage.mask_truncated)
+        ]
+
+    def scalars(self) -> dict[str, float]:
+        turns = [turn for episode in self.episodes for turn in episode.turns]
+        values = {
+            "rollout/reward/mean": self.total.mean(),
+            "rollout/reward/std": self.total.std(),
+            "rollout/score/mean": np.mean([episode.score for episode in self.episodes]),
+            "rollout/valid": np.mean([episode.valid for episode in self.episodes]),
+            "rollout/flat_groups": flat_groups(self.total).mean(),
+            "rollout/length/mean": np.mean([len(turn.answer_ids) for turn in turns]),
+            "rollout/status/truncated": np.mean([turn.truncated for turn in turns]),
+        }
+        for name, table in self.rewards.items():
+            values[f"rewards/{name}/mean"] = table.mean()
+            values[f"rewards/{name}/std"] = table.std()
+        return {name: float(value) for name, value in values.items()}
+
+
+def collect(
+    game: Game, player: Player, rewards: Sequence[Reward], stage: GRPO, run_seed: int, number: int
+) -> Rollout:
+    """The stage's rollout with this number. A group is one match, answered several times."""
+    # Consecutive seeds, so that a game can deal its kinds of match evenly.
+    first = derive_seed(run_seed, stage.name) + number * stage.groups
+    seeds = [first + group for group in range(stage.groups) for _ in range(stage.group_size)]
+    episodes = play(game, "train", seeds, [player], derive_seed(run_seed, stage.name, number))
+    tables = {each.name: np.reshape(each(episodes), (stage.groups, -1)) for each in rewards}
+    total = np.sum([each.weight * tables[each.name] for each in rewards], axis=0)
+    return Rollout(stage, episodes, tables, total)

@@ -1,0 +1,42 @@
+"""The supervised stage."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from trl import SFTConfig, SFTTrainer
+
+from playtune.backends.base import Backend
+from playtune.config.settings import SFT
+from playtune.model.rows import Row
+from playtune.training.trainer import OnStep, OwnSteps, training_arguments
+
+
+class WarmStartTrainer(OwnSteps, SFTTrainer):  # type: ignore[misc]
+    def __init__(
+        self,
+        backend: Backend,
+        stage: SFT,
+        batches: Sequence[list[Row]],
+        folder: Path,
+        on_step: OnStep,
+    ) -> None:
+        config = SFTConfig(
+            **training_arguments(backend, stage, folder),
+            per_device_train_batch_size=1,
+            max_length=backend.settings.context,
+            packing=False,
+            padding_free=False,
+            dataset_kwargs={"skip_prepare_dataset": True},
+        )
+        placeholder = Dataset.from_list([{"input_ids": [0, 0], "labels": [0, 0]}] * stage.steps)
+        super().__init__(backend, on_step, args=config, train_dataset=placeholder)
+        self._batches = batches
+
+    def chunk_losses(self, step: int) -> Iterator[torch.Tensor]:
+        rows = self._batches[step]
+        step_tokens = sum(len(row.answer) for row in rows)
+        self.model.train()
+        for chunk in self.backend.split(rows):
+            yield self.backend.sft_loss(self, chunk, step_tokens)

@@ -1,0 +1,8 @@
+"""Phase 3 alone (12 quarters), from --adapter RUN/adapters/phase2."""
+
+from playtune import load_recipe, main
+
+recipe = load_recipe("v2_phase_all").only("phase3")
+
+if __name__ == "__main__":
+    main(recipe)

@@ -1,0 +1,8 @@
+"""The curriculum's warm start alone."""
+
+from playtune import load_recipe, main
+
+recipe = load_recipe("v2_phase_all").only("sft")
+
+if __name__ == "__main__":
+    main(recipe)
