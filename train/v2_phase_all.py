@@ -16,18 +16,18 @@ recipe = Recipe(
     game="portfolio",
     stages=[
         SFT(steps=150),
-        GRPO(name="phase1", steps=50, game={"quarters": 4}, rewards=("format", "regret")),
+        GRPO(name="phase1", steps=50, game={"quarters": 4}, rewards=["format", "regret"]),
         GRPO(
             name="phase2",
             steps=100,
             game={"quarters": 8},
-            rewards=("format", "regret", "sharpe", "drawdown"),
+            rewards=["format", "regret", "sharpe", "drawdown"],
         ),
         GRPO(
             name="phase3",
             steps=80,
             game={"quarters": 12},
-            rewards=("format", "regret", "sharpe", "drawdown", "carbon"),
+            rewards=["format", "regret", "sharpe", "drawdown", "carbon"],
         ),
     ],
     settings={"lora_rank": 16, "game.quarters": 12},

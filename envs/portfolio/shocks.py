@@ -17,6 +17,7 @@ class Shock:
     kind: str
     tier: str
     label: str
+    drivers: list[str]
     effects: list[list[float]]
     reasons: list[str]
     headlines: dict[str, list[str]]

@@ -16,7 +16,7 @@ from .prompts import Reasoning
 from .shocks import Shock
 
 INSIGHT_CHANCE = 0.3
-WHIM_CHANCE = 0.1
+WHIM_CHANCE = 0.05
 SECOND_ASSET_CHANCE = 0.25
 EXTRA_FIELD_CHANCE = 0.25
 
@@ -36,7 +36,9 @@ def teacher_answer(shock: Shock, reasoning: Reasoning, dice: random.Random) -> s
         action.update([dice.choice(extras)])
 
     if reasoning == "brief":
-        return f"<reasoning>{shock.label}</reasoning>{json.dumps(action)}"
+        # With the shock's name alone, a small model learns one favourite asset for all news.
+        driver = shock.drivers[-1 if insight else 0]
+        return f"<reasoning>{shock.label}: {driver} lifts {asset}</reasoning>{json.dumps(action)}"
     first, second, third = shock.reasons if insight else [shock.reasons[0], *_NO_INSIGHT]
     return (
         f"<reasoning>\nShock: {shock.label}.\nFirst order: {first}\nSecond order: {second}\n"

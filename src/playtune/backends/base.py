@@ -44,6 +44,9 @@ class Backend(ABC):
         """Holds the model ready to sample. Nothing may train inside it."""
 
     @abstractmethod
+    def train_mode(self) -> None: ...
+
+    @abstractmethod
     def sample(self, requests: Sequence[Request], temperature: float) -> list[Ids]:
         """A non-empty answer to each request, with its stop token if it ended."""
 
@@ -109,7 +112,7 @@ class Backend(ABC):
 
     def _load_adapter(self, folder: str) -> None:
         try:
-            weights = load_peft_weights(folder, device="cpu")
+            weights = load_peft_weights(str(Path(folder).expanduser()), device="cpu")
         except Exception as error:
             raise BadInput(f"The adapter in {folder} cannot be read: {error}") from error
         shapes = {name: weight.shape for name, weight in weights.items()}

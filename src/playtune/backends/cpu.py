@@ -23,7 +23,7 @@ class CpuBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         with loading(settings.model):
             tokenizer = AutoTokenizer.from_pretrained(settings.model)
-            model = _with_lora(settings)
+            model = load_with_lora(settings)
         _require_plain_attention(model.config, settings)
         super().__init__(settings, model, tokenizer)
         # TRL gives a tokenizer a pad token if it has none; the export should not inherit that.
@@ -37,6 +37,9 @@ class CpuBackend(Backend):
     def sampling(self) -> Iterator[None]:
         self.model.eval()
         yield
+
+    def train_mode(self) -> None:
+        self.model.train()
 
     def sample(self, requests: Sequence[Request], temperature: float) -> list[Ids]:
         answers: dict[int, Ids] = {}
@@ -75,13 +78,13 @@ class CpuBackend(Backend):
 
     def export(self, folder: Path) -> None:
         # A fresh copy, since merging is destructive and TRL has altered the live configuration.
-        fresh = _with_lora(self.settings)
+        fresh = load_with_lora(self.settings)
         fresh.load_state_dict(self.model.state_dict())
         fresh.merge_and_unload().to(torch.bfloat16).save_pretrained(folder)
         self._published_tokenizer.save_pretrained(folder)
 
 
-def _with_lora(settings: Settings) -> Any:
+def load_with_lora(settings: Settings) -> Any:
     model = AutoModelForCausalLM.from_pretrained(
         settings.model, dtype=torch.float32, attn_implementation="sdpa"
     )

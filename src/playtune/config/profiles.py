@@ -16,7 +16,7 @@ PROFILES: dict[str, dict[str, Any]] = {
     "smoke": {
         "backend": "cpu",
         "model": TINY_MODEL,
-        "max_answer_tokens": 32,
+        "max_answer_tokens": 40,
         "token_budget": 1024,
         "validation_games": 16,
         "final_games": 32,
@@ -30,7 +30,7 @@ PROFILES: dict[str, dict[str, Any]] = {
     "cpu": {
         "backend": "cpu",
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "max_answer_tokens": 56,
+        "max_answer_tokens": 64,
         "token_budget": 1024,
         "validation_games": 64,
         "final_games": 256,
@@ -41,7 +41,6 @@ PROFILES: dict[str, dict[str, Any]] = {
     "t4": {
         **_GPU,
         "sampler": "vllm_or_model",
-        "load_in_4bit": True,
         "token_budget": 4096,
         "grpo.group_size": 4,
     },
@@ -66,7 +65,7 @@ def choose_profile() -> tuple[str, str]:
     if gpu is None:
         return "cpu", "no GPU found"
     has_bf16 = gpu.capability >= 8
-    if not has_bf16 or gpu.memory_gib < 30:
+    if not has_bf16 or gpu.memory_gib < 20:
         profile = "t4"
     else:
         profile = "l40s" if gpu.memory_gib < 70 else "a100"

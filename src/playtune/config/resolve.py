@@ -1,7 +1,7 @@
 """Layers the profile, the recipe and the flags into one set of settings."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 

@@ -26,7 +26,7 @@ class SFT(_Stage):
     """A supervised warm start, with loss on the answers only."""
 
     kind: Literal["sft"] = "sft"
-    name: str = Field("sft", pattern=r"^[A-Za-z0-9_-]+$")
+    name: str = Field(default="sft", pattern=r"^[A-Za-z0-9_-]+$")
     learning_rate: Positive = 2e-4
     schedule: Literal["linear", "cosine", "constant_with_warmup"] = "linear"
     batch_size: Count = 8
@@ -37,16 +37,16 @@ class GRPO(_Stage):
     """Reinforcement learning on groups of answers to one match, with the DAPO loss."""
 
     kind: Literal["grpo"] = "grpo"
-    rewards: tuple[str, ...] = Field(min_length=1)
+    rewards: list[str] = Field(min_length=1)
     learning_rate: Positive = 2e-5
     schedule: Literal["linear", "cosine", "constant_with_warmup"] = "constant_with_warmup"
     groups: Count = 8
-    group_size: int = Field(8, ge=2, le=1024)
+    group_size: int = Field(default=8, ge=2, le=1024)
     temperature: Positive = 1.0
     advantage_scale: Literal["batch", "group", "none"] = "batch"
     mask_truncated: bool = True
     updates_per_rollout: Count = 1
-    clip_low: float = Field(0.2, gt=0, lt=1)
+    clip_low: float = Field(default=0.2, gt=0, lt=1)
     clip_high: Positive = 0.28
     kl_weight: NonNegative = 0.0
     kl_reference: Literal["stage", "base"] = "stage"
@@ -64,11 +64,11 @@ class Settings(_Frozen):
     game: dict[str, Any]
     stages: tuple[Stage, ...]
 
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     backend: Literal["cpu", "gpu"]
     model: str = Field(min_length=1)
     adapter: str | None = None
-    lora_rank: int = Field(16, ge=1, le=512)
+    lora_rank: int = Field(default=16, ge=1, le=512)
     lora_alpha: Positive = 32
     load_in_4bit: bool = False
     sampler: Literal["vllm", "model", "vllm_or_model"] = "vllm"
@@ -76,7 +76,7 @@ class Settings(_Frozen):
     max_answer_tokens: Count = 400
     token_budget: Count
     validation_games: CountOrZero = 144
-    final_games: int = Field(288, ge=2, le=1_000_000)
+    final_games: int = Field(default=288, ge=2, le=1_000_000)
     eval_temperature: NonNegative = 0.0
     final_adapter: Literal["last", "best"] = "last"
     final_evaluation: bool = True

@@ -5,7 +5,7 @@ its ancestors make the result equal to running every sequence alone.
 """
 
 from collections.abc import Iterable, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,8 @@ def split_into_trees(sequences: Sequence[Sequence[int]], budget: int) -> list[li
     # In sorted order, a sequence shares no more with any earlier one than with the last.
     for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
         sequence = sequences[index]
-        added = len(sequence) - len(commonprefix([previous, sequence]))
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(previous, sequence, strict=False))
+        added = len(sequence) - len(list(shared))
         if not groups or (added and size + added > budget):
             groups.append([])
             size, added = 0, len(sequence)

@@ -26,7 +26,6 @@ class Plan:
     game: Game
     """As it is evaluated, whatever the stages change for training."""
     stages: list[PlannedStage]
-    """Those that have any steps."""
 
     def fingerprints(self) -> dict[str, str]:
         files = {plugins.locate("game", self.settings.game_file)}
@@ -51,12 +50,14 @@ def make_plan(settings: Settings) -> Plan:
         raise BadInput(f"Recipes train games of one seat; {settings.game_file} has {game.seats}.")
     if settings.final_adapter == "best" and not settings.validation_games:
         raise BadInput("final_adapter=best needs validation_games above zero.")
+    if Path(settings.model, "adapter_config.json").expanduser().is_file():
+        raise BadInput(f"{settings.model} is an adapter. Pass it to --adapter, not --model.")
     stages = []
     for stage in settings.stages:
         own_game = load_game(settings.game_file, settings.game | stage.game)
-        if stage.steps and isinstance(stage, GRPO):
+        if isinstance(stage, GRPO):
             stages.append(PlannedStage(stage, own_game, rewards=load_rewards(stage.rewards)))
-        elif stage.steps and isinstance(stage, SFT):
+        else:
             traces = stage_traces(stage, own_game, settings.seed)
             stages.append(PlannedStage(stage, own_game, traces=traces))
     return Plan(settings, game, stages)

@@ -2,14 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from playtune.config.settings import GRPO, SFT, Settings
 
 # The cost of an answer, relative to one in SFT. Only a first guess: each kind of work goes by
 # its own measured pace once some of it is done.
-_COSTS = {"sft": 1.0, "grpo": 0.6, "evaluation": 0.25}
+_COSTS = {"sft": 1.0, "grpo": 0.75, "evaluation": 0.25}
 _FINAL_PLAYERS = 3
 
 
@@ -18,7 +18,7 @@ class Forecast:
 
     def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._planned = _planned_answers(settings, [s for s in settings.stages if s.steps])
+        self._planned = _planned_answers(settings)
         self._done: Counter[str] = Counter()
         self._seconds: dict[str, float] = dict.fromkeys(_COSTS, 0.0)
 
@@ -51,9 +51,9 @@ def validates_at(stage: SFT | GRPO, step: int) -> bool:
     return step == stage.steps or bool(every and step % every == 0)
 
 
-def _planned_answers(settings: Settings, stages: Sequence[SFT | GRPO]) -> Counter[str]:
+def _planned_answers(settings: Settings) -> Counter[str]:
     planned: Counter[str] = Counter()
-    for stage in stages:
+    for stage in settings.stages:
         planned[stage.kind] += stage.steps * answers_per_step(stage)
         validations = sum(validates_at(stage, step + 1) for step in range(stage.steps))
         planned["evaluation"] += validations * settings.validation_games

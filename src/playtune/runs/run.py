@@ -46,11 +46,12 @@ class Run:
         self._best: tuple[float, Weights] | None = None
 
     def run(self) -> None:
+        stages = self.plan.stages
+        first_rl = next((i for i, each in enumerate(stages) if isinstance(each.stage, GRPO)), 0)
+        for planned in stages[:first_rl]:
+            self._train(planned)
         start = self.backend.snapshot()
-        warming_up = any(isinstance(planned.stage, GRPO) for planned in self.plan.stages)
-        for planned in self.plan.stages:
-            if warming_up and isinstance(planned.stage, GRPO):
-                start, warming_up = self.backend.snapshot(), False
+        for planned in stages[first_rl:]:
             self._train(planned)
         if self.settings.final_adapter == "best" and self._best:
             self.directory.say("\nGoing on with adapters/best.")
@@ -63,11 +64,16 @@ class Run:
 
     def _train(self, planned: PlannedStage) -> None:
         stage, scratch = planned.stage, self.directory.scratch
+        if not stage.steps:
+            self.directory.say(f"\n{stage.name}: skipped")
+            return
         on_step = partial(self._after_step, stage)
         changes = "".join(f", {name} {value}" for name, value in stage.game.items())
         trainer: WarmStartTrainer | GameTrainer
         if isinstance(stage, SFT):
-            source = stage.traces or "the game's scripted teacher"
+            source = "the game's scripted teacher"
+            if stage.traces:
+                source = f"the {len({each.origin for each in planned.traces})} in {stage.traces}"
             what = f"SFT steps of {stage.batch_size} traces from {source}{changes}"
             rows = batches(stage, planned.traces, self.backend.chat, self.settings.context)
             trainer = WarmStartTrainer(self.backend, stage, rows, scratch, on_step)

@@ -57,13 +57,13 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
 
     def chunk_losses(self, step: int) -> Iterator[torch.Tensor]:
         number, reuse = divmod(step, self._stage.updates_per_rollout)
-        self.scalars["rollout_seconds"] = 0.0
-        if not reuse:
-            began = time.perf_counter()
-            rollout = self._collect(number)
-            self.scalars = rollout.scalars() | {"rollout_seconds": time.perf_counter() - began}
+        began = time.perf_counter()
+        rollout = None if reuse else self._collect(number)
+        self.scalars["rollout_seconds"] = time.perf_counter() - began
+        self.backend.train_mode()
+        if rollout:
+            self.scalars |= rollout.scalars()
             self._prepare(rollout)
-        self.model.train()
         for chunk in self._chunks:
             yield self.backend.policy_loss(self, self._stage, chunk, self._step_tokens)
 

@@ -37,6 +37,6 @@ class WarmStartTrainer(OwnSteps, SFTTrainer):  # type: ignore[misc]
     def chunk_losses(self, step: int) -> Iterator[torch.Tensor]:
         rows = self._batches[step]
         step_tokens = sum(len(row.answer) for row in rows)
-        self.model.train()
+        self.backend.train_mode()
         for chunk in self.backend.split(rows):
             yield self.backend.sft_loss(self, chunk, step_tokens)

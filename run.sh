@@ -1,0 +1,98 @@
+#!/usr/bin/env bash
+# The one entry point: sets up a virtual environment on first use, then calls playtune.
+#   PLAYTUNE_VENV    where the environment lives (default: .venv beside this file)
+#   PLAYTUNE_PYTHON  the Python that builds it (default: the first suitable one on PATH)
+set -euo pipefail
+
+root=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")" && pwd)
+venv=${PLAYTUNE_VENV:-$root/.venv}
+[[ $venv == /* ]] || venv=$PWD/$venv
+
+fail() {
+    echo "Error: $*" >&2
+    exit 2
+}
+
+find_python() {
+    local check='import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info < (3, 14))'
+    local candidates=(python3 python3.12 python3.11 python3.13) python
+    [[ -z ${PLAYTUNE_PYTHON:-} ]] || candidates=("$PLAYTUNE_PYTHON")
+    for python in "${candidates[@]}"; do
+        "$python" -c "$check" 2>/dev/null && echo "$python" && return
+    done
+    fail "playtune needs Python 3.11 to 3.13 with venv (on Debian: apt install python3-venv)." \
+        "Install it, or point PLAYTUNE_PYTHON at one."
+}
+
+wants_gpu_packages() {
+    case " $* " in
+        *" backend=gpu "* | *" --set=backend=gpu "*) return 0 ;;
+        *" --profile"[\ =]cpu" "* | *" --profile"[\ =]smoke" "*) return 1 ;;
+    esac
+    [[ ${CUDA_VISIBLE_DEVICES-0} != "" && ${CUDA_VISIBLE_DEVICES-0} != -1 ]] &&
+        nvidia-smi --list-gpus >/dev/null 2>&1
+}
+
+# The marker `installing` outlives a pip that was killed, and the next run starts afresh:
+# pip would take a half-written package for a whole one.
+create_environment() {
+    if [[ -e $venv/installing || (-e $venv/made-by-playtune && ! -x $venv/bin/python) ]]; then
+        echo "The environment in $venv is incomplete; building it again." >&2
+        find "$venv/" -mindepth 1 -maxdepth 1 ! -name installing -exec rm -rf {} +
+    elif [[ -e $venv/made-by-playtune ]]; then
+        return
+    elif [[ -n $(ls -A "$venv" 2>/dev/null) ]]; then
+        fail "$venv was not made by run.sh. Move it away, or set PLAYTUNE_VENV to a new folder."
+    fi
+    local python
+    python=$(find_python)
+    mkdir -p "$venv"
+    touch "$venv/installing" "$venv/made-by-playtune"
+    "$python" -m venv "$venv"
+    rm "$venv/installing"
+}
+
+# install NAME PIP_ARGUMENTS...: once, and again when a requirements file changes.
+install() {
+    local stamp=$venv/installed-$1 wanted
+    wanted=$(cat "$root"/requirements*.txt | cksum)
+    [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]] || return 0
+    echo "Installing the $1 packages into $venv. This takes a few minutes, once." >&2
+    shift
+    touch "$venv/installing"
+    if ! "$venv/bin/python" -m pip install --disable-pip-version-check "$@" >"$venv/pip.log" 2>&1
+    then
+        tail -n 20 "$venv/pip.log" >&2
+        fail "The installation failed; $venv/pip.log has all of it. Mend the cause and run again."
+    fi
+    rm "$venv/installing"
+    echo "$wanted" >"$stamp"
+}
+
+set_up() {
+    # Two first runs at once would install over each other.
+    if command -v flock >/dev/null; then flock 9 2>/dev/null || true; fi
+    create_environment
+    if [[ ${1:-} == test ]]; then
+        install cpu -r "$root/requirements-cpu.txt"
+        install test -r "$root/requirements-test.txt"
+        # shellcheck disable=SC2046  # one pin a word
+        install unsloth --no-deps $(grep '^unsloth' "$root/requirements.txt" | tr -d '\r')
+    elif [[ ${1:-} == check-gpu-stack ]] || wants_gpu_packages "$@"; then
+        install gpu -r "$root/requirements.txt"
+    else
+        install cpu -r "$root/requirements-cpu.txt"
+    fi
+}
+
+[[ ${1:-} != check-gpu-stack ]] || venv=$venv-gpu
+set_up "$@" 9<"$root/run.sh"
+
+export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}
+export PATH=$venv/bin:$PATH  # vLLM builds kernels with tools from there
+case ${1:-} in
+    test) cd "$root" && exec python -P -m pytest "${@:2}" ;;
+    check-gpu-stack) python -m pip check && exec python -P "$root/tests/check_gpu_stack.py" ;;
+    python) exec python -P "${@:2}" ;;
+    *) exec python -P -m playtune "$@" ;;
+esac

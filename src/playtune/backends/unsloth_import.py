@@ -1,0 +1,40 @@
+"""Imports Unsloth, which reads its switches once and rewrites TRL's trainers as it loads."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from playtune.config.settings import Settings
+from playtune.errors import BadInput
+
+INSTALL_HINT = 'Install requirements.txt, or the extra: pip install ".[gpu]".'
+
+
+def import_unsloth(settings: Settings, scratch: Path) -> None:
+    if "unsloth" not in sys.modules:
+        _first_import(settings, scratch)
+    from trl import GRPOTrainer
+
+    if GRPOTrainer.__name__ != "UnslothGRPOTrainer":
+        raise BadInput(
+            "Unsloth has not patched TRL, so it found no usable GPU or came too late. Run doctor, "
+            "and import neither trl nor transformers at the top of a recipe, game or reward."
+        )
+
+
+def _first_import(settings: Settings, scratch: Path) -> None:
+    for package in ("unsloth", "vllm") if settings.sampler == "vllm" else ("unsloth",):
+        if importlib.util.find_spec(package) is None:
+            raise BadInput(f"The GPU backend needs {package}. {INSTALL_HINT}")
+    os.environ["UNSLOTH_DISABLE_CPU_FALLBACK"] = "1"
+    os.environ.setdefault("UNSLOTH_VLLM_STANDBY", "0" if settings.sampler == "model" else "1")
+    os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(scratch / "unsloth_compiled_cache"))
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # else it logs every sleep and wake
+    try:
+        importlib.import_module("unsloth")
+    except Exception as error:
+        raise BadInput(
+            f"Unsloth cannot start on this machine: {error}\n"
+            "Run doctor; to do without a GPU, pass --profile cpu."
+        ) from error

@@ -1,0 +1,136 @@
+"""Small builders, and plain references that share no code with what they check."""
+
+import importlib
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+from playtune import Episode, Turn, load_recipe, main, plugins
+from playtune.config.resolve import resolve
+from playtune.model.rows import Row
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def portfolio(module):
+    return importlib.import_module(f"{plugins.load('game', 'portfolio').__name__}.{module}")
+
+
+def run_cli(*arguments):
+    try:
+        main(arguments=[str(argument) for argument in arguments])
+    except SystemExit as stop:
+        return stop.code
+
+
+def run_python(*arguments, cwd):
+    """In a fresh process, for whatever imports Unsloth."""
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": str(ROOT / "src")},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    return result.stdout
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def settings_for(profile="smoke", recipe="v2_phase_all", **flags):
+    return resolve(load_recipe(recipe), recipe, profile, list(flags.items()))
+
+
+def episode(score=0.0, text="", seed=0, valid=True, unit=None, **turn):
+    turns = (Turn([{"role": "user", "content": "question"}], text, **turn),)
+    return Episode(
+        score=score, valid=valid, unit=unit, split="final", seed=seed, seat=0, turns=turns
+    )
+
+
+def random_rows(seed, count=9):
+    """Ragged rows over three tokens, so that many share a start, and one is repeated."""
+    dice = random.Random(seed)
+
+    def tokens(longest):
+        return tuple(dice.choices([5, 6, 7], k=dice.randint(1, longest)))
+
+    prompts = [(8, 9, *tokens(5)) for _ in range(3)]
+    rows = [Row(dice.choice(prompts), tokens(6), dice.gauss(0, 1)) for _ in range(count)]
+    return [*rows, rows[0]]
+
+
+def shake_adapter(model, seed, size=0.05):
+    """A fresh LoRA changes nothing, which would make most comparisons pass for free."""
+    import torch
+
+    dice = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data += size * torch.randn(weight.shape, generator=dice)
+
+
+def plain_logprobs(model, prompt, answer, temperature=1.0):
+    import torch
+
+    logits = model(input_ids=torch.tensor([[*prompt, *answer]])).logits[0].float() / temperature
+    table = logits.log_softmax(dim=-1)
+    return torch.stack([table[len(prompt) + i - 1, token] for i, token in enumerate(answer)])
+
+
+def gradient_of(model, losses):
+    import torch
+
+    model.zero_grad()
+    for loss in losses:
+        loss.backward()
+    return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+
+
+def relative_error(ours, expected):
+    assert expected.norm() > 0
+    return float((ours - expected).norm() / expected.norm())
+
+
+def export_gaps(run, adapter, merged):
+    """How far the merged and the base model are from the adapter, in plain transformers."""
+    import torch
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(merged)
+    pairs = []
+    for played in read_lines(run / "episodes/final_model.jsonl")[:8]:
+        [turn] = played["turns"]
+        prompt = tokenizer.apply_chat_template(turn["messages"], add_generation_prompt=True)
+        pairs.append((prompt["input_ids"], tokenizer.encode(turn["text"])))
+
+    @torch.no_grad()
+    def logprobs(loader, folder):
+        model = loader.from_pretrained(folder, dtype=torch.float32)
+        return torch.cat([plain_logprobs(model, *pair) for pair in pairs])
+
+    expected = logprobs(AutoPeftModelForCausalLM, adapter)
+    base = read_json(adapter / "adapter_config.json")["base_model_name_or_path"]
+    return [
+        float((logprobs(AutoModelForCausalLM, folder) - expected).abs().mean())
+        for folder in (merged, base)
+    ]
+
+
+def random_action(dice):
+    """Often at the limits, where the best and the worst actions are."""
+    module = portfolio("action")
+    amounts = [limit * dice.choice([0, 1, dice.random()]) for limit in module.LIMITS.values()]
+    weights = tuple(dice.dirichlet([0.2] * 5).tolist())
+    return module.Action(weights, *map(float, amounts), str(dice.choice(module.BETS)))

@@ -1,0 +1,67 @@
+import runpy
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from helpers import ROOT, episode
+from playtune.evaluation.intervals import interval, paired_difference
+from playtune.evaluation.results import compare, verdict
+from playtune.evaluation.table import final_table
+from toy_games import Colours
+
+SCORES = np.random.default_rng(0).normal(size=40)
+
+
+def played(scores, **fields):
+    return [episode(score, seed=seed, **fields) for seed, score in enumerate(scores)]
+
+
+def test_a_paired_interval_equals_scipys():
+    theirs = np.random.default_rng(1).normal(size=40)
+    ours = paired_difference(zip(played(SCORES), played(theirs), strict=True))
+    expected = stats.ttest_rel(SCORES, theirs).confidence_interval()
+    assert (ours["lo"], ours["hi"]) == pytest.approx(tuple(expected))
+
+
+def test_each_unit_counts_once():
+    span = interval([("a", 0), ("a", 2), ("a", 1), ("b", 2), ("c", 3)])
+    margin = 4.302653 / 3**0.5  # means 1, 2 and 3, and the t table for two degrees of freedom
+    assert span == pytest.approx({"mean": 2, "lo": 2 - margin, "hi": 2 + margin})
+
+
+def test_coverage_is_right_by_wording_and_wrong_by_game():
+    coverage = runpy.run_path(str(ROOT / "eval/coverage.py"))["coverage"]
+    assert 0.93 < coverage(64, 0.8, by_wording=True, trials=1500) < 0.965
+    assert coverage(64, 0.8, by_wording=False, trials=300) < 0.8
+
+
+@pytest.mark.parametrize(
+    ("start", "required", "optional", "expected"),
+    [
+        (-1, -1, +1, "improved"),
+        (0, -1, -1, "no_evidence"),
+        (-1, 0, -1, "no_evidence"),
+        (-1, +1, -1, "no_evidence"),
+        (+1, -1, -1, "worse"),
+    ],
+)
+def test_verdicts(start, required, optional, expected):
+    shifts = {"start": start, "required": required, "optional": optional}
+    rivals = {name: played(SCORES + shift) for name, shift in shifts.items()}
+    final = compare(Colours(), played(SCORES), rivals, ["required"])
+    assert verdict(final) == expected
+    assert f"Verdict: {expected}." in final_table(final)
+
+
+def test_one_unit_proves_nothing():
+    final = compare(Colours(), played([1, 1], unit="x"), {"start": played([0, 0], unit="x")}, [])
+    assert verdict(final) == "no_evidence"
+    assert "[no interval]" in final_table(final)
+
+
+def test_better_formatting_is_not_taken_for_better_play():
+    start = played(SCORES[:20]) + played([-5] * 20, valid=False)
+    final = compare(Colours(), played(SCORES), {"start": start}, [])
+    assert final["vs"]["start"]["lo"] > 0
+    assert final["vs_both_valid"]["start"] == {"mean": 0, "lo": 0, "hi": 0, "n": 20}

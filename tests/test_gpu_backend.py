@@ -1,0 +1,67 @@
+"""What runs of the GPU backend without a GPU. Unsloth patches its process, so it gets its own."""
+
+import json
+import re
+from itertools import groupby
+
+import pytest
+
+from helpers import ROOT, export_gaps, read_json, read_lines, run_cli, run_python
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("unsloth")
+
+
+@pytest.fixture(scope="module")
+def seen(tiny_model, folder):
+    output = run_python(ROOT / "tests/unsloth_trainer_on_cpu.py", tiny_model, cwd=folder)
+    return json.loads(output.splitlines()[-1])
+
+
+def test_the_smoke_recipe_trains_through_the_generated_trainers(seen, folder):
+    assert seen["bases"] == ["UnslothSFTTrainer", "UnslothGRPOTrainer"]
+    assert seen["status"] == 0
+    assert read_json(folder / "run/summary.json")["final"]["valid_rate"] > 0.9
+    steps = [each for each in read_lines(folder / "run/metrics.jsonl") if each["stage"] != "sft"]
+    assert len(steps) == 12
+    assert all(step["scalars"]["grad_norm"] > 0.01 for step in steps)
+    assert sum("validation/score" in step["scalars"] for step in steps) == 6
+
+
+def test_gradients_equal_the_plain_ones_on_ragged_rows(seen):
+    assert len(seen["gradient_errors"]) == 12
+    assert {case: error for case, error in seen["gradient_errors"].items() if error > 1e-3} == {}
+
+
+def test_every_request_carries_token_ids_and_the_live_adapter(seen):
+    assert "bad request" not in seen["events"]
+    assert seen["events"].count("generate") >= 12 + 7 + 3  # rollouts, validations, final players
+
+
+def test_the_engine_is_awake_only_to_sample(seen):
+    letters = "".join(event[0] for event, _ in groupby(seen["events"]))
+    assert re.fullmatch("s(b|s|wgs)+", letters)
+    assert seen["events"].count("wake") == 12 + 7 + 3
+
+
+def test_without_vllm_the_model_samples_and_says_so(seen):
+    fallback = seen["fallback"]
+    assert "vLLM did not start: no kernel for this card" in fallback["description"]
+    assert fallback["answers"] == fallback["expected"]
+    assert len(fallback["answers"][0]) <= 5
+
+
+def test_unsloths_own_loader_and_merge_keep_the_adapter(smoke_run, tmp_path):
+    trained = smoke_run / "adapters/phase3"
+    run_python(ROOT / "tests/unsloth_loader_on_cpu.py", trained, cwd=tmp_path)
+    for adapter in (trained, tmp_path / "adapter"):
+        merged_gap, base_gap = export_gaps(smoke_run, adapter, tmp_path / "merged")
+        assert merged_gap < 0.01 < 1 < base_gap
+
+
+def test_a_gpu_profile_without_vllm_is_an_error_and_never_a_cpu_run(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "vllm" else name)
+    assert run_cli("v2_phase_all", "--profile", "l40s", "--out", tmp_path) == 2
+    assert "needs vllm" in capsys.readouterr().err

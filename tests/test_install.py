@@ -1,0 +1,121 @@
+"""The wheel, a git URL and run.sh. Nothing here reaches the network."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from helpers import ROOT, read_json
+
+
+def run(*command, cwd=None, **env):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment.pop("PLAYTUNE_VENV", None)
+    return subprocess.run(
+        list(map(str, command)), cwd=cwd, env=environment | env, capture_output=True, text=True
+    )
+
+
+def succeed(*command, **keywords):
+    result = run(*command, **keywords)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    copy = tmp_path / "a checkout"
+    for folder in ("src", "train", "envs", "rewards"):
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for pattern in ("run.sh", "requirements*.txt", "pyproject.toml", "README.md"):
+        for file in ROOT.glob(pattern):
+            shutil.copy(file, copy)
+    return copy
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_without_the_checkout(checkout, tmp_path, source):
+    pip, offline = (
+        [sys.executable, "-m", "pip"],
+        ["--no-deps", "--no-build-isolation", "--no-index"],
+    )
+    if source == "wheel":
+        succeed(*pip, "wheel", *offline, "-w", tmp_path, checkout)
+        [package] = tmp_path.glob("*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            succeed("git", *command, cwd=checkout)
+        package = f"git+{checkout.as_uri()}"
+    site = tmp_path / "site"
+    succeed(*pip, "install", *offline, "--target", site, package)
+    shutil.rmtree(checkout)
+    assert {path.name for path in site.iterdir()} == {"bin", "playtune", "playtune-0.1.0.dist-info"}
+    command = [site / "bin/playtune", "v2_phase_all", "--profile", "smoke"]
+    # Once is enough for the slow part, which does not depend on how it was installed.
+    quick = ["--set", "final_evaluation=false", "--set", "validation_games=0"] * (source == "git")
+    succeed(*command, *quick, cwd=tmp_path, PYTHONPATH=str(site))
+    assert read_json(tmp_path / "runs/v2_phase_all_run1/summary.json")["status"] == "finished"
+
+
+def test_the_requirements_and_the_package_ask_for_the_same():
+    def listed(name):
+        return {line for line in (ROOT / name).read_text().splitlines() if line[0] not in "#-"}
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    gpu = set(project["optional-dependencies"]["gpu"])
+    assert listed("requirements-cpu.txt") | listed("requirements.txt") == (
+        set(project["dependencies"]) - {"torch>=2.11"} | gpu
+    )
+    assert {"unsloth", "vllm"} <= {pin.partition("==")[0] for pin in gpu}
+
+
+FAKE_PYTHON = f"""#!/bin/bash
+case "$1 $2" in
+    "-m venv") mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
+    "-m pip")
+        echo "${{@: -1}}" >>"$PIP_CALLS"
+        if [[ -n $KILL ]]; then touch "$(dirname "$0")/half-written"; kill -9 $PPID; fi
+        ;;
+    *) exec {sys.executable!r} "$@" ;;
+esac
+"""
+
+
+@pytest.fixture
+def run_sh(checkout, tmp_path):
+    """With a Python whose pip only records what it was asked for."""
+    (tmp_path / "python").write_text(FAKE_PYTHON)
+    (tmp_path / "python").chmod(0o755)
+    fakes = {"PLAYTUNE_PYTHON": str(tmp_path / "python"), "PIP_CALLS": str(tmp_path / "pip calls")}
+    return lambda *arguments, **env: run(
+        "bash", "a checkout/run.sh", *arguments, cwd=tmp_path, **fakes, **env
+    )
+
+
+def test_run_sh_recovers_from_a_killed_install_then_installs_no_more(run_sh, checkout, tmp_path):
+    assert run_sh("list", KILL="1").returncode != 0
+    assert (checkout / ".venv/bin/half-written").exists()
+    assert "v2_phase_all" in run_sh("list").stdout
+    assert not (checkout / ".venv/bin/half-written").exists()
+    assert run_sh("v2_phase_all", "--traces", "my traces.jsonl").stderr == (
+        "Error: The traces in my traces.jsonl cannot be read: No such file or directory.\n"
+    )
+    calls = (tmp_path / "pip calls").read_text().splitlines()
+    assert calls == [str(checkout / "requirements-cpu.txt")] * 2
+
+
+def test_run_sh_installs_the_gpu_stack_where_there_is_a_gpu(run_sh, checkout, tmp_path):
+    (tmp_path / "nvidia-smi").symlink_to(shutil.which("true"))
+    run_sh("list", PATH=f"{tmp_path}:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES="0")
+    assert (tmp_path / "pip calls").read_text() == f"{checkout / 'requirements.txt'}\n"
+
+
+def test_run_sh_leaves_alone_a_folder_that_it_did_not_make(run_sh, checkout):
+    (checkout / ".venv").mkdir()
+    (checkout / ".venv/mine").touch()
+    assert run_sh("list").returncode == 2
+    assert [path.name for path in (checkout / ".venv").iterdir()] == ["mine"]

@@ -1,0 +1,150 @@
+"""Whole runs, through the command line."""
+
+import json
+
+import pytest
+
+from helpers import ROOT, export_gaps, read_json, read_lines, run_cli, settings_for
+from playtune.runs.progress import Forecast
+from playtune.runs.terminal import as_text
+
+STAGES = ["sft", "phase1", "phase2", "phase3"]
+RECIPE = f"""
+from playtune import GRPO, SFT, Recipe
+
+recipe = Recipe(
+    game={str(ROOT / "tests/toy_games.py")!r},
+    stages=[SFT(), GRPO(name="rl", rewards=["score.py"])],
+    profiles={{"smoke": {{"sft.steps": 40, "rl.steps": 30, "rl.group_size": 8}}}},
+)
+"""
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    """Runs a user's own recipe, game and reward from the working directory."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "colours.py").write_text(RECIPE)
+    (tmp_path / "score.py").write_text("def reward(episode):\n    return episode.score\n")
+    return lambda *options: run_cli("colours.py", "--profile", "smoke", *options)
+
+
+def test_the_smoke_run_stores_what_the_docs_promise(smoke_run):
+    assert {path.name for path in smoke_run.iterdir()} == {
+        *("config.json", "training.log", "metrics.jsonl", "summary.json"),
+        *("episodes", "adapters", "final_merged", "base_model"),
+    }
+    assert {path.name for path in (smoke_run / "adapters").iterdir()} == {*STAGES, "best"}
+    adapter = read_json(smoke_run / "adapters/phase3/adapter_config.json")
+    assert (adapter["r"], len(adapter["target_modules"])) == (16, 7)
+    config, summary = (read_json(smoke_run / name) for name in ("config.json", "summary.json"))
+    assert (config["format"], summary["format"], summary["status"]) == (1, 1, "finished")
+    assert len(config["fingerprints"]) == 6  # the game and five rewards
+    assert [each["stage"] for each in summary["validation"]] == STAGES
+    log = (smoke_run / "training.log").read_text()
+    assert "Profile: smoke" in log and "Model: tiny-qwen3" in log and "Verdict: " in log
+    assert log.count("  Answer: <reasoning>") == log.count("  Action: ") == 4
+
+
+def test_the_summary_can_be_recomputed_from_the_episodes(smoke_run):
+    def mean_score(name):
+        episodes = read_lines(smoke_run / f"episodes/final_{name}.jsonl")
+        return sum(each["score"] for each in episodes) / len(episodes)
+
+    final = read_json(smoke_run / "summary.json")["final"]
+    assert set(final["vs"]) == {"start", "base", "equal_weight", "best_constant", "shuffled_news"}
+    assert final["required"] == ["start", "best_constant", "shuffled_news"]
+    for name, span in final["vs"].items():
+        assert span["mean"] == pytest.approx(mean_score("model") - mean_score(name))
+    assert mean_score("base") == -1 < mean_score("start")
+
+
+def test_metrics_have_a_line_a_step_with_each_stages_rewards(smoke_run):
+    records = read_lines(smoke_run / "metrics.jsonl")
+    assert [record["step"] for record in records] == list(range(1, 133))
+    for record in records[120:]:
+        scalars = record["scalars"]
+        means = [v for key, v in scalars.items() if key.startswith("rewards/") and "mean" in key]
+        assert len(means) == {"phase1": 2, "phase2": 4, "phase3": 5}[record["stage"]]
+        assert scalars["rollout/reward/mean"] == pytest.approx(sum(means))
+        assert scalars["grad_norm"] > 0
+
+
+def test_the_export_gives_the_adapters_logprobs_in_plain_transformers(smoke_run):
+    merged = smoke_run / "final_merged"
+    merged_gap, base_gap = export_gaps(smoke_run, smoke_run / "adapters/phase3", merged)
+    assert merged_gap < 0.01 < 1 < base_gap
+    assert read_json(merged / "config.json")["dtype"] == "bfloat16"
+
+
+def test_an_adapter_compared_with_itself_gives_no_evidence(smoke_run, tmp_path):
+    options = ["--adapter", smoke_run / "adapters/phase3", "--steps", 0, "--out", tmp_path]
+    assert run_cli("v2_phase3", "--profile", "smoke", *options) == 0
+    summary = read_json(tmp_path / "summary.json")
+    assert summary["verdict"] == "no_evidence"
+    assert summary["final"]["vs"]["start"] == {"mean": 0, "lo": 0, "hi": 0}
+    assert summary["final"]["score"] == read_json(smoke_run / "summary.json")["final"]["score"]
+
+
+def test_one_stage_from_an_adapter_repeats_the_curriculums_stage(smoke_run, tmp_path):
+    options = ["--adapter", smoke_run / "adapters/phase1", "--set", "final_evaluation=false"]
+    assert run_cli("v2_phase2", "--profile", "smoke", "--out", tmp_path, *options) == 0
+    weights = "adapters/phase2/adapter_model.safetensors"
+    assert (tmp_path / weights).read_bytes() == (smoke_run / weights).read_bytes()
+
+
+def test_grpo_unlearns_a_bad_teacher_and_proves_it(toy, tmp_path):
+    assert toy() == 0
+    summary = read_json(tmp_path / "runs/colours_run1/summary.json")
+    assert summary["verdict"] == "improved"
+    assert summary["final"]["score"]["mean"] == summary["final"]["vs"]["start"]["mean"] == 1
+
+
+def test_the_warm_start_is_the_start_even_when_no_rl_step_follows(toy, tmp_path):
+    assert toy("--steps", 0) == 0
+    final = read_json(tmp_path / "runs/colours_run1/summary.json")["final"]
+    assert final["vs"]["start"] == {"mean": 0, "lo": 0, "hi": 0}
+    assert final["vs_both_valid"]["start"]["n"] == 32
+
+
+def test_a_harmful_reward_is_not_called_progress_and_the_best_adapter_is_kept(toy, tmp_path):
+    right = [{"prompt": "sky", "completion": "blue"}, {"prompt": "grass", "completion": "green"}]
+    wrong = [{"prompt": "sky", "completion": "green"}, {"prompt": "grass", "completion": "blue"}]
+    (tmp_path / "mine.jsonl").write_text("\n".join(map(json.dumps, 3 * right + wrong)))
+    options = ["--traces", "mine.jsonl", "--rewards", "score.py:-1"]
+    assert toy(*options) == toy(*options, "--set", "final_adapter=best") == 0
+    last, best = (read_json(tmp_path / f"runs/colours_run{n}/summary.json") for n in (1, 2))
+    assert last["verdict"] == "worse"
+    assert (best["best"]["stage"], best["final"]["score"]["mean"]) == ("sft", 1)
+
+
+def test_a_run_that_cannot_learn_stops_early_and_says_why(tmp_path, capsys):
+    options = ["--skip-sft", "--steps", 100, "--set", "grpo.dead_group_limit=8", "--out", tmp_path]
+    assert run_cli("v2_phase_all", "--profile", "smoke", *options) == 3
+    summary = read_json(tmp_path / "summary.json")
+    assert summary["status"] == "stopped"
+    assert "warm start" in summary["reason"]
+    assert "Stopped: The first 8 groups gave nothing to learn from" in capsys.readouterr().err
+    assert len(read_lines(tmp_path / "metrics.jsonl")) == 1
+
+
+def test_a_run_is_never_overwritten(toy, tmp_path, capsys):
+    assert toy("--out", tmp_path) == 2
+    assert "is not empty" in capsys.readouterr().err
+    assert not (tmp_path / "training.log").exists()
+
+
+def test_a_missing_model_is_bad_input(toy, capsys):
+    assert toy("--model", "./nowhere") == 2
+    assert "The model ./nowhere cannot be loaded" in capsys.readouterr().err
+
+
+def test_model_text_cannot_drive_the_terminal():
+    assert as_text("a\x1b[2J\r\u202eb\n\u00e9") == "a\\x1b[2J\\r\\u202eb\n\u00e9"
+
+
+def test_time_left_goes_by_the_measured_pace_of_each_kind_of_work():
+    forecast = Forecast(settings_for(validation_games=0, final_evaluation=False))
+    forecast.record("sft", answers=8, seconds=0.5)
+    forecast.record("grpo", answers=16, seconds=10)
+    assert forecast.seconds_left() == pytest.approx(119 * 0.5 + 11 * 10)

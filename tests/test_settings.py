@@ -1,0 +1,129 @@
+import pytest
+
+from helpers import ROOT, run_cli, run_python, settings_for
+from playtune import GRPO, Recipe
+from playtune.config import profiles
+from playtune.config.resolve import resolve
+from playtune.errors import BadInput
+
+
+@pytest.mark.parametrize("profile", ["t4", "l40s", "a100"])
+def test_gpu_profiles_follow_the_reference_curriculum(profile):
+    settings = settings_for(profile)
+    assert (settings.model, settings.lora_rank) == ("unsloth/Qwen3-4B-Instruct-2507", 16)
+    assert [stage.steps for stage in settings.stages] == [150, 50, 100, 80]
+    assert [stage.game["quarters"] for stage in settings.stages[1:]] == [4, 8, 12]
+    assert settings.max_answer_tokens == 400
+    assert all(stage.groups >= 8 and stage.eval_every for stage in settings.stages[1:])
+
+
+def test_the_recipe_beats_the_profile_and_flags_beat_both():
+    stages = [GRPO(name="a", rewards=["format"], groups=3), GRPO(name="b", rewards=["format"])]
+    recipe = Recipe(game="portfolio", stages=stages, profiles={"a100": {"a.groups": 5}})
+
+    def groups(profile, *flags):
+        return [stage.groups for stage in resolve(recipe, "mine", profile, flags).stages]
+
+    assert groups("l40s") == [3, 18]
+    assert groups("a100") == [5, 36]
+    assert groups("smoke") == [4, 4]
+    assert groups("a100", ("grpo.groups", 7), ("b.groups", 9)) == [7, 9]
+
+
+@pytest.mark.parametrize("profile", profiles.PROFILES)
+def test_one_stage_recipes_are_the_curriculums_own_stages(profile):
+    for stage in settings_for(profile).stages:
+        assert settings_for(profile, f"v2_{stage.name}").stages == (stage,)
+
+
+def test_rewards_are_replaced_or_edited():
+    def rewards(text):
+        return [stage.rewards for stage in settings_for(**{"grpo.rewards": text}).stages[1:]]
+
+    assert rewards("format, c.py:2") == [["format", "c.py:2"]] * 3
+    assert rewards("-carbon,-sharpe,+regret:2") == [
+        ["format", "regret:2"],
+        ["format", "drawdown", "regret:2"],
+        ["format", "drawdown", "regret:2"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--set lora_rnak=8", "Did you mean lora_rank?"),
+        ("--set learning_rate=1", "grpo.learning_rate"),
+        ("--set game.quartres=8", "Did you mean game.quarters?"),
+        ("--set phase1.game.quarters=2", "game.quarters cannot be 2"),
+        ("--set game.kinds=pandemic,zombies", "oil_supply_cut"),
+        ("--set grpo.group_size=1", "phase1.group_size cannot be 1"),
+        ("--set sft.learning_rate=NaN", "finite"),
+        ("--set seed", "KEY=VALUE"),
+        ("--set context=16", "Raise context"),
+        ("--steps many", "steps cannot be 'many'"),
+        ("--rewards regert", "Did you mean regret?"),
+        ("--rewards -carbn", "Did you mean carbon?"),
+        ("--rewards -carbon,regret", "every reward a + or - sign"),
+        ("--rewards regret:x", "is not a reward"),
+        ("--rewards regret,regret", "Two rewards"),
+        ("--rewards nowhere.py", "no reward file"),
+        ("--traces nowhere.jsonl", "cannot be read"),
+        ("--adapter nowhere", "adapter_config.json"),
+    ],
+)
+def test_bad_options_are_explained_before_anything_is_written(tmp_path, capsys, arguments, message):
+    out = tmp_path / "run"
+    assert run_cli("v2_phase_all", "--profile", "smoke", "--out", out, *arguments.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not out.exists()
+
+
+def test_errors_and_help_need_no_heavy_import(tmp_path):
+    script = (
+        f"import sys; sys.path.append({str(ROOT / 'tests')!r}); from helpers import run_cli\n"
+        "statuses = [run_cli('list'), run_cli('v2_phase_all', '--help'), run_cli('v2_phase'),\n"
+        "            run_cli('v2_phase_all', '--rewards', 'none')]\n"
+        "print(statuses, {'torch', 'transformers', 'scipy'} & sys.modules.keys())"
+    )
+    assert run_python("-c", script, cwd=tmp_path).endswith("[0, 0, 2, 2] set()\n")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    def install(*cards, visible="0"):
+        lines = [f"GPU-{index}, {card}" for index, card in enumerate(cards)]
+        script = "printf '%s\\n' header " + " ".join(map(repr, lines)) if cards else "exit 9"
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(profiles, "_PCI_DEVICES", tmp_path)
+    return install
+
+
+@pytest.mark.parametrize(
+    ("card", "profile"),
+    [
+        ("Tesla T4, 15360, 7.5", "t4"),
+        ("Tesla V100, 32768, 7.0", "t4"),
+        ("NVIDIA RTX A4000, 16376, 8.6", "t4"),
+        ("NVIDIA L4, 23034, 8.9", "l40s"),
+        ("NVIDIA A100-SXM4-40GB, 40960, 8.0", "l40s"),
+        ("NVIDIA L40S, 46068, 8.9", "l40s"),
+        ("NVIDIA H100 80GB HBM3, 81559, 9.0", "a100"),
+    ],
+)
+def test_auto_goes_by_the_visible_cards_memory_and_dtypes(machine, card, profile):
+    machine("Other, 4096, 6.1", card, visible="1")
+    assert profiles.choose_profile()[0] == profile
+
+
+def test_a_card_without_a_working_driver_is_an_error(machine, tmp_path):
+    machine()
+    assert profiles.choose_profile()[0] == "cpu"
+    (tmp_path / "slot").mkdir()
+    (tmp_path / "slot/vendor").write_text("0x10de\n")
+    (tmp_path / "slot/class").write_text("0x030200\n")
+    with pytest.raises(BadInput, match="has an NVIDIA GPU"):
+        profiles.choose_profile()

@@ -1,0 +1,33 @@
+"""A game small enough for the tiny model to learn in seconds. Tests also load it by path."""
+
+from dataclasses import dataclass
+
+from playtune import Control, Game, Match, Outcome, Step
+
+COLOURS = {"sky": "blue", "grass": "green"}
+
+
+@dataclass
+class Question(Match):
+    thing: str
+
+    def begin(self):
+        return Step({0: [{"role": "user", "content": self.thing}]})
+
+    def step(self, moves):
+        right, valid = moves[0] == COLOURS[self.thing], moves[0] in COLOURS.values()
+        return Step(outcomes={0: Outcome(score=float(right), valid=valid)})
+
+
+class Colours(Game):
+    def match(self, split, seed):
+        return Question(list(COLOURS)[seed % 2])
+
+    def demonstration(self, seed):
+        """Wrong two times in three."""
+        answer = list(COLOURS.values())[(seed + (seed % 3 > 0)) % 2]
+        question = self.match("train", seed).begin().observations[0]
+        return [*question, {"role": "assistant", "content": answer}]
+
+    def controls(self):
+        return [Control("always_blue", lambda _: "blue", required=True)]
