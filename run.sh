@@ -85,7 +85,10 @@ set_up() {
     fi
 }
 
-[[ ${1:-} != check-gpu-stack ]] || venv=$venv-gpu
+case ${1:-help} in
+    help | -h | --help) exec cat "$root/src/playtune/cli/usage.txt" ;;
+    check-gpu-stack) venv=$venv-gpu ;;
+esac
 set_up "$@" 9<"$root/run.sh"
 
 export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}

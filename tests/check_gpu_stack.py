@@ -58,7 +58,7 @@ def check_loader():
     loader = MagicMock()
     loader.from_pretrained.return_value = MagicMock(), MagicMock()
     with patch.dict("sys.modules", unsloth=SimpleNamespace(FastLanguageModel=loader)):
-        load_with_unsloth(settings_for("l40s"), vllm=True)
+        load_with_unsloth(settings_for("l40s", model=str(Path(__file__).parent)), vllm=True)
     for file, function in (("loader.py", "from_pretrained"), ("llama.py", "get_peft_model")):
         given = getattr(loader, function).call_args.kwargs.keys()
         assert given <= parameters("unsloth", f"models/{file}", function), function

@@ -65,3 +65,16 @@ def test_a_gpu_profile_without_vllm_is_an_error_and_never_a_cpu_run(tmp_path, ca
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "vllm" else name)
     assert run_cli("v2_phase_all", "--profile", "l40s", "--out", tmp_path) == 2
     assert "needs vllm" in capsys.readouterr().err
+
+
+def test_unsloth_is_imported_with_one_card_and_no_cpu_fallback(tmp_path, monkeypatch, capsys):
+    (tmp_path / "unsloth.py").write_text(
+        "import os\n"
+        "names = 'CUDA_VISIBLE_DEVICES', 'UNSLOTH_DISABLE_CPU_FALLBACK', 'UNSLOTH_VLLM_STANDBY'\n"
+        "raise RuntimeError([os.environ[name] for name in names])"
+    )
+    (tmp_path / "vllm.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("os.environ", {"CUDA_VISIBLE_DEVICES": "3,1"})
+    assert run_cli("v2_phase_all", "--profile", "a100", "--out", tmp_path / "run") == 2
+    assert "Unsloth cannot start on this machine: ['3', '1', '1']" in capsys.readouterr().err

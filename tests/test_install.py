@@ -114,6 +114,11 @@ def test_run_sh_installs_the_gpu_stack_where_there_is_a_gpu(run_sh, checkout, tm
     assert (tmp_path / "pip calls").read_text() == f"{checkout / 'requirements.txt'}\n"
 
 
+def test_run_sh_gives_help_without_installing(run_sh, checkout):
+    assert run_sh("--help").stdout.startswith("usage: playtune RECIPE")
+    assert not (checkout / ".venv").exists()
+
+
 def test_run_sh_leaves_alone_a_folder_that_it_did_not_make(run_sh, checkout):
     (checkout / ".venv").mkdir()
     (checkout / ".venv/mine").touch()

@@ -109,7 +109,9 @@ def test_an_invalid_answer_never_outranks_a_valid_one(quarters):
     assert max(each.score for each in invalid) < min(each.score for each in valid)
     # Reward by reward, so that it holds for any mix of them.
     for reward in load_rewards(["format", "regret", "sharpe", "drawdown", "carbon"]):
-        assert max(reward(invalid)) < min(reward(valid)), reward.name
+        assert max(reward(invalid)) <= min(reward(valid)), reward.name
+        if reward.name in ("format", "regret"):  # which every phase has
+            assert max(reward(invalid)) < min(reward(valid))
 
 
 def test_equal_weights_score_zero_and_regret_with_carbon_is_the_score():

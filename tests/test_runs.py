@@ -107,6 +107,12 @@ def test_the_warm_start_is_the_start_even_when_no_rl_step_follows(toy, tmp_path)
     assert final["vs_both_valid"]["start"]["n"] == 32
 
 
+def test_a_single_step_moves_the_adapter(toy, tmp_path):
+    assert toy("--steps", 1) == 0
+    adapters = (tmp_path / "runs/colours_run1/adapters").glob("[sr]*/adapter_model.safetensors")
+    assert len({path.read_bytes() for path in adapters}) == 2
+
+
 def test_a_harmful_reward_is_not_called_progress_and_the_best_adapter_is_kept(toy, tmp_path):
     right = [{"prompt": "sky", "completion": "blue"}, {"prompt": "grass", "completion": "green"}]
     wrong = [{"prompt": "sky", "completion": "green"}, {"prompt": "grass", "completion": "blue"}]

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from helpers import ROOT, run_cli, run_python, settings_for
@@ -60,6 +62,7 @@ def test_rewards_are_replaced_or_edited():
         ("--set sft.learning_rate=NaN", "finite"),
         ("--set seed", "KEY=VALUE"),
         ("--set context=16", "Raise context"),
+        ("--set sft.steps=200000", "over 1,000,000"),
         ("--steps many", "steps cannot be 'many'"),
         ("--rewards regert", "Did you mean regret?"),
         ("--rewards -carbn", "Did you mean carbon?"),
@@ -76,6 +79,16 @@ def test_bad_options_are_explained_before_anything_is_written(tmp_path, capsys, 
     assert run_cli("v2_phase_all", "--profile", "smoke", "--out", out, *arguments.split()) == 2
     assert message in capsys.readouterr().err
     assert not out.exists()
+
+
+def test_an_adapter_brings_its_shape_unless_it_is_scaled_in_another_way(tmp_path):
+    config = {"base_model_name_or_path": "some/model", "r": 8, "lora_alpha": 4}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    settings = settings_for("l40s", adapter=str(tmp_path))
+    assert (settings.model, settings.lora_rank, settings.lora_alpha) == ("some/model", 8, 4)
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"use_rslora": True}))
+    with pytest.raises(BadInput, match="not scaled as plain LoRA"):
+        settings_for("l40s", adapter=str(tmp_path))
 
 
 def test_errors_and_help_need_no_heavy_import(tmp_path):

@@ -17,8 +17,8 @@ from .shocks import Shock
 
 INSIGHT_CHANCE = 0.3
 WHIM_CHANCE = 0.05
-SECOND_ASSET_CHANCE = 0.25
-EXTRA_FIELD_CHANCE = 0.25
+SECOND_ASSET_CHANCE = 0.2
+EXTRA_FIELD_CHANCE = 0.4
 
 _NO_INSIGHT = ["I expect the first move to hold.", "I see nothing further."]
 

@@ -5,11 +5,12 @@ CI has no GPU, so this keeps to the calls that Unsloth's own notebooks and train
 
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from playtune.backends.base import PROJECTIONS, Backend, loading
 from playtune.backends.gpu_samplers import ModelSampler, VllmSampler
@@ -139,6 +140,9 @@ def load_with_unsloth(settings: Settings, vllm: bool) -> tuple[Any, Any]:
             fast_inference=vllm,
             max_lora_rank=min(rank for rank in _VLLM_RANKS if rank >= settings.lora_rank),
         )
+    # Beside vLLM, Unsloth rebuilds the model from a stub that lacks the published stop tokens.
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(settings.model)
     model = FastLanguageModel.get_peft_model(
         model,
         r=settings.lora_rank,

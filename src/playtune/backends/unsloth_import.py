@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from playtune.config.profiles import visible_device
 from playtune.config.settings import Settings
 from playtune.errors import BadInput
 
@@ -27,7 +28,12 @@ def _first_import(settings: Settings, scratch: Path) -> None:
     for package in ("unsloth", "vllm") if settings.sampler == "vllm" else ("unsloth",):
         if importlib.util.find_spec(package) is None:
             raise BadInput(f"The GPU backend needs {package}. {INSTALL_HINT}")
+    # With several cards in sight, the variables that TRL sets for vLLM make the next stage's
+    # trainer a distributed one.
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible_device()
     os.environ["UNSLOTH_DISABLE_CPU_FALLBACK"] = "1"
+    # FlashInfer's sampler stops vLLM starting on a T4, and seeded requests never use it.
+    os.environ.setdefault("UNSLOTH_VLLM_NO_FLASHINFER", "1")
     os.environ.setdefault("UNSLOTH_VLLM_STANDBY", "0" if settings.sampler == "model" else "1")
     os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(scratch / "unsloth_compiled_cache"))
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # else it logs every sleep and wake

@@ -13,16 +13,6 @@ from playtune.config.recipe import Recipe, load_recipe
 from playtune.errors import BadInput, PlaytuneError, Stopped, unknown
 from playtune.runs.terminal import show
 
-_USAGE = """\
-usage: playtune RECIPE [options]    (in a checkout: bash run.sh RECIPE [options])
-
-Fine-tunes a language model to play a game, and proves on held-out games that it learned.
-
-  RECIPE   a recipe's name or path; start with v2_phase_all, and add --help for its options
-  list     the bundled recipes, games and rewards
-  doctor   checks this machine and its packages
-  test     runs the test suite (in a checkout)"""
-
 _INTERRUPTED = 130
 
 
@@ -46,7 +36,8 @@ def main(recipe: Recipe | None = None, arguments: Sequence[str] | None = None) -
 def _dispatch(arguments: list[str]) -> None:
     commands: dict[str, Callable[[list[str]], None]] = {"list": list_bundled, "doctor": doctor}
     if not arguments or arguments[0] in ("-h", "--help", "help"):
-        show(_USAGE)
+        # A file, so that run.sh can show it before anything is installed.
+        show(Path(__file__).with_name("usage.txt").read_text(encoding="utf-8").rstrip())
         return
     name, *options = arguments
     if name in commands:

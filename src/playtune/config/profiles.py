@@ -72,9 +72,14 @@ def choose_profile() -> tuple[str, str]:
     return profile, f"found {gpu.name}, {gpu.memory_gib:.0f} GiB"
 
 
+def visible_device() -> str:
+    """The one card that playtune uses."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+
+
 def find_gpu() -> Gpu | None:
     """Asks the driver rather than torch, so that configuration errors come at once."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    visible = visible_device()
     if visible in ("", "-1"):
         return None
     query = ["nvidia-smi", "--query-gpu=uuid,name,memory.total,compute_cap", "--format=csv,nounits"]

@@ -16,7 +16,6 @@ from playtune.games.rewards import RewardSpec
 _STAGE_TYPES: dict[str, type[SFT | GRPO]] = {"sft": SFT, "grpo": GRPO}
 _NOT_SETTABLE = {"recipe", "profile", "game", "stages", "kind", "name"}
 _RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final"}
-_LIST_FIELDS = {"rewards", "report_to"}
 _TEXT_FIELDS = {"model", "adapter", "traces", "game_file"}
 
 
@@ -88,7 +87,7 @@ class _Draft:
                 elif field == "rewards":
                     target[field] = _edit_rewards(target.get(field, ()), _as_list(value))
                 else:
-                    target[field] = _as_list(value) if field in _LIST_FIELDS else value
+                    target[field] = value
 
     def _keys(self) -> set[str]:
         return (Settings.model_fields.keys() - _NOT_SETTABLE) | {
@@ -155,12 +154,16 @@ def _settings_of_adapter(folder: Path) -> dict[str, Any]:
     """An adapter knows its model and its shape."""
     try:
         config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8-sig"))
+        if config.get("use_rslora") or config.get("alpha_pattern"):
+            raise BadInput(
+                f"{folder} is not scaled as plain LoRA. Merge it, and pass the result to --model."
+            )
         return {
             "model": config["base_model_name_or_path"],
             "lora_rank": config["r"],
             "lora_alpha": config["lora_alpha"],
         }
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, AttributeError) as error:
         inside = ", ".join(map(str, sorted(folder.glob("adapters/*"))))
         fix = f"Pass one of {inside}." if inside else "Pass a folder such as RUN/adapters/sft."
         raise BadInput(f"{folder} has no readable adapter_config.json of LoRA. {fix}") from error

@@ -69,7 +69,7 @@ class Settings(_Frozen):
     model: str = Field(min_length=1)
     adapter: str | None = None
     lora_rank: int = Field(default=16, ge=1, le=512)
-    lora_alpha: Positive = 32
+    lora_alpha: Count = 32
     load_in_4bit: bool = False
     sampler: Literal["vllm", "model", "vllm_or_model"] = "vllm"
     context: Count = 2048
@@ -81,4 +81,3 @@ class Settings(_Frozen):
     final_adapter: Literal["last", "best"] = "last"
     final_evaluation: bool = True
     export: bool = True
-    report_to: tuple[str, ...] = ()

@@ -24,6 +24,7 @@ LESSONS = {
     "Rock?": "Paper, and then scissors after that.",
 }
 _GRADIENT_TOLERANCE = 0.1  # 16-bit kernels against fp32
+_STEP_TOKENS = 4096  # as in a real step; a plain sum would overflow fp16 once it is scaled
 
 
 def run_checks(backend: Backend, folder: Path) -> Iterator[Check]:
@@ -85,11 +86,11 @@ def _policy_gradient(backend: Backend, rows: list[Row], folder: Path) -> torch.T
     backend.train_mode()
     backend.model.zero_grad()
     # Through the accelerator and back, since in fp16 it scales the loss.
-    trainer.accelerator.backward(backend.policy_loss(trainer, stage, rows, step_tokens=1))
+    trainer.accelerator.backward(backend.policy_loss(trainer, stage, rows, _STEP_TOKENS))
     scaler = trainer.accelerator.scaler
     named = sorted(backend.model.named_parameters(), key=lambda item: item[0])
     gradient = torch.cat([each.grad.flatten() for _, each in named if each.requires_grad])
-    return gradient.float().cpu() / float(scaler.get_scale() if scaler else 1)
+    return gradient.float().cpu() * _STEP_TOKENS / float(scaler.get_scale() if scaler else 1)
 
 
 def _plain_results(backend: Backend, rows: list[Row], folder: Path) -> Any:

@@ -16,6 +16,7 @@ from playtune.model.rows import Row
 from playtune.seeds import derive_seed
 
 MAX_FILE_BYTES = 512 * 2**20
+MAX_TRACES = 1_000_000
 _ROLES = ("system", "user", "assistant")
 _SHAPES = 'Each line needs "messages", or "prompt" and "completion", or "text".'
 
@@ -32,6 +33,8 @@ class Trace:
 def stage_traces(stage: SFT, game: Game, run_seed: int) -> list[Trace]:
     """In training order: a file's traces shuffled anew for each pass, or fresh demonstrations."""
     count, seed = stage.steps * stage.batch_size, derive_seed(run_seed, stage.name)
+    if count > MAX_TRACES:
+        raise BadInput(f"{stage.name}.steps times batch_size is over {MAX_TRACES:,}. Lower either.")
     if stage.traces:
         traces, dice = read_traces(Path(stage.traces).expanduser()), random.Random(seed)
         passes = -(-count // len(traces))

@@ -1,4 +1,4 @@
-"""Where playtune joins TRL: `training_step` is ours; the optimizer, schedule and trackers are not.
+"""Where playtune joins TRL: `training_step` is ours; the optimizer and schedule are not.
 
 TRL's data path wants one row per prompt and shuffles the rows, which would break up prefix trees.
 So its dataset is a placeholder, and each step builds its own rows.
@@ -78,13 +78,14 @@ def training_arguments(backend: Backend, stage: SFT | GRPO, folder: Path) -> dic
         "max_steps": stage.steps,
         "learning_rate": stage.learning_rate,
         "lr_scheduler_type": stage.schedule,
-        "warmup_steps": stage.warmup_steps,
+        # The first step of a warm-up has a rate of zero, which would waste a very short stage.
+        "warmup_steps": min(stage.warmup_steps, stage.steps // 3),
         "max_grad_norm": stage.max_grad_norm,
         "weight_decay": 0.0,
         "gradient_accumulation_steps": 1,
         "logging_steps": 1,
         "save_strategy": "no",
-        "report_to": list(backend.settings.report_to),
+        "report_to": [],
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
         **backend.trainer_arguments(),

@@ -1,0 +1,61 @@
+"""The manual's examples run, and its reference tables are complete."""
+
+import json
+import re
+
+import pytest
+
+import playtune
+from helpers import ROOT, read_lines
+from playtune.config.settings import GRPO, SFT, Settings
+from playtune.games.loading import load_game
+from playtune.games.loop import ScriptedPlayer, play
+from playtune.games.rewards import load_rewards
+from playtune.training.traces import read_traces, trace_rows
+
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+def page(name):
+    return PAGES[ROOT / "docs" / name]
+
+
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page(name), flags=re.S | re.M)
+
+
+def test_the_example_answer_and_rewards_work(tmp_path):
+    answer = blocks("portfolio.md", "")[0]
+    episodes = play(load_game("portfolio", {}), "train", [0], [ScriptedPlayer(lambda _: answer)], 0)
+    assert episodes[0].valid
+    (tmp_path / "mine.py").write_text("\n".join(blocks("rewards.md", "python")))
+    rewards = load_rewards([f"{tmp_path}/mine.py", f"{tmp_path}/mine.py::brevity"])
+    assert [each(episodes)[0] for each in rewards] == pytest.approx([-0.2, -len(answer) / 1000])
+    assert all(f"`{fact}`" in page("rewards.md") for fact in episodes[0].facts)
+
+
+def test_the_three_example_traces_are_the_same_trace(tmp_path, chat):
+    (tmp_path / "traces.jsonl").write_text(blocks("settings.md", "json")[0])
+    first, second, third = (trace_rows(t, chat, 99) for t in read_traces(tmp_path / "traces.jsonl"))
+    assert first == second == third
+
+
+def test_every_setting_and_public_name_is_documented():
+    fields = {*Settings.model_fields, *SFT.model_fields, *GRPO.model_fields, *playtune.__all__}
+    internal = {"recipe", "profile", "stages", "game", "kind", "name"}
+    assert [name for name in fields - internal if f"`{name}`" not in page("settings.md")] == []
+
+
+def test_everything_that_a_run_stores_is_documented(smoke_run):
+    summary = json.loads((smoke_run / "summary.json").read_text())
+    scalars = read_lines(smoke_run / "metrics.jsonl")[-1]["scalars"]
+    names = {re.sub("^rewards/[a-z]+", "rewards/<name>", name) for name in scalars}
+    names |= summary.keys() - {"format"} | {f"final.{key}" for key in summary["final"]}
+    assert [name for name in names if f"`{name}" not in page("run-directory.md")] == []
+
+
+def test_links_lead_somewhere():
+    for path, text in PAGES.items():
+        for target, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+            linked = PAGES[(path.parent / target).resolve()] if target else text
+            assert not heading or f"# {heading.replace('-', ' ')}\n" in linked.lower(), heading
