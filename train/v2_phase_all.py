@@ -36,8 +36,8 @@ recipe = Recipe(
         "cpu": {
             **SMALL_GAME,
             "sft.steps": 70,
-            "phase1.steps": 20,
-            "phase2.steps": 15,
+            "phase1.steps": 15,
+            "phase2.steps": 12,
             "phase3.steps": 15,
         },
     },

@@ -36,7 +36,6 @@ PROFILES: dict[str, dict[str, Any]] = {
         "final_games": 256,
         "sft.learning_rate": 1e-3,
         "grpo.learning_rate": 2e-4,
-        "grpo.group_size": 4,
     },
     "t4": {
         **_GPU,

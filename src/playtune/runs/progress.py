@@ -9,7 +9,7 @@ from playtune.config.settings import GRPO, SFT, Settings
 
 # The cost of an answer, relative to one in SFT. Only a first guess: each kind of work goes by
 # its own measured pace once some of it is done.
-_COSTS = {"sft": 1.0, "grpo": 0.75, "evaluation": 0.25}
+_COSTS = {"sft": 1.0, "grpo": 0.4, "evaluation": 0.25}
 _FINAL_PLAYERS = 3
 
 
