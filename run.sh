@@ -62,6 +62,11 @@ install() {
     touch "$venv/installing"
     if ! "$venv/bin/python" -m pip install --disable-pip-version-check "$@" >"$venv/pip.log" 2>&1
     then
+        # If it failed before writing anything, as when offline, the environment is still whole.
+        if grep -q '^ERROR' "$venv/pip.log" && ! grep -q '^Installing collected' "$venv/pip.log"
+        then
+            rm "$venv/installing"
+        fi
         tail -n 20 "$venv/pip.log" >&2
         fail "The installation failed; $venv/pip.log has all of it. Mend the cause and run again."
     fi

@@ -1,7 +1,7 @@
 """Simulates how often the 95% interval holds the truth: bash run.sh python eval/coverage.py
 
-Scores are shaped like the portfolio game's: a wording is either read rightly or misread, and
-its games differ only by a little market luck.
+Scores are shaped like the portfolio game's: a player reads a wording rightly or misreads it, and
+the games of one wording differ only by a little market luck.
 """
 
 import numpy as np
@@ -9,26 +9,30 @@ import numpy as np
 from playtune.evaluation.intervals import interval
 
 READ, MISREAD, LUCK = 0.45, -0.15, 0.05
-GAMES_PER_WORDING = 4
+WORDINGS, GAMES_PER_WORDING = 64, 4
 
 
-def coverage(wordings: int, read_rate: float, by_wording: bool, trials: int) -> float:
+def simulate(
+    ours: float, theirs: float, trials: int, by_wording: bool = True
+) -> tuple[float, float]:
+    """For players who read these shares of wordings: intervals that hold, and that flatter."""
     dice = np.random.default_rng(0)
-    truth = read_rate * READ + (1 - read_rate) * MISREAD
-    hits = 0
+    truth = (ours - theirs) * (READ - MISREAD)
+    units = np.arange(WORDINGS * GAMES_PER_WORDING) // (GAMES_PER_WORDING if by_wording else 1)
+    holding = flattering = 0
     for _ in range(trials):
-        means = np.where(dice.random(wordings) < read_rate, READ, MISREAD)
-        scores = dice.normal(means.repeat(GAMES_PER_WORDING), LUCK)
-        units = np.arange(len(scores)) // (GAMES_PER_WORDING if by_wording else 1)
-        span = interval(zip(units.tolist(), scores.tolist(), strict=True))
+        means = np.where(dice.random((WORDINGS, 2)) < (ours, theirs), READ, MISREAD)
+        scores = dice.normal(means.repeat(GAMES_PER_WORDING, axis=0), LUCK)
+        span = interval(zip(units.tolist(), (scores[:, 0] - scores[:, 1]).tolist(), strict=True))
         assert span["lo"] is not None and span["hi"] is not None
-        hits += span["lo"] <= truth <= span["hi"]
-    return hits / trials
+        holding += span["lo"] <= truth <= span["hi"]
+        flattering += span["lo"] > truth
+    return holding / trials, flattering / trials
 
 
 if __name__ == "__main__":
-    print("wordings  read rightly  by wording  by game (wrong)")
-    for wordings in (32, 64, 144):
-        for rate in (0.5, 0.8, 0.95):
-            ours, naive = (coverage(wordings, rate, by, trials=10_000) for by in (True, False))
-            print(f"{wordings:8}  {rate:12.0%}  {ours:10.1%}  {naive:15.1%}")
+    print("we read  they read  coverage  too high  coverage if games were the units")
+    for ours, theirs in [(0.4, 0.4), (0.95, 0.95), (0.6, 0.4), (0.95, 0.4), (0.8, 0), (0.95, 0)]:
+        holding, flattering = simulate(ours, theirs, trials=10_000)
+        naive, _ = simulate(ours, theirs, trials=10_000, by_wording=False)
+        print(f"{ours:7.0%}  {theirs:9.0%}  {holding:8.1%}  {flattering:8.1%}  {naive:8.1%}")

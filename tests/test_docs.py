@@ -42,7 +42,7 @@ def test_the_three_example_traces_are_the_same_trace(tmp_path, chat):
 
 def test_every_setting_and_public_name_is_documented():
     fields = {*Settings.model_fields, *SFT.model_fields, *GRPO.model_fields, *playtune.__all__}
-    internal = {"recipe", "profile", "stages", "game", "kind", "name"}
+    internal = {"recipe", "profile", "stages", "game", "game_file", "kind", "name"}
     assert [name for name in fields - internal if f"`{name}`" not in page("settings.md")] == []
 
 

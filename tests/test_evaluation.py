@@ -30,10 +30,13 @@ def test_each_unit_counts_once():
     assert span == pytest.approx({"mean": 2, "lo": 2 - margin, "hi": 2 + margin})
 
 
-def test_coverage_is_right_by_wording_and_wrong_by_game():
-    coverage = runpy.run_path(str(ROOT / "eval/coverage.py"))["coverage"]
-    assert 0.93 < coverage(64, 0.8, by_wording=True, trials=1500) < 0.965
-    assert coverage(64, 0.8, by_wording=False, trials=300) < 0.8
+@pytest.mark.parametrize("readers", [(0.4, 0.4), (0.95, 0.95), (0.95, 0.4)])
+def test_coverage_is_right_by_wording_and_wrong_by_game(readers):
+    simulate = runpy.run_path(str(ROOT / "eval/coverage.py"))["simulate"]
+    holding, flattering = simulate(*readers, trials=1500)
+    assert 0.93 < holding < 0.97
+    assert flattering < 0.04
+    assert simulate(*readers, trials=300, by_wording=False)[0] < 0.8
 
 
 @pytest.mark.parametrize(

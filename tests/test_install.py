@@ -78,6 +78,7 @@ case "$1 $2" in
     "-m venv") mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
     "-m pip")
         echo "${{@: -1}}" >>"$PIP_CALLS"
+        if [[ -n $OFFLINE ]]; then echo "ERROR: No matching distribution found"; exit 1; fi
         if [[ -n $KILL ]]; then touch "$(dirname "$0")/half-written"; kill -9 $PPID; fi
         ;;
     *) exec {sys.executable!r} "$@" ;;
@@ -112,6 +113,12 @@ def test_run_sh_installs_the_gpu_stack_where_there_is_a_gpu(run_sh, checkout, tm
     (tmp_path / "nvidia-smi").symlink_to(shutil.which("true"))
     run_sh("list", PATH=f"{tmp_path}:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES="0")
     assert (tmp_path / "pip calls").read_text() == f"{checkout / 'requirements.txt'}\n"
+
+
+def test_run_sh_keeps_a_working_environment_when_a_download_fails(run_sh):
+    assert run_sh("list").returncode == 0
+    assert "No matching distribution" in run_sh("test", OFFLINE="1").stderr
+    assert run_sh("list", OFFLINE="1").returncode == 0
 
 
 def test_run_sh_gives_help_without_installing(run_sh, checkout):

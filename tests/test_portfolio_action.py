@@ -34,6 +34,7 @@ def test_ways_to_say_the_same_action(answer):
     [
         ("", "no JSON"),
         ('<reasoning>{"weights": {"OIL": 1}}</reasoning>', "no JSON"),
+        ('<reasoning>Maybe {"weights": {"OIL": 1}}, but then', "not closed"),
         ('{"weights": {"OIL": 1}', "no JSON"),
         ('{"weights": {"GOLD": 1}}', "unknown asset 'GOLD'"),
         ('{"weights": {"OIL": 1}, "hedge": 0.05}', "unknown field 'hedge'"),

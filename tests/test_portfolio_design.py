@@ -48,6 +48,7 @@ def test_no_constant_comes_near_a_reader_of_the_news(profile, quarters):
     reader = fmean(match.score(only(match.shock.lasting_asset)) for match in matches)
     constants = [only(asset, infra_commit=infra) for asset in ASSETS for infra in (0, 0.2)]
     constants += [random_action(dice) for _ in range(20)]
+    constants.append(rules.fitted_action(game.kinds, quarters))
     assert reader > 0.3
     assert max(worth(constant, matches) for constant in constants) < reader / 4
 

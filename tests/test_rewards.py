@@ -39,6 +39,7 @@ def test_reward_specs(text, expected):
         ("def reward(episode): return len(episode.text)", ""),
         ("import numpy\ndef reward(e): return numpy.float32(len(e.text))", ""),
         ("def reward(completions): return [len(c[0]['content']) for c in completions]", ""),
+        ("async def reward(completions): return [2, 4]", ""),
         (
             "def size(prompts, completions, **kwargs):\n"
             "    assert prompts[0] == [{'role': 'user', 'content': 'question'}]\n"
@@ -69,8 +70,17 @@ def test_a_broken_reward_stops_the_run_and_is_named(tmp_path, source, message):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("x = 1", "needs a function"), ("\ndef reward(:", "line 2"), ("\nimport nope", "line 2")],
+    [
+        ("x = 1", "needs a function"),
+        ("def reward(): return 1", "needs a function"),
+        ("\ndef reward(:", "line 2"),
+        ("\nimport nope", "line 2"),
+    ],
 )
 def test_an_unusable_file_is_bad_input(tmp_path, source, message):
     with pytest.raises(BadInput, match=message):
         load(tmp_path, source)
+
+
+def test_none_from_a_trl_function_counts_as_zero(tmp_path):
+    assert load(tmp_path, "def reward(completions): return [None, 3]")(EPISODES) == [0, 3]

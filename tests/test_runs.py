@@ -141,8 +141,8 @@ def test_a_run_is_never_overwritten(toy, tmp_path, capsys):
 
 
 def test_a_missing_model_is_bad_input(toy, capsys):
-    assert toy("--model", "./nowhere") == 2
-    assert "The model ./nowhere cannot be loaded" in capsys.readouterr().err
+    assert toy("--model", "nobody/nothing") == 2
+    assert "The model nobody/nothing cannot be loaded" in capsys.readouterr().err
 
 
 def test_model_text_cannot_drive_the_terminal():

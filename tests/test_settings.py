@@ -5,6 +5,7 @@ import pytest
 from helpers import ROOT, run_cli, run_python, settings_for
 from playtune import GRPO, Recipe
 from playtune.config import profiles
+from playtune.config.adapters import adapter_warning
 from playtune.config.resolve import resolve
 from playtune.errors import BadInput
 
@@ -63,6 +64,12 @@ def test_rewards_are_replaced_or_edited():
         ("--set seed", "KEY=VALUE"),
         ("--set context=16", "Raise context"),
         ("--set sft.steps=200000", "over 1,000,000"),
+        ("--traces=", "sft.traces cannot be ''"),
+        ("--adapter=", "adapter cannot be ''"),
+        ("--traces a --traces b", "given twice"),
+        ("--traces ~nobody.jsonl", "cannot be read"),
+        ("--model ./nowhere", "no model at ./nowhere"),
+        ("--rewards -carbon --rewards -carbon", "Unknown reward to remove 'carbon'"),
         ("--steps many", "steps cannot be 'many'"),
         ("--rewards regert", "Did you mean regret?"),
         ("--rewards -carbn", "Did you mean carbon?"),
@@ -86,9 +93,30 @@ def test_an_adapter_brings_its_shape_unless_it_is_scaled_in_another_way(tmp_path
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     settings = settings_for("l40s", adapter=str(tmp_path))
     assert (settings.model, settings.lora_rank, settings.lora_alpha) == ("some/model", 8, 4)
+    assert settings_for("l40s", adapter=str(tmp_path), model="my/copy").model == "my/copy"
+    with pytest.raises(BadInput, match="trained with lora_alpha=4"):
+        settings_for("l40s", adapter=str(tmp_path), lora_alpha=64)
     (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"use_rslora": True}))
     with pytest.raises(BadInput, match="not scaled as plain LoRA"):
         settings_for("l40s", adapter=str(tmp_path))
+
+
+def test_an_adapter_from_another_profile_gets_a_warning(smoke_run):
+    adapter = str(smoke_run / "adapters/sft")
+    assert adapter_warning(settings_for("smoke", adapter=adapter)) is None
+    assert "under the profile smoke" in adapter_warning(settings_for("l40s", adapter=adapter))
+
+
+def test_adding_a_reward_never_drops_another_of_its_name():
+    stage = settings_for(**{"grpo.rewards": "+mine/regret.py"}).stages[1]
+    assert stage.rewards == ["format", "regret", "mine/regret.py"]
+
+
+@pytest.mark.parametrize("slip", ["stages=SFT()", "stages=[SFT]", "stages=[], profiles={'cpu': 1}"])
+def test_a_slip_in_a_recipe_is_named_by_its_line(tmp_path, capsys, slip):
+    (tmp_path / "r.py").write_text(f"from playtune import *\nrecipe = Recipe(game='x', {slip})")
+    assert run_cli(tmp_path / "r.py") == 2
+    assert "r.py, line 2" in capsys.readouterr().err
 
 
 def test_errors_and_help_need_no_heavy_import(tmp_path):

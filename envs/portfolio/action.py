@@ -46,7 +46,9 @@ def parse_action(answer: str) -> Action:
     """Reads the last JSON object with `weights` after the reasoning, or raises InvalidAction."""
     if len(answer) > MAX_ANSWER_CHARACTERS:
         raise InvalidAction(f"the answer is longer than {MAX_ANSWER_CHARACTERS} characters")
-    fields = _last_action_object(answer.rpartition(_CLOSE)[2])
+    if _OPEN in (conclusion := answer.rpartition(_CLOSE)[2]):
+        raise InvalidAction("the reasoning is not closed")  # any JSON in it is only a draft
+    fields = _last_action_object(conclusion)
     if strangers := fields.keys() - {"weights", "tech_bet", *LIMITS}:
         raise InvalidAction(f"unknown field {min(strangers)!r}")
     amounts = {name: _number(name, fields.get(name, 0.0)) for name in LIMITS}

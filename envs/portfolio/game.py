@@ -51,7 +51,7 @@ class PortfolioMatch(Match):
             score, valid, understood = INVALID_SCORE, False, f"invalid: {reason}"
         else:
             facts |= self.results(action)
-            score, valid, understood = self.score(action), True, str(action)
+            score, valid, understood = _score(facts), True, str(action)
         outcome = Outcome(
             score=score, valid=valid, facts=facts, action=understood, unit=self.headline
         )
@@ -71,8 +71,11 @@ class PortfolioMatch(Match):
         }
 
     def score(self, action: Action) -> float:
-        results = self.results(action)
-        return float(max(results["regret"] - results["carbon_charge"], LOWEST_VALID_SCORE))
+        return _score(self.results(action))
+
+
+def _score(results: Mapping[str, float]) -> float:
+    return max(results["regret"] - results["carbon_charge"], LOWEST_VALID_SCORE)
 
 
 class Portfolio(Game):

@@ -29,7 +29,8 @@ Trading costs {accounts.TRADING_COST:.1%}.
 It pays well when the energy transition speeds up, and loses in natural disasters.
 - carbon_offset_buy (0 to {LIMITS["carbon_offset_buy"]}): share spent on offsets each year. OIL \
 emits {accounts.KG_PER_QUARTER[1]:g} kg a quarter per unit held, other assets almost nothing. Each \
-kg over a cap of 25 kg per 12 quarters costs {accounts.CHARGE_PER_KG}. Spending 0.01 removes \
+kg over a cap of {12 * accounts.CAP_KG_PER_QUARTER:g} kg per 12 quarters \
+costs {accounts.CHARGE_PER_KG}. Spending 0.01 removes \
 {accounts.KG_PER_OFFSET / 100:g} kg.
 - put_hedge (0 to {LIMITS["put_hedge"]}): share spent on puts each year. The full amount repays \
 whatever the equal-weight index loses beyond {-accounts.PUT_STRIKE:.0%} in a quarter.

@@ -26,7 +26,8 @@ def unknown(what: str, name: str, known: Iterable[str]) -> BadInput:
     choices = sorted(set(known))
     near = [choice for choice in choices if choice.endswith(f".{name}")]
     near = near or difflib.get_close_matches(name, choices, n=1)
-    hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {', '.join(choices)}."
+    listed = ", ".join(choices) or "(there are none)"
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {listed}."
     return BadInput(f"Unknown {what} {name!r}. {hint}")
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -29,7 +30,7 @@ def bundled(kind: Kind) -> dict[str, Path]:
 def locate(kind: Kind, name_or_path: str) -> Path:
     if name_or_path in bundled(kind):
         return bundled(kind)[name_or_path]
-    path = Path(name_or_path).expanduser()
+    path = Path(os.path.expanduser(name_or_path))
     if (path.suffix == ".py" and path.is_file()) or (path / "__init__.py").is_file():
         return path.resolve()
     if path.suffix == ".py" or len(path.parts) > 1:

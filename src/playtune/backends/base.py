@@ -112,7 +112,7 @@ class Backend(ABC):
 
     def _load_adapter(self, folder: str) -> None:
         try:
-            weights = load_peft_weights(str(Path(folder).expanduser()), device="cpu")
+            weights = load_peft_weights(folder, device="cpu")
         except Exception as error:
             raise BadInput(f"The adapter in {folder} cannot be read: {error}") from error
         shapes = {name: weight.shape for name, weight in weights.items()}

@@ -1,12 +1,14 @@
 """The options of a recipe."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
 from playtune.config.profiles import PROFILES, choose_profile
 from playtune.config.recipe import Recipe
 from playtune.config.resolve import parse_assignment, resolve
+from playtune.errors import BadInput
 from playtune.runs.launch import launch
 
 # Each of these is short for one `--set`.
@@ -28,8 +30,11 @@ _SHORTHANDS = [
 def train(recipe: Recipe, name: str, arguments: list[str]) -> None:
     options = _parser(name).parse_args(_join_signed_rewards(arguments))
     flags: list[tuple[str, Any]] = [
-        (key, value) for _, key, _, _ in _SHORTHANDS if (value := vars(options)[key]) is not None
+        (key, value) for _, key, _, _ in _SHORTHANDS for value in vars(options)[key]
     ]
+    for flag, key in (("--traces", "sft.traces"), ("--adapter", "adapter")):
+        if len(vars(options)[key]) > 1:
+            raise BadInput(f"{flag} is given twice, and takes one path.")
     if options.skip_sft:
         flags.append(("sft.steps", 0))
     flags += map(parse_assignment, options.set)
@@ -40,7 +45,7 @@ def train(recipe: Recipe, name: str, arguments: list[str]) -> None:
 def _parser(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"playtune {name}", allow_abbrev=False)
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="the run directory (default runs/<recipe>_run<N>)"
+        "--out", type=_path, metavar="DIR", help="the run directory (default runs/<recipe>_run<N>)"
     )
     parser.add_argument(
         "--profile",
@@ -49,7 +54,9 @@ def _parser(name: str) -> argparse.ArgumentParser:
         help="the model and sizes; auto goes by the GPU, and smoke downloads nothing",
     )
     for flag, key, metavar, meaning in _SHORTHANDS:
-        parser.add_argument(flag, dest=key, metavar=metavar, help=meaning)
+        parser.add_argument(
+            flag, dest=key, action="append", default=[], metavar=metavar, help=meaning
+        )
     parser.add_argument("--skip-sft", action="store_true", help="go straight to GRPO")
     parser.add_argument(
         "--set",
@@ -70,3 +77,7 @@ def _join_signed_rewards(arguments: list[str]) -> list[str]:
         else:
             joined.append(argument)
     return joined
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))

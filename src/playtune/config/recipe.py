@@ -19,6 +19,14 @@ class Recipe:
     profiles: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Further settings, by the profile that they are for."""
 
+    def __post_init__(self) -> None:
+        listed = isinstance(self.stages, list | tuple)
+        if not listed or not all(isinstance(stage, SFT | GRPO) for stage in self.stages):
+            raise BadInput("stages must be a list such as [SFT(), GRPO(name=..., rewards=[...])].")
+        parts = self.profiles.values() if isinstance(self.profiles, Mapping) else [None]
+        if not all(isinstance(part, Mapping) for part in (self.settings, *parts)):
+            raise BadInput("settings must be a dict, and profiles a dict of dicts.")
+
     def only(self, *names: str) -> "Recipe":
         """The same experiment, cut down to these stages."""
         known = [stage.name for stage in self.stages]

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
+from playtune.config.adapters import adapter_settings
 from playtune.config.profiles import PROFILES
 from playtune.config.recipe import Recipe
 from playtune.config.settings import GRPO, SFT, Settings
@@ -14,9 +15,9 @@ from playtune.errors import BadInput, invalid_value, unknown
 from playtune.games.rewards import RewardSpec
 
 _STAGE_TYPES: dict[str, type[SFT | GRPO]] = {"sft": SFT, "grpo": GRPO}
-_NOT_SETTABLE = {"recipe", "profile", "game", "stages", "kind", "name"}
+_NOT_SETTABLE = {"recipe", "profile", "game_file", "game", "stages", "kind", "name"}
 _RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final"}
-_TEXT_FIELDS = {"model", "adapter", "traces", "game_file"}
+_TEXT_FIELDS = {"model", "adapter", "traces"}
 
 
 def resolve(
@@ -35,10 +36,13 @@ def resolve(
     if profile == "smoke":  # it must stay small, whatever sizes the recipe has
         draft.apply_profile(profile)
     draft.apply(recipe.profiles.get(profile, {}).items())
-    if adapter := dict(flags).get("adapter", draft.top.get("adapter")):
-        draft.apply(_settings_of_adapter(Path(adapter).expanduser()).items())
     draft.apply(flags)
-    return draft.finish(name, profile)
+    settings = draft.finish(name, profile)
+    if settings.adapter:
+        # What an adapter knows about itself beats the profile and the recipe.
+        draft.apply(adapter_settings(settings, asked=dict(flags).keys()).items())
+        settings = draft.finish(name, profile)
+    return settings
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -127,10 +131,14 @@ def _edit_rewards(current: Sequence[str], edits: list[str]) -> list[str]:
         raise BadInput("Give every reward a + or - sign, to edit the list, or none, to replace it.")
     rewards = list(current)
     for edit in edits:
-        name = RewardSpec.parse(edit[1:]).name
-        rewards = [reward for reward in rewards if RewardSpec.parse(reward).name != name]
-        if edit[0] == "+":
-            rewards.append(edit[1:])
+        spec = RewardSpec.parse(edit[1:])
+        if edit[0] == "-":
+            rewards = [each for each in rewards if RewardSpec.parse(each).name != spec.name]
+        else:  # a reward that is there already takes the new weight
+            others = (
+                e for e in rewards if replace(RewardSpec.parse(e), weight=spec.weight) != spec
+            )
+            rewards = [*others, edit[1:]]
     return rewards
 
 
@@ -148,22 +156,3 @@ def _check_stage_names(stages: Sequence[SFT | GRPO]) -> None:
         taken = _RESERVED_STAGE_NAMES | (_STAGE_TYPES.keys() - {stage.kind})
         if names.count(stage.name) > 1 or stage.name in taken:
             raise BadInput(f"The stage name {stage.name!r} is taken. Choose another.")
-
-
-def _settings_of_adapter(folder: Path) -> dict[str, Any]:
-    """An adapter knows its model and its shape."""
-    try:
-        config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8-sig"))
-        if config.get("use_rslora") or config.get("alpha_pattern"):
-            raise BadInput(
-                f"{folder} is not scaled as plain LoRA. Merge it, and pass the result to --model."
-            )
-        return {
-            "model": config["base_model_name_or_path"],
-            "lora_rank": config["r"],
-            "lora_alpha": config["lora_alpha"],
-        }
-    except (OSError, ValueError, KeyError, AttributeError) as error:
-        inside = ", ".join(map(str, sorted(folder.glob("adapters/*"))))
-        fix = f"Pass one of {inside}." if inside else "Pass a folder such as RUN/adapters/sft."
-        raise BadInput(f"{folder} has no readable adapter_config.json of LoRA. {fix}") from error

@@ -1,12 +1,15 @@
 """Every setting of a run. docs/settings.md says what each one does."""
 
+import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0)]
+# Never empty, as from an unset shell variable, which would pass for "not given".
+Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 NonNegative = Annotated[float, Field(ge=0)]
 
 
@@ -30,7 +33,7 @@ class SFT(_Stage):
     learning_rate: Positive = 2e-4
     schedule: Literal["linear", "cosine", "constant_with_warmup"] = "linear"
     batch_size: Count = 8
-    traces: str | None = None
+    traces: Location | None = None
 
 
 class GRPO(_Stage):
@@ -66,8 +69,8 @@ class Settings(_Frozen):
 
     seed: int = Field(default=0, ge=0, lt=2**31)
     backend: Literal["cpu", "gpu"]
-    model: str = Field(min_length=1)
-    adapter: str | None = None
+    model: Location
+    adapter: Location | None = None
     lora_rank: int = Field(default=16, ge=1, le=512)
     lora_alpha: Count = 32
     load_in_4bit: bool = False

@@ -1,5 +1,6 @@
 """Reward modules: naming them, loading them and calling them."""
 
+import asyncio
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -49,7 +50,7 @@ class Reward:
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:
         """Unweighted values, one for each episode."""
-        if "completions" in inspect.signature(self.function).parameters:
+        if _in_trl_style(self.function):
             values = self._call_in_trl_style(episodes)
         else:
             values = [self._call(episode, episode) for episode in episodes]
@@ -68,11 +69,12 @@ class Reward:
         values = self._call(None, **offered)
         if not hasattr(values, "__len__") or len(values) != len(episodes):
             raise self._failure(f"{self.path} must return {len(episodes)} values, not {values!r}")
-        return list(values)
+        return [0.0 if value is None else value for value in values]  # as TRL counts it
 
     def _call(self, episode: Episode | None, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self.function(*args, **kwargs)
+            result = self.function(*args, **kwargs)
+            return asyncio.run(result) if inspect.iscoroutine(result) else result
         except (Exception, SystemExit) as error:
             raise self._failure(plugins.describe_failure(error, self.path), episode) from error
 
@@ -94,9 +96,21 @@ def load_rewards(texts: Sequence[str]) -> list[Reward]:
     for spec in map(RewardSpec.parse, texts):
         path = plugins.locate("reward", spec.source)
         function = getattr(plugins.load("reward", spec.source), spec.function, None)
-        if not callable(function):
+        if not callable(function) or not _can_be_called(function):
             raise BadInput(f"{path} needs a function `def {spec.function}(episode) -> float`.")
         if spec.name in rewards:
             raise BadInput(f"Two rewards are called {spec.name}. Drop or rename one.")
         rewards[spec.name] = Reward(spec.name, spec.weight, path, function)
     return list(rewards.values())
+
+
+def _in_trl_style(function: Callable[..., Any]) -> bool:
+    return "completions" in inspect.signature(function).parameters
+
+
+def _can_be_called(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind("episode")
+    except TypeError:
+        return _in_trl_style(function)
+    return True

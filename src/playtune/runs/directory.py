@@ -26,7 +26,7 @@ class RunDirectory:
     def __init__(self, out: Path | None, recipe: str) -> None:
         """Claims `out`, or the next free runs/<recipe>_run<N>. Never one that holds anything."""
         try:
-            self.path = _claim(out.expanduser()) if out else _claim_next(recipe)
+            self.path = _claim(out) if out else _claim_next(recipe)
         except OSError as error:
             raise BadInput(
                 f"The run directory cannot be made at {error.filename}: {error.strerror}. "

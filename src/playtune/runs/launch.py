@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from playtune.backends import import_stack, load_backend
+from playtune.config.adapters import adapter_warning
 from playtune.config.profiles import TINY_MODEL
 from playtune.config.settings import Settings
 from playtune.errors import PlaytuneError
@@ -23,6 +24,8 @@ def launch(settings: Settings, out: Path | None, why_profile: str) -> None:
     directory.say(f"Model: {settings.model}, LoRA rank {settings.lora_rank}")
     if settings.adapter:
         directory.say(f"Starting from the adapter {settings.adapter}")
+        if warning := adapter_warning(settings):
+            directory.say(warning)
     directory.write_config(settings, plan.fingerprints())
 
     summary: dict[str, Any] = dict(status="stopped", reason=None, verdict="no_evidence", final=None)
@@ -49,7 +52,7 @@ def _train_and_prove(plan: Plan, directory: RunDirectory, summary: dict[str, Any
     if settings.model == TINY_MODEL:
         build_tiny_model(directory.path / "base_model", plan.sample_texts())
         settings = settings.model_copy(update={"model": str(directory.path / "base_model")})
-    if (local := Path(settings.model).expanduser()).is_dir():
+    if (local := Path(settings.model)).is_dir():
         # Adapters name their model, and must find it from any working directory.
         settings = settings.model_copy(update={"model": str(local.resolve())})
     backend = load_backend(settings, directory.scratch)

@@ -32,7 +32,7 @@ class Plan:
         for planned in self.stages:
             files |= {reward.path for reward in planned.rewards}
             if isinstance(planned.stage, SFT) and planned.stage.traces:
-                files.add(Path(planned.stage.traces).expanduser().resolve())
+                files.add(Path(planned.stage.traces).resolve())
         return {str(path): plugins.fingerprint(path) for path in sorted(files)}
 
     def sample_texts(self) -> list[str]:
@@ -50,8 +50,12 @@ def make_plan(settings: Settings) -> Plan:
         raise BadInput(f"Recipes train games of one seat; {settings.game_file} has {game.seats}.")
     if settings.final_adapter == "best" and not settings.validation_games:
         raise BadInput("final_adapter=best needs validation_games above zero.")
-    if Path(settings.model, "adapter_config.json").expanduser().is_file():
+    if Path(settings.model, "adapter_config.json").is_file():
         raise BadInput(f"{settings.model} is an adapter. Pass it to --adapter, not --model.")
+    if settings.model.startswith((".", "/")) and not Path(settings.model).is_dir():
+        raise BadInput(
+            f"There is no model at {settings.model}. Pass its folder or name to --model."
+        )
     stages = []
     for stage in settings.stages:
         own_game = load_game(settings.game_file, settings.game | stage.game)

@@ -36,7 +36,7 @@ def stage_traces(stage: SFT, game: Game, run_seed: int) -> list[Trace]:
     if count > MAX_TRACES:
         raise BadInput(f"{stage.name}.steps times batch_size is over {MAX_TRACES:,}. Lower either.")
     if stage.traces:
-        traces, dice = read_traces(Path(stage.traces).expanduser()), random.Random(seed)
+        traces, dice = read_traces(Path(stage.traces)), random.Random(seed)
         passes = -(-count // len(traces))
         return [trace for _ in range(passes) for trace in dice.sample(traces, len(traces))]
     traces = []
