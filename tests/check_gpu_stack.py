@@ -65,6 +65,7 @@ def check_loader():
 
 
 if __name__ == "__main__":
+    assert "cpu" not in distribution("torch").version
     check_sampler(standby=True)
     check_sampler(standby=False)
     check_loader()

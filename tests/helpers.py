@@ -110,7 +110,9 @@ def export_gaps(run, adapter, merged):
 
     tokenizer = AutoTokenizer.from_pretrained(merged)
     pairs = []
-    for played in read_lines(run / "episodes/final_model.jsonl")[:8]:
+    # A script's answers too: the model's own are nearly certain, which would hide any rounding.
+    files = [run / f"episodes/final_{player}.jsonl" for player in ("model", "equal_weight")]
+    for played in (each for file in files for each in read_lines(file)[:8]):
         [turn] = played["turns"]
         prompt = tokenizer.apply_chat_template(turn["messages"], add_generation_prompt=True)
         pairs.append((prompt["input_ids"], tokenizer.encode(turn["text"])))

@@ -63,7 +63,8 @@ def test_an_installed_copy_runs_without_the_checkout(checkout, tmp_path, source)
 
 def test_the_requirements_and_the_package_ask_for_the_same():
     def listed(name):
-        return {line for line in (ROOT / name).read_text().splitlines() if line[0] not in "#-"}
+        lines = (ROOT / name).read_text().replace("===", "==").splitlines()
+        return {line.split()[0] for line in lines if line[0] not in "#-"}
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     gpu = set(project["optional-dependencies"]["gpu"])
