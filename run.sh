@@ -100,7 +100,7 @@ export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}
 export PATH=$venv/bin:$PATH  # vLLM builds kernels with tools from there
 case ${1:-} in
     test) cd "$root" && exec python -P -m pytest "${@:2}" ;;
-    check-gpu-stack) python -m pip check && exec python -P "$root/tests/check_gpu_stack.py" ;;
+    check-gpu-stack) python -m pip check && exec python "$root/tests/check_gpu_stack.py" ;;
     python) exec python -P "${@:2}" ;;
     *) exec python -P -m playtune "$@" ;;
 esac
