@@ -116,7 +116,7 @@ def test_borrowed_weights_are_given_back(tiny_model):
 
 def test_doctor_passes_on_a_sound_backend(capsys):
     assert run_cli("doctor", "--cpu") == 0
-    assert capsys.readouterr().out.count("\nok ") == 5
+    assert capsys.readouterr().out.count("\nok ") == 4
 
 
 def test_doctor_catches_a_sampler_on_the_base_model_and_a_wrong_gradient(monkeypatch, capsys):

@@ -28,7 +28,6 @@ _STEP_TOKENS = 4096  # as in a real step; a plain sum would overflow fp16 once i
 
 
 def run_checks(backend: Backend, folder: Path) -> Iterator[Check]:
-    yield Check("the model loads", True, backend.description)
     chat = backend.chat
     rows = [Row(chat.prompt_ids(_ask(q)), chat.answer_ids(a)) for q, a in LESSONS.items()]
     losses: list[float] = []
@@ -42,7 +41,7 @@ def run_checks(backend: Backend, folder: Path) -> Iterator[Check]:
     yield Check(
         "the sampler follows the live adapter",
         live == len(LESSONS) and base == 0,
-        f"{live} of {len(LESSONS)} lessons recited with it, {base} without",
+        f"{live} of {len(LESSONS)} lessons recited with it, {base} without ({backend.description})",
     )
 
     # Answers to the wrong questions, so that there is a gradient to compare.
