@@ -59,8 +59,8 @@ class Backend(ABC):
         """Chunks that each fit the token budget."""
 
     @abstractmethod
-    def logprobs(self, trainer: Any, rows: list[Row], temperature: float) -> list[torch.Tensor]:
-        """Of a chunk's answer tokens, without a gradient."""
+    def logprobs(self, trainer: Any, rows: list[Row]) -> list[torch.Tensor]:
+        """Of a chunk's answer tokens, at the trainer's temperature and without a gradient."""
 
     @abstractmethod
     def sft_loss(self, trainer: Any, rows: list[Row], step_tokens: int) -> torch.Tensor:

@@ -64,8 +64,8 @@ class CpuBackend(Backend):
         return [[rows[index] for index in group] for group in groups]
 
     @torch.no_grad()
-    def logprobs(self, trainer: Any, rows: list[Row], temperature: float) -> list[torch.Tensor]:
-        return answer_logprobs(self.model, rows, temperature)
+    def logprobs(self, trainer: Any, rows: list[Row]) -> list[torch.Tensor]:
+        return answer_logprobs(self.model, rows, trainer.temperature)
 
     def sft_loss(self, trainer: Any, rows: list[Row], step_tokens: int) -> torch.Tensor:
         return -torch.cat(answer_logprobs(self.model, rows, 1.0)).sum() / step_tokens

@@ -78,9 +78,8 @@ class GpuBackend(Backend):
         return split_padded(rows, self.settings.token_budget)
 
     @torch.no_grad()
-    def logprobs(self, trainer: Any, rows: list[Row], temperature: float) -> list[torch.Tensor]:
+    def logprobs(self, trainer: Any, rows: list[Row]) -> list[torch.Tensor]:
         inputs = self._on_device(policy_inputs(rows, self._pad))
-        # At the trainer's own temperature, which is the stage's.
         table, *_ = trainer._get_per_token_logps_and_entropies(
             self.model,
             torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),

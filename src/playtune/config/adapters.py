@@ -33,9 +33,8 @@ def adapter_settings(settings: Settings, asked: Collection[str]) -> dict[str, An
 def adapter_warning(settings: Settings) -> str | None:
     """An adapter from another profile has learned other prompts, and would seem to play badly."""
     try:
-        trained = _read(Path(str(settings.adapter)).resolve().parents[1] / "config.json")[
-            "settings"
-        ]
+        run = Path(str(settings.adapter)).resolve().parents[1]
+        trained = _read(run / "config.json")["settings"]
         if trained["game"] == json.loads(json.dumps(settings.game)):
             return None
         return (

@@ -8,9 +8,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
 # Never empty, as from an unset shell variable, which would pass for "not given".
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
-NonNegative = Annotated[float, Field(ge=0)]
+StageName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 
 
 class _Frozen(BaseModel):
@@ -18,7 +19,7 @@ class _Frozen(BaseModel):
 
 
 class _Stage(_Frozen):
-    name: str = Field(pattern=r"^[A-Za-z0-9_-]+$")
+    name: StageName
     steps: CountOrZero = 100
     warmup_steps: CountOrZero = 5
     max_grad_norm: Positive = 1.0
@@ -29,7 +30,7 @@ class SFT(_Stage):
     """A supervised warm start, with loss on the answers only."""
 
     kind: Literal["sft"] = "sft"
-    name: str = Field(default="sft", pattern=r"^[A-Za-z0-9_-]+$")
+    name: StageName = "sft"
     learning_rate: Positive = 2e-4
     schedule: Literal["linear", "cosine", "constant_with_warmup"] = "linear"
     batch_size: Count = 8

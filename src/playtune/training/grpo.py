@@ -86,7 +86,7 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
 
     def _record_logprobs(self, field: str) -> None:
         for chunk in self._chunks:
-            for index, values in enumerate(self.backend.logprobs(self, chunk, self.temperature)):
+            for index, values in enumerate(self.backend.logprobs(self, chunk)):
                 change: dict[str, Any] = {field: tuple(values.tolist())}
                 chunk[index] = replace(chunk[index], **change)
 
