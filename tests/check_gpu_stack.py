@@ -16,6 +16,7 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR")
 from vllm import LLM, SamplingParams
 from vllm.config import ModelConfig
 from vllm.inputs import TokensPrompt
+from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
 
 from helpers import settings_for
@@ -36,19 +37,22 @@ def check_sampler(standby):
     engine = create_autospec(LLM, instance=True)  # refuses any call that the real class would
     engine.llm_engine = MagicMock()
     engine.llm_engine.vllm_config.model_config.enable_sleep_mode = standby
-    answer = CompletionOutput(0, "", [7, 2], cumulative_logprob=None, logprobs=None)
+    logprobs = [{7: Logprob(-1.5)}, {2: Logprob(-0.5)}]
+    answer = CompletionOutput(0, "", [7, 2], cumulative_logprob=-2.0, logprobs=logprobs)
     engine.generate.return_value = [RequestOutput("0", None, [5, 6], None, [answer], True)]
     model = MagicMock(vllm_engine=engine, fast_generate=engine.generate)
     sampler = VllmSampler(model, SimpleNamespace(stop_ids={2}), 400, Path("unused"))
     for temperature in (0.0, 1.0):
         with sampler.awake():
-            assert sampler.sample([Request((5, 6), seed=3)], temperature) == [(7, 2)]
+            answers = sampler.sample([Request((5, 6), seed=3)], temperature)
+        assert answers == [((7, 2), (-1.5, -0.5))]
         call = engine.generate.call_args
         assert call.args == ([TokensPrompt(prompt_token_ids=[5, 6])],)
         assert call.args[0][0].keys() <= TokensPrompt.__required_keys__
         [sampling] = call.kwargs["sampling_params"]
         assert isinstance(sampling, SamplingParams)
         assert (sampling.top_k, sampling.top_p, sampling.repetition_penalty) == (0, 1, 1)
+        sampling._validate_logprobs(MagicMock(max_logprobs=0))  # the limit that Unsloth sets
         assert call.kwargs["lora_request"] is model.load_lora.return_value
     known = parameters("unsloth_zoo", "vllm_utils.py", "load_lora")
     assert model.load_lora.call_args.kwargs.keys() <= known

@@ -9,10 +9,10 @@ os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABL
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from playtune.model.tiny import build_tiny_model
+    from playtune.model.random_qwen3 import build_random_model
 
     folder = tmp_path_factory.mktemp("tiny")
-    build_tiny_model(folder, ["The quick brown fox jumps over the lazy dog.", "Say the colour."])
+    build_random_model(folder, ["The quick brown fox jumps over the lazy dog.", "Say the colour."])
     return folder
 
 

@@ -70,6 +70,42 @@ def random_rows(seed, count=9):
     return [*rows, rows[0]]
 
 
+def branching_rows(seed):
+    """Twelve rows on a random tree with long shared stretches. The last repeats the first."""
+    dice = random.Random(seed)
+
+    def tokens(shortest, longest):
+        return tuple(dice.choices([5, 6, 7], k=dice.randint(shortest, longest)))
+
+    prompts = [tokens(40, 150), tokens(1, 50)]
+    for _ in range(5):
+        prompts.append(dice.choice(prompts) + tokens(1, 70))
+    rows = [Row(dice.choice(prompts), tokens(1, 8)) for _ in range(10)]
+    rows.append(Row(rows[2].ids + tokens(0, 3), tokens(1, 8)))  # a later turn of one conversation
+    return [*rows, rows[0]]
+
+
+def prefixes(sequences):
+    return {tuple(each[:end]) for each in sequences for end in range(1, len(each) + 1)}
+
+
+def tokens_run(model):
+    """Grows by the size of each forward pass."""
+    counts = []
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: counts.append(inputs[0].numel())
+    )
+    return counts
+
+
+def shaken_backend(model, **flags):
+    from playtune.backends.cpu import CpuBackend
+
+    backend = CpuBackend(settings_for(model=str(model), **flags))
+    shake_adapter(backend.model, seed=0)
+    return backend
+
+
 def shake_adapter(model, seed, size=0.05):
     """A fresh LoRA changes nothing, which would make most comparisons pass for free."""
     import torch

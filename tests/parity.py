@@ -1,16 +1,10 @@
-"""A whole training step's gradient, against the textbook loss taken token by token."""
+"""A whole training step, against the textbook loss taken token by token and row by row."""
 
 import numpy as np
+import pytest
 import torch
 
-from helpers import (
-    episode,
-    gradient_of,
-    plain_logprobs,
-    random_rows,
-    relative_error,
-    shake_adapter,
-)
+from helpers import episode, gradient_of, plain_logprobs, relative_error, shake_adapter
 from playtune import GRPO, SFT
 from playtune.training.grpo import GameTrainer
 from playtune.training.rollout import Rollout
@@ -23,53 +17,87 @@ CASES = {
     "kl_to_base": {"kl_weight": 0.5, "kl_reference": "base"},
     "clipped": {"updates_per_rollout": 2},
 }
-# The middle group is flat, and the second answer was cut off.
-REWARDS = np.array([[1.0, 0.0, 3.0, 2.0], [0.7, 0.7, 0.7, 0.7], [-1.0, 0.5, 0.0, 4.0]])
+# The middle group is flat, and the second answer was cut off. Callers give twelve rows whose first
+# and last are the same; two more copies follow, so that one row has advantages of both signs.
+REWARDS = np.array([[1.0, 0, 3, 2, 1], [0.7, 0.7, 0.7, 0.7, 0.7], [-1.0, 4, 0.5, 3, 0]])
 TRUNCATED = 1
+SAMPLER_GAP = 0.25
 
 
-def grpo_error(backend, folder, case, seed):
+def grpo_error(backend, folder, case, rows, seed):
+    """The gradient's relative error. The loss and the logged terms must be right too."""
     stage = GRPO(name="test", rewards=["none"], advantage_scale="none", **CASES[case])
-    model, rows = backend.model, random_rows(seed, count=11)
-    episodes = [
-        episode(prompt_ids=row.prompt, answer_ids=row.answer, truncated=index == TRUNCATED)
-        for index, row in enumerate(rows)
-    ]
+    model, rows = backend.model, [*rows, rows[0], rows[2], rows[5]]
 
     def now():
         return [plain_logprobs(model, row.prompt, row.answer, stage.temperature) for row in rows]
+
+    def collect(_):
+        episodes = [
+            episode(
+                prompt_ids=row.prompt,
+                answer_ids=row.answer,
+                truncated=index == TRUNCATED,
+                sampler_logprobs=tuple((old[index] + SAMPLER_GAP).tolist()),
+            )
+            for index, row in enumerate(rows)
+        ]
+        return Rollout(stage, episodes, {}, REWARDS)
 
     backend.restore(backend.base_weights)
     base = [each.detach() for each in now()]
     shake_adapter(model, seed)
     reference = base if stage.kl_reference == "base" else [each.detach() for each in now()]
-    rollout = Rollout(stage, episodes, {}, REWARDS)
-    trainer = GameTrainer(backend, stage, lambda _: rollout, folder, lambda *_: None)
+    trainer = GameTrainer(backend, stage, collect, folder, lambda *_: None)
     shake_adapter(model, seed + 1)
     old = [each.detach() for each in now()]
-    ours = gradient_of(model, trainer.chunk_losses(0))
+    ours, loss = step_of(trainer, 0)
     if case == "clipped":
         shake_adapter(model, seed + 2)
-        ours = gradient_of(model, trainer.chunk_losses(1))
+        ours, loss = step_of(trainer, 1)
 
     advantages = (REWARDS - REWARDS.mean(axis=1, keepdims=True)).flatten()
-    terms, clipped = [], 0
+    surrogates, kls, clipped = [], [], 0
     for index, logprobs in enumerate(now()):
         for position, new in enumerate(logprobs if index != TRUNCATED else []):
             advantage, ratio = advantages[index], torch.exp(new - old[index][position])
-            if (advantage > 0 and ratio > 1.28) or (advantage < 0 and ratio < 0.8):
-                ratio, clipped = ratio.detach(), clipped + 1
+            if advantage > 1e-9 and ratio > 1.28:
+                ratio, clipped = torch.tensor(1.28), clipped + 1
+            elif advantage < -1e-9 and ratio < 0.8:
+                ratio, clipped = torch.tensor(0.8), clipped + 1
             gap = reference[index][position] - new
-            kl = torch.clamp(torch.exp(gap) - gap - 1, max=10)
-            terms.append(-advantage * ratio + stage.kl_weight * kl)
+            surrogates.append(-advantage * ratio)
+            kls.append(torch.clamp(torch.exp(gap) - gap - 1, max=10))
     assert bool(clipped) == (case == "clipped")
-    return relative_error(ours, gradient_of(model, [torch.stack(terms).mean()]))
+    pg, kl = torch.stack(surrogates).mean(), torch.stack(kls).mean()
+    expected = pg + stage.kl_weight * kl
+    logged = {
+        "train/loss": expected.item(),
+        "train/pg": pg.item(),
+        "train/actor/pg_clipfrac": clipped / len(surrogates),
+        "train/mismatch/kl": SAMPLER_GAP,
+        **({"train/kl": kl.item()} if stage.kl_weight else {}),
+    }
+    found = {name: {**trainer.scalars, "train/loss": loss}[name] for name in logged}
+    assert found == pytest.approx(logged, rel=1e-3, abs=1e-4), (found, logged)
+    return relative_error(ours, gradient_of(model, [expected]))
 
 
-def sft_error(backend, folder, seed):
-    model, rows = backend.model, random_rows(seed)
+def sft_error(backend, folder, rows, seed):
+    model = backend.model
     shake_adapter(model, seed)
     trainer = WarmStartTrainer(backend, SFT(steps=1), [rows], folder, lambda *_: None)
-    ours = gradient_of(model, trainer.chunk_losses(0))
-    logprobs = torch.cat([plain_logprobs(model, row.prompt, row.answer) for row in rows])
-    return relative_error(ours, gradient_of(model, [-logprobs.mean()]))
+    ours, loss = step_of(trainer, 0)
+    expected = -torch.cat([plain_logprobs(model, row.prompt, row.answer) for row in rows]).mean()
+    assert loss == pytest.approx(expected.item(), rel=1e-4)
+    return relative_error(ours, gradient_of(model, [expected]))
+
+
+def step_of(trainer, step):
+    values = []
+
+    def noted(loss):
+        values.append(loss.item())
+        return loss
+
+    return gradient_of(trainer.model, map(noted, trainer.chunk_losses(step))), sum(values)

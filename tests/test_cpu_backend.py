@@ -1,106 +1,175 @@
-import math
-from collections import Counter
+import weakref
+from contextlib import contextmanager
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import parity
-from helpers import plain_logprobs, random_rows, run_cli, settings_for, shake_adapter
-from playtune.backends.cpu import CpuBackend
-from playtune.model.decoding import decode
-from playtune.model.rows import Request
-from playtune.model.tree import answer_logprobs, split_into_trees
-
-
-def shaken_backend(tiny_model, **flags):
-    backend = CpuBackend(settings_for(model=str(tiny_model), **flags))
-    shake_adapter(backend.model, seed=0)
-    return backend
+from helpers import (
+    branching_rows,
+    gradient_of,
+    plain_logprobs,
+    prefixes,
+    random_rows,
+    relative_error,
+    run_cli,
+    shaken_backend,
+    tokens_run,
+)
+from playtune import SFT
+from playtune.backends.cpu import MODEL_TYPES, CpuBackend
+from playtune.errors import BadInput
+from playtune.model.rows import Request, Row
+from playtune.sharing import head
+from playtune.training.loss import Objective
 
 
 @pytest.mark.parametrize("budget", [12, 1024])
 @pytest.mark.parametrize("case", parity.CASES)
-def test_grpo_gradient_equals_the_row_by_row_one(tiny_model, tmp_path, case, budget):
+def test_a_grpo_step_equals_the_row_by_row_one(tiny_model, tmp_path, case, budget):
     backend = shaken_backend(tiny_model, token_budget=budget)
-    for seed in range(3):
-        assert parity.grpo_error(backend, tmp_path, case, seed) < 1e-4
+    for seed in range(2):
+        assert parity.grpo_error(backend, tmp_path, case, random_rows(seed, 11), seed) < 1e-4
 
 
-@pytest.mark.parametrize("budget", [12, 1024])
-def test_sft_gradient_equals_the_row_by_row_one(tiny_model, tmp_path, budget):
-    assert parity.sft_error(shaken_backend(tiny_model, token_budget=budget), tmp_path, 0) < 1e-4
+@pytest.mark.parametrize("seed", range(10))
+def test_steps_on_random_deep_trees_equal_the_row_by_row_ones(tiny_model, tmp_path, seed):
+    backend = shaken_backend(tiny_model, token_budget=[8, 60, 200, 4096][seed % 4])
+    case = list(parity.CASES)[seed % len(parity.CASES)]
+    assert parity.grpo_error(backend, tmp_path, case, branching_rows(seed), seed) < 1e-4
+    assert parity.sft_error(backend, tmp_path, branching_rows(seed), seed) < 1e-4
 
 
-def tokens_run(model):
-    counts = []
-    model.get_input_embeddings().register_forward_hook(
-        lambda _, inputs, __: counts.append(inputs[0].numel())
+def backpropagate(backend, rows):
+    parts = backend.scorer(None).parts(Objective(SFT(), step_tokens=1), rows)
+    return gradient_of(backend.model, (part.loss for part in parts))
+
+
+def game_rows(groups):
+    """100 tokens of rules, 40 of each group's own, and four answers of 10."""
+    return [
+        Row((5,) * 100 + (10 + group,) * 40, (200 + answer,) * 10)
+        for group in range(groups)
+        for answer in range(4)
+    ]
+
+
+@pytest.mark.parametrize("budget", [76, 200, 4096])
+def test_scoring_runs_each_distinct_token_once_whatever_the_budget(tiny_model, budget):
+    backend, rows = shaken_backend(tiny_model, token_budget=budget), game_rows(5)
+    counts = tokens_run(backend.model)
+    backpropagate(backend, rows + rows[:3])
+    assert sum(counts) == len(prefixes(row.inputs for row in rows)) == 100 + 5 * (40 + 4 * 9)
+
+
+def most_bytes_kept_for_backward(backend, rows):
+    kept, most = weakref.WeakSet(), 0
+
+    class Kept:
+        def __init__(self, tensor):
+            nonlocal most
+            self.tensor = tensor.detach()
+            kept.add(self)
+            storages = [each.tensor.untyped_storage() for each in kept]
+            most = max(most, sum({each.data_ptr(): each.nbytes() for each in storages}.values()))
+
+    with torch.autograd.graph.saved_tensors_hooks(Kept, lambda each: each.tensor):
+        backpropagate(backend, rows)
+    return most
+
+
+def test_ten_times_the_rows_keep_no_more_activations(tiny_model):
+    backend = shaken_backend(tiny_model, token_budget=152)
+    usual = most_bytes_kept_for_backward(backend, game_rows(4))
+    assert most_bytes_kept_for_backward(backend, game_rows(40)) == usual
+    unlimited = shaken_backend(tiny_model, token_budget=4096)
+    assert most_bytes_kept_for_backward(unlimited, game_rows(40)) > 3 * usual
+
+
+@pytest.mark.parametrize("temperature", [0.05, 1.0])
+def test_the_head_in_tiles_equals_log_softmax(monkeypatch, temperature):
+    monkeypatch.setitem(head._LOGITS_AT_ONCE, "cpu", 150)
+    torch.manual_seed(0)
+    weights, states = torch.randn(50, 8), torch.randn(11, 8, requires_grad=True)
+    positions, targets, upstream = torch.randint(11, [40]), torch.randint(50, [40]), torch.randn(40)
+    ours = head.token_logprobs(weights, states, positions, targets, temperature)
+    expected = (states.double() @ weights.double().T / temperature).log_softmax(1)[
+        positions, targets
+    ]
+    assert ours.tolist() == pytest.approx(expected.tolist(), rel=1e-5, abs=1e-5)
+    [gradient], [plain] = (
+        torch.autograd.grad((x * upstream).sum(), states) for x in (ours, expected)
     )
-    return counts
+    assert relative_error(gradient, plain) < 1e-5
 
 
-def prefixes(sequences):
-    return {tuple(each[:end]) for each in sequences for end in range(1, len(each) + 1)}
+def test_a_16_bit_head_keeps_the_gradient_of_a_token_that_is_nearly_sure():
+    weights = torch.tensor([[9.0, 1], [0, 2], [1, -1]], dtype=torch.bfloat16)
+    states, first = torch.tensor([[1.0, 0]], requires_grad=True), torch.tensor([0])
+    [ours] = torch.autograd.grad(head.token_logprobs(weights, states, first, first, 1.0), states)
+    [expected] = torch.autograd.grad((states @ weights.float().T).log_softmax(1)[0, 0], states)
+    assert relative_error(ours, expected) < 0.02
 
 
-def test_scoring_runs_each_distinct_token_once(tiny_model):
-    model, rows = shaken_backend(tiny_model).model, random_rows(0)
-    counts = tokens_run(model)
-    answer_logprobs(model, rows, 1.0)
-    assert counts == [len(prefixes(row.ids[:-1] for row in rows))]
+def model_of_type(kind, tiny_model, folder, **more):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    config = AutoConfig.for_model(
+        kind,
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.2,
+        pad_token_id=0,
+        **more,
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, bias in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(bias)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
-def test_identical_requests_are_decoded_once(tiny_model):
-    model = shaken_backend(tiny_model).model
-    counts = tokens_run(model)
-    decode(model, [Request((5, 6, 7), seed) for seed in range(8)], 4, 0.0, stop_ids=())
-    assert counts == [3, 1, 1, 1]
+@pytest.mark.parametrize("kind", MODEL_TYPES)
+def test_each_kind_of_model_samples_and_trains_as_its_own_code_does(tiny_model, tmp_path, kind):
+    folder = model_of_type(kind, tiny_model, tmp_path / "model")
+    backend, rows = shaken_backend(folder, token_budget=60, max_answer_tokens=4), branching_rows(0)
+    assert parity.sft_error(backend, tmp_path, rows, 0) < 1e-4
+    with backend.sampling():
+        answers = backend.sample([Request(row.prompt, 0) for row in rows], 1.0)
+    for row, (ids, logprobs) in zip(rows, answers, strict=True):
+        expected = plain_logprobs(backend.model, row.prompt, ids).tolist()
+        assert logprobs == pytest.approx(expected, abs=1e-3)
 
 
-def test_greedy_decoding_equals_generate(tiny_model):
-    backend = shaken_backend(tiny_model, token_budget=10, max_answer_tokens=8)
-
-    def generate(prompt):
-        output = backend.model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)
-        return tuple(output[0, len(prompt) :].tolist())
-
-    prompts = [row.prompt for row in random_rows(1)]
-    prompts.append(prompts[0] + generate(prompts[0])[:3])  # one prompt continues another
-    answers = backend.sample([Request(prompt, 0) for prompt in prompts], 0.0)
-    assert answers == [generate(prompt) for prompt in prompts]
+@pytest.mark.parametrize(
+    ("kind", "more", "message"),
+    [("gemma2", {}, "is a gemma2 model"), ("mistral", {"sliding_window": 64}, "context=64")],
+)
+def test_a_model_that_a_tree_would_get_wrong_is_refused(tiny_model, tmp_path, kind, more, message):
+    with pytest.raises(BadInput, match=message):
+        shaken_backend(model_of_type(kind, tiny_model, tmp_path, **more))
 
 
-def test_an_answer_ends_at_its_stop_token(tiny_model):
-    model, request = shaken_backend(tiny_model).model, Request((5, 6), 3)
-    [whole] = decode(model, [request], 8, 1.0, stop_ids=())
-    [stopped] = decode(model, [request], 8, 1.0, stop_ids={whole[3]})
-    assert stopped == whole[: whole.index(whole[3]) + 1]
-
-
-def test_samples_follow_the_models_distribution(tiny_model):
-    model, draws = shaken_backend(tiny_model).model, 3000
-    requests = [Request((5, 6, 7), seed) for seed in range(draws)]
-    for answer, count in Counter(decode(model, requests, 2, 0.4, ())).most_common(5):
-        chance = plain_logprobs(model, (5, 6, 7), answer, 0.4).sum().exp().item()
-        assert count == pytest.approx(draws * chance, abs=4 * math.sqrt(draws * chance))
-
-
-def test_an_answer_does_not_depend_on_its_neighbours(tiny_model):
-    backend = shaken_backend(tiny_model, max_answer_tokens=6)
-    requests = [Request(row.prompt, seed) for seed, row in enumerate(random_rows(2))]
-    assert backend.sample(requests, 1.0) == [backend.sample([one], 1.0)[0] for one in requests]
-
-
-@settings(derandomize=True, deadline=None)
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8)), st.integers(1, 20))
-def test_trees_keep_every_sequence_and_their_budget(sequences, budget):
-    groups = split_into_trees(sequences, budget)
-    assert sorted(index for group in groups for index in group) == list(range(len(sequences)))
-    for group in groups:
-        own = [sequences[index] for index in group]
-        assert len(prefixes(own)) <= max(budget, *map(len, own))
+def test_bf16_stays_near_fp32_in_sampling_and_in_the_gradient(tiny_model):
+    exact, rough = (
+        shaken_backend(tiny_model, cpu_precision=each, token_budget=60, max_answer_tokens=4)
+        for each in ("fp32", "bf16")
+    )
+    rough.restore(exact.snapshot())
+    rows = branching_rows(0)
+    assert 1e-4 < relative_error(backpropagate(rough, rows), backpropagate(exact, rows)) < 0.05
+    with rough.sampling():
+        answers = rough.sample([Request(row.prompt, 0) for row in rows], 1.0)
+    for row, (ids, logprobs) in zip(rows, answers, strict=True):
+        expected = plain_logprobs(exact.model, row.prompt, ids).tolist()
+        assert logprobs == pytest.approx(expected, abs=0.2)
 
 
 def test_borrowed_weights_are_given_back(tiny_model):
@@ -120,13 +189,14 @@ def test_doctor_passes_on_a_sound_backend(capsys):
 
 
 def test_doctor_catches_a_sampler_on_the_base_model_and_a_wrong_gradient(monkeypatch, capsys):
-    sample, loss = CpuBackend.sample, CpuBackend.policy_loss
+    sampling, loss = CpuBackend.sampling, Objective.loss
 
-    def sample_base(self, *arguments, **keywords):
-        with self.model.disable_adapter():
-            return sample(self, *arguments, **keywords)
+    @contextmanager
+    def sampling_base(self):
+        with self.using(self.base_weights), sampling(self):
+            yield
 
-    monkeypatch.setattr(CpuBackend, "sample", sample_base)
-    monkeypatch.setattr(CpuBackend, "policy_loss", lambda *a, **k: 2 * loss(*a, **k))
+    monkeypatch.setattr(CpuBackend, "sampling", sampling_base)
+    monkeypatch.setattr(Objective, "loss", lambda *arguments: 2 * loss(*arguments))
     assert run_cli("doctor", "--cpu") == 2
     assert "the sampler follows the live adapter; the GRPO gradient" in capsys.readouterr().err

@@ -27,12 +27,37 @@ def test_the_smoke_recipe_trains_through_the_generated_trainers(seen, folder):
     steps = [each for each in read_lines(folder / "run/metrics.jsonl") if each["stage"] != "sft"]
     assert len(steps) == 12
     assert all(step["scalars"]["grad_norm"] > 0.01 for step in steps)
+    assert all(step["scalars"]["train/mismatch/k3_kl"] < 1e-8 for step in steps)
+    assert sum("train/kl" in step["scalars"] for step in steps) == 4
     assert sum("validation/score" in step["scalars"] for step in steps) == 6
 
 
 def test_gradients_equal_the_plain_ones_on_ragged_rows(seen):
-    assert len(seen["gradient_errors"]) == 12
+    assert len(seen["gradient_errors"]) == 24
     assert {case: error for case, error in seen["gradient_errors"].items() if error > 1e-3} == {}
+
+
+def test_each_stage_tries_prefix_sharing_and_finds_its_gradient_right(seen, folder):
+    log = (folder / "run/training.log").read_text()
+    assert len(re.findall("Prefix sharing is o[nf]+: its gradient is 0.0% from", log)) == 4
+
+
+def test_a_model_without_the_hook_falls_back_and_says_so(seen):
+    [said] = seen["trial_without_the_hook"]["said"]
+    assert "Prefix sharing is off: it failed" in said and "no hook" in said
+    assert seen["trial_without_the_hook"]["error"] < 1e-3
+
+
+def test_identical_and_idle_rows_cost_nothing_and_a_tree_has_its_prompt_once(seen):
+    assert seen["tokens_for_a_group"] == {"rows": [2 * (20 + 5)], "trees": [20 + 2 * 4]}
+
+
+def test_a_step_with_no_rows_has_a_zero_gradient_even_with_a_kl_term(seen):
+    assert seen["gradient_with_no_rows"] == 0
+
+
+def test_both_sides_of_the_benchmark_take_their_steps(seen):
+    assert seen["benchmark"] == [[5, 32], [5, 32]]
 
 
 def test_every_request_carries_token_ids_and_the_live_adapter(seen):
@@ -51,6 +76,7 @@ def test_without_vllm_the_model_samples_and_says_so(seen):
     assert "vLLM did not start: no kernel for this card" in fallback["description"]
     assert fallback["answers"] == fallback["expected"]
     assert len(fallback["answers"][0]) <= 5
+    assert fallback["logprob_gap"] < 1e-3
 
 
 def test_unsloths_own_loader_and_merge_keep_the_adapter(smoke_run, tmp_path):

@@ -123,10 +123,11 @@ def test_errors_and_help_need_no_heavy_import(tmp_path):
     script = (
         f"import sys; sys.path.append({str(ROOT / 'tests')!r}); from helpers import run_cli\n"
         "statuses = [run_cli('list'), run_cli('v2_phase_all', '--help'), run_cli('v2_phase'),\n"
-        "            run_cli('v2_phase_all', '--rewards', 'none')]\n"
+        "            run_cli('v2_phase_all', '--rewards', 'none'), run_cli('bench', '--help'),\n"
+        "            run_cli('bench', '--set', 'token_budget=0')]\n"
         "print(statuses, {'torch', 'transformers', 'scipy'} & sys.modules.keys())"
     )
-    assert run_python("-c", script, cwd=tmp_path).endswith("[0, 0, 2, 2] set()\n")
+    assert run_python("-c", script, cwd=tmp_path).endswith("[0, 0, 2, 2, 0, 2] set()\n")
 
 
 @pytest.fixture

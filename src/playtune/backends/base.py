@@ -1,20 +1,22 @@
 """What the stages need of a backend, and the adapter handling that both backends share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 
-from playtune.config.settings import GRPO, Settings
+from playtune.backends.scorer import Scorer
+from playtune.config.settings import Settings
 from playtune.errors import BadInput
 from playtune.model.chat import Chat
 from playtune.model.player import ModelPlayer
-from playtune.model.rows import Ids, Request, Row
+from playtune.model.rows import Answer, Request
+from playtune.runs.terminal import show
+from playtune.stopwatch import Stopwatch
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -27,6 +29,8 @@ class Backend(ABC):
     def __init__(self, settings: Settings, model: Any, tokenizer: Any) -> None:
         self.settings = settings
         self.model = model
+        self.stopwatch = Stopwatch()
+        self.say: Callable[[str], None] = show
         self.chat = Chat(tokenizer, model.generation_config.eos_token_id)
         # Unsloth may have loaded a quantised twin; the adapter must name what was asked for.
         model.peft_config["default"].base_model_name_or_path = settings.model
@@ -47,30 +51,11 @@ class Backend(ABC):
     def train_mode(self) -> None: ...
 
     @abstractmethod
-    def sample(self, requests: Sequence[Request], temperature: float) -> list[Ids]:
-        """A non-empty answer to each request, with its stop token if it ended."""
+    def sample(self, requests: Sequence[Request], temperature: float) -> list[Answer]: ...
 
     @abstractmethod
-    def trainer_arguments(self) -> dict[str, Any]:
-        """Device, precision and optimizer, for TRL's configuration classes."""
-
-    @abstractmethod
-    def split(self, rows: Sequence[Row]) -> list[list[Row]]:
-        """Chunks that each fit the token budget."""
-
-    @abstractmethod
-    def logprobs(self, trainer: Any, rows: list[Row]) -> list[torch.Tensor]:
-        """Of a chunk's answer tokens, at the trainer's temperature and without a gradient."""
-
-    @abstractmethod
-    def sft_loss(self, trainer: Any, rows: list[Row], step_tokens: int) -> torch.Tensor:
-        """A chunk's part of the mean over the `step_tokens` answer tokens of the whole step."""
-
-    @abstractmethod
-    def policy_loss(
-        self, trainer: Any, stage: GRPO, rows: list[Row], step_tokens: int
-    ) -> torch.Tensor:
-        """A chunk's part of the DAPO loss, with the same normaliser."""
+    def scorer(self, trainer: Any) -> Scorer:
+        """For one stage."""
 
     @abstractmethod
     def export(self, folder: Path) -> None:
@@ -78,10 +63,14 @@ class Backend(ABC):
 
     @contextmanager
     def player(self, temperature: float, weights: Weights | None = None) -> Iterator[ModelPlayer]:
+        @self.stopwatch.part("sampling")
+        def sample(requests: Sequence[Request]) -> list[Answer]:
+            return self.sample(requests, temperature)
+
         with self.using(weights), self.sampling():
             yield ModelPlayer(
                 self.chat,
-                partial(self.sample, temperature=temperature),
+                sample,
                 longest_prompt=self.settings.context - self.settings.max_answer_tokens,
                 greedy_answers=None if temperature else {},
             )

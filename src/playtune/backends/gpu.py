@@ -13,11 +13,14 @@ import torch
 from transformers import GenerationConfig
 
 from playtune.backends.base import PROJECTIONS, Backend, loading
+from playtune.backends.gpu_rows import UnslothRowScorer
 from playtune.backends.gpu_samplers import ModelSampler, VllmSampler
-from playtune.backends.padding import answer_columns, policy_inputs, sft_inputs, split_padded
-from playtune.config.settings import GRPO, Settings
+from playtune.backends.gpu_trees import UnslothTreeScorer
+from playtune.backends.gpu_trial import SharingOnTrial
+from playtune.backends.scorer import Scorer
+from playtune.config.settings import Settings
 from playtune.errors import BadInput
-from playtune.model.rows import Ids, Request, Row
+from playtune.model.rows import Answer, Request
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -38,21 +41,17 @@ class GpuBackend(Backend):
         self._sampler = (
             VllmSampler(model, self.chat, limit, scratch)
             if hasattr(model, "vllm_engine")
-            else ModelSampler(model, self.chat, limit)
+            else ModelSampler(model, self.chat, limit, settings.token_budget)
         )
 
     @property
     def description(self) -> str:
-        precision = "4-bit" if self.settings.load_in_4bit else str(self._dtype).split(".")[-1]
+        dtype = self.model.get_input_embeddings().weight.dtype
+        precision = "4-bit" if self.settings.load_in_4bit else str(dtype).split(".")[-1]
         return (
             f"Unsloth on {self.model.device}, {precision}, sampling with {self._sampler.name}"
             f"{self._remark}"
         )
-
-    @property
-    def _dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self.model.get_input_embeddings().weight.dtype
-        return dtype
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
@@ -63,54 +62,20 @@ class GpuBackend(Backend):
     def train_mode(self) -> None:
         self.model.for_training()
 
-    def sample(self, requests: Sequence[Request], temperature: float) -> list[Ids]:
+    def sample(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
         return self._sampler.sample(requests, temperature)
 
-    def trainer_arguments(self) -> dict[str, Any]:
-        return {
-            "use_cpu": self.model.device.type == "cpu",
-            "bf16": self._dtype == torch.bfloat16,
-            "fp16": self._dtype == torch.float16,
-            "optim": "adamw_torch",  # LoRA's state is too small for 8 bits to matter
-        }
-
-    def split(self, rows: Sequence[Row]) -> list[list[Row]]:
-        return split_padded(rows, self.settings.token_budget)
-
-    @torch.no_grad()
-    def logprobs(self, trainer: Any, rows: list[Row]) -> list[torch.Tensor]:
-        inputs = self._on_device(policy_inputs(rows, self._pad))
-        table, *_ = trainer._get_per_token_logps_and_entropies(
-            self.model,
-            torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
-            torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1),
-            inputs["completion_ids"].shape[1],
-        )
-        return [line[span] for line, span in zip(table, answer_columns(rows), strict=True)]
-
-    def sft_loss(self, trainer: Any, rows: list[Row], step_tokens: int) -> torch.Tensor:
-        with trainer.compute_loss_context_manager():
-            mean: torch.Tensor = trainer.compute_loss(
-                self.model, self._on_device(sft_inputs(rows, self._pad))
-            )
-        return mean * (sum(len(row.answer) for row in rows) / step_tokens)
-
-    def policy_loss(
-        self, trainer: Any, stage: GRPO, rows: list[Row], step_tokens: int
-    ) -> torch.Tensor:
-        # The normaliser goes inside: Unsloth's backward pass can ignore a later scaling.
-        inputs = policy_inputs(rows, self._pad) | {"num_items_in_batch": torch.tensor(step_tokens)}
-        with trainer.compute_loss_context_manager():
-            loss: torch.Tensor = trainer.compute_loss(self.model, self._on_device(inputs))
-        return loss
+    def scorer(self, trainer: Any) -> Scorer:
+        budget = self.settings.token_budget
+        plain = UnslothRowScorer(trainer, self._pad, budget)
+        if not self.settings.prefix_sharing:
+            return plain
+        return SharingOnTrial(trainer, plain, UnslothTreeScorer(trainer, budget), budget, self.say)
 
     def export(self, folder: Path) -> None:
         self.model.save_pretrained_merged(
             str(folder), self.chat.tokenizer, save_method="merged_16bit"
         )
-
-    def _on_device(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {name: tensor.to(self.model.device) for name, tensor in inputs.items()}
 
 
 def load_gpu_backend(settings: Settings, scratch: Path) -> GpuBackend:

@@ -9,7 +9,7 @@ import torch
 
 from playtune.backends.padding import pad_left
 from playtune.model.chat import Chat
-from playtune.model.rows import Ids, Request
+from playtune.model.rows import Answer, Request
 
 
 class VllmSampler:
@@ -39,7 +39,7 @@ class VllmSampler:
         else:
             self._engine.reset_prefix_cache()  # it holds the work of weights that will change
 
-    def sample(self, requests: Sequence[Request], temperature: float) -> list[Ids]:
+    def sample(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
         from vllm import SamplingParams
 
         parameters = [
@@ -48,6 +48,8 @@ class VllmSampler:
                 max_tokens=self._max_tokens,
                 seed=request.seed,
                 stop_token_ids=sorted(self._chat.stop_ids),
+                ignore_eos=not self._chat.stop_ids,
+                logprobs=0,  # the sampled token's alone; Unsloth has vLLM apply the temperature
                 detokenize=False,
             )
             for request in requests
@@ -59,32 +61,46 @@ class VllmSampler:
             lora_request=self._model.load_lora(self._adapter_folder, load_tensors=True),
             use_tqdm=False,
         )
-        return [tuple(output.outputs[0].token_ids) for output in outputs]
+        return [_vllm_answer(output.outputs[0]) for output in outputs]
+
+
+def _vllm_answer(output: Any) -> Answer:
+    pairs = zip(output.token_ids, output.logprobs, strict=True)
+    return Answer(tuple(output.token_ids), tuple(known[token].logprob for token, known in pairs))
 
 
 class ModelSampler:
     name = "the model itself, which is much slower than vLLM"
-    ROWS_AT_ONCE = 16
+    BUDGETS_AT_ONCE = 4  # a token in the cache takes far less memory than one in training
 
-    def __init__(self, model: Any, chat: Chat, max_tokens: int) -> None:
+    def __init__(self, model: Any, chat: Chat, max_tokens: int, token_budget: int) -> None:
         self._model, self._chat, self._max_tokens = model, chat, max_tokens
+        self._tokens_at_once = self.BUDGETS_AT_ONCE * token_budget
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        yield
+        """As around the rollouts of Unsloth's own trainer, which decode with CUDA graphs."""
+        from unsloth.models import _decode_graphs
 
-    def sample(self, requests: Sequence[Request], temperature: float) -> list[Ids]:
+        with _decode_graphs.rl_generation():
+            yield
+        _decode_graphs.release_for_training(self._model)
+
+    def sample(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
+        longest = max(len(request.prompt) for request in requests) + self._max_tokens
+        rows = max(self._tokens_at_once // longest, 1)
         return [
             answer
-            for first in range(0, len(requests), self.ROWS_AT_ONCE)
-            for answer in self._generate(requests[first : first + self.ROWS_AT_ONCE], temperature)
+            for first in range(0, len(requests), rows)
+            for answer in self._generate(requests[first : first + rows], temperature)
         ]
 
-    def _generate(self, requests: Sequence[Request], temperature: float) -> list[Ids]:
+    def _generate(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
         pad = self._chat.tokenizer.pad_token_id
         prompts, mask = pad_left([request.prompt for request in requests], pad)
         # The model's own defaults (top-k, top-p, penalties) would sample another policy.
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+        recorder = _Recorder(temperature or 1.0)
         torch.manual_seed(requests[0].seed)
         output = self._model.generate(
             input_ids=prompts.to(self._model.device),
@@ -92,13 +108,39 @@ class ModelSampler:
             max_new_tokens=self._max_tokens,
             do_sample=bool(temperature),
             repetition_penalty=1.0,
-            eos_token_id=sorted(self._chat.stop_ids),
+            eos_token_id=sorted(self._chat.stop_ids) or None,
             pad_token_id=pad,
             use_cache=True,
+            logits_processor=[recorder],
             **sampling,
         )
-        return [self._up_to_stop(row) for row in output[:, prompts.shape[1] :].tolist()]
+        answers = zip(output[:, prompts.shape[1] :].tolist(), recorder.finish(output), strict=True)
+        return [self._up_to_stop(ids, logprobs) for ids, logprobs in answers]
 
-    def _up_to_stop(self, ids: list[int]) -> Ids:
+    def _up_to_stop(self, ids: list[int], logprobs: list[float]) -> Answer:
         stops = (index for index, token in enumerate(ids) if token in self._chat.stop_ids)
-        return tuple(ids[: next(stops, len(ids)) + 1])
+        length = next(stops, len(ids) - 1) + 1
+        return Answer(tuple(ids[:length]), tuple(logprobs[:length]))
+
+
+class _Recorder:
+    """Notes each sampled token's log-probability. `generate` would keep every step's logits."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature = temperature
+        self._columns: list[torch.Tensor] = []
+        self._pending: tuple[int, torch.Tensor] | None = None
+
+    def __call__(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        self._note(ids)
+        self._pending = ids.shape[1], (logits.float() / self._temperature).log_softmax(dim=-1)
+        return logits
+
+    def finish(self, ids: torch.Tensor) -> list[list[float]]:
+        self._note(ids)
+        return torch.cat(self._columns, dim=1).tolist()
+
+    def _note(self, ids: torch.Tensor) -> None:
+        if self._pending and self._pending[0] < ids.shape[1]:
+            position, table = self._pending
+            self._columns.append(table.gather(1, ids[:, position, None]))

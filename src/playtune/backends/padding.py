@@ -43,7 +43,7 @@ def policy_inputs(rows: Sequence[Row], pad: int) -> dict[str, torch.Tensor]:
         ("old_per_token_logps", [row.old_logprobs for row in rows]),
         ("ref_per_token_logps", [row.reference_logprobs for row in rows]),
     ):
-        if logprobs[0] is not None:
+        if logprobs[0]:
             inputs[key] = torch.zeros(len(rows), width)
             for target, span, values in zip(inputs[key], columns, logprobs, strict=True):
                 target[span] = torch.tensor(values)
@@ -59,14 +59,14 @@ def answer_columns(rows: Sequence[Row]) -> list[slice]:
     return [slice(len(row.prompt) - shortest, len(row.ids) - shortest) for row in rows]
 
 
-def split_padded(rows: Sequence[Row], budget: int) -> list[list[Row]]:
-    """Chunks of similar length, each within `budget` tokens once padded, or of a single row."""
-    chunks: list[list[Row]] = []
-    for row in sorted(rows, key=lambda row: len(row.ids)):
-        if chunks and _padded_tokens([*chunks[-1], row]) <= budget:
-            chunks[-1].append(row)
+def split_padded(rows: Sequence[Row], budget: int) -> list[list[int]]:
+    """Indices of rows of similar length, within `budget` tokens once padded, or of a single row."""
+    chunks: list[list[int]] = []
+    for index in sorted(range(len(rows)), key=lambda index: len(rows[index].ids)):
+        if chunks and _padded_tokens([rows[each] for each in (*chunks[-1], index)]) <= budget:
+            chunks[-1].append(index)
         else:
-            chunks.append([row])
+            chunks.append([index])
     return chunks
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from playtune import plugins
+from playtune.cli.bench import bench
 from playtune.cli.doctor import doctor
 from playtune.cli.listing import list_bundled
 from playtune.cli.train import train
@@ -34,7 +35,11 @@ def main(recipe: Recipe | None = None, arguments: Sequence[str] | None = None) -
 
 
 def _dispatch(arguments: list[str]) -> None:
-    commands: dict[str, Callable[[list[str]], None]] = {"list": list_bundled, "doctor": doctor}
+    commands: dict[str, Callable[[list[str]], None]] = {
+        "list": list_bundled,
+        "doctor": doctor,
+        "bench": bench,
+    }
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         # A file, so that run.sh can show it before anything is installed.
         show(Path(__file__).with_name("usage.txt").read_text(encoding="utf-8").rstrip())

@@ -9,6 +9,28 @@ from typing import Any
 from playtune.errors import BadInput
 
 TINY_MODEL = "tiny-qwen3"
+# Built on the spot. The large one has Qwen3-4B's shape, for a benchmark without a download.
+RANDOM_MODELS: dict[str, dict[str, Any]] = {
+    TINY_MODEL: {
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "tie_word_embeddings": False,
+    },
+    "random-qwen3-4b": {
+        "vocab_size": 151_936,
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "tie_word_embeddings": True,
+    },
+}
 
 _GPU = {"backend": "gpu", "model": "unsloth/Qwen3-4B-Instruct-2507", "grpo.eval_every": 25}
 
@@ -31,7 +53,7 @@ PROFILES: dict[str, dict[str, Any]] = {
         "backend": "cpu",
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "max_answer_tokens": 64,
-        "token_budget": 1024,
+        "token_budget": 512,
         "validation_games": 64,
         "final_games": 256,
         "sft.learning_rate": 1e-3,

@@ -74,7 +74,9 @@ class Settings(_Frozen):
     adapter: Location | None = None
     lora_rank: int = Field(default=16, ge=1, le=512)
     lora_alpha: Count = 32
+    cpu_precision: Literal["fp32", "bf16"] = "fp32"
     load_in_4bit: bool = False
+    prefix_sharing: bool = True
     sampler: Literal["vllm", "model", "vllm_or_model"] = "vllm"
     context: Count = 2048
     max_answer_tokens: Count = 400

@@ -42,6 +42,7 @@ class Turn:
     prompt_ids: tuple[int, ...] = ()
     answer_ids: tuple[int, ...] = ()
     truncated: bool = False
+    sampler_logprobs: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

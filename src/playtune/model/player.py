@@ -7,15 +7,15 @@ from playtune.errors import BadInput
 from playtune.games.loop import Decision
 from playtune.games.types import Turn
 from playtune.model.chat import Chat
-from playtune.model.rows import Ids, Request
+from playtune.model.rows import Answer, Ids, Request
 
 
 @dataclass(frozen=True)
 class ModelPlayer:
     chat: Chat
-    sample: Callable[[Sequence[Request]], list[Ids]]
+    sample: Callable[[Sequence[Request]], list[Answer]]
     longest_prompt: int
-    greedy_answers: dict[Ids, Ids] | None
+    greedy_answers: dict[Ids, Answer] | None
     """Where decoding is greedy, a prompt is answered once and remembered here."""
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
@@ -26,6 +26,7 @@ class ModelPlayer:
                 f"A prompt has {longest} tokens, but context less max_answer_tokens leaves "
                 f"{self.longest_prompt}. Raise context."
             )
+        answers = self._answers(requests)
         return [
             Turn(
                 decision.messages,
@@ -33,11 +34,12 @@ class ModelPlayer:
                 request.prompt,
                 ids,
                 truncated=ids[-1] not in self.chat.stop_ids,
+                sampler_logprobs=logprobs,
             )
-            for decision, request, ids in zip(decisions, requests, self._ids(requests), strict=True)
+            for decision, request, (ids, logprobs) in zip(decisions, requests, answers, strict=True)
         ]
 
-    def _ids(self, requests: list[Request]) -> list[Ids]:
+    def _answers(self, requests: list[Request]) -> list[Answer]:
         if (known := self.greedy_answers) is None:
             return self.sample(requests)
         if new := {each.prompt: each for each in requests if each.prompt not in known}:

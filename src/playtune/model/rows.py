@@ -1,14 +1,24 @@
 """What samplers and losses exchange: token ids, never text."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 Ids = tuple[int, ...]
+Logprobs = tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: Ids
     seed: int
+
+
+class Answer(NamedTuple):
+    """Never empty, and with its stop token if it ended."""
+
+    ids: Ids
+    logprobs: Logprobs
+    """As the sampler saw them, at its temperature."""
 
 
 @dataclass(frozen=True)
@@ -18,10 +28,18 @@ class Row:
     prompt: Ids
     answer: Ids
     advantage: float = 1.0
-    old_logprobs: tuple[float, ...] | None = None
-    """Under the policy that sampled it; needed only when that policy has moved on."""
-    reference_logprobs: tuple[float, ...] | None = None
+    sampler_logprobs: Logprobs = ()
+    old_logprobs: Logprobs = ()
+    """The trainer's own, before the first update on this rollout; needed only for later ones."""
+    reference_logprobs: Logprobs = ()
+    copies: int = 1
+    """How many identical rows this one stands for. `advantage` is their mean."""
 
     @property
     def ids(self) -> Ids:
         return self.prompt + self.answer
+
+    @property
+    def inputs(self) -> Ids:
+        """What the model must read to score the answer."""
+        return self.prompt + self.answer[:-1]

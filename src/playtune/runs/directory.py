@@ -118,6 +118,7 @@ def _without_ids(episode: Episode) -> dict[str, Any]:
     for turn in turns:
         turn["prompt_tokens"] = len(turn.pop("prompt_ids"))
         turn["answer_tokens"] = len(turn.pop("answer_ids"))
+        del turn["sampler_logprobs"]
     return vars(episode) | {"turns": turns}
 
 

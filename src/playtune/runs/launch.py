@@ -46,15 +46,16 @@ def launch(settings: Settings, out: Path | None, why_profile: str) -> None:
 def _train_and_prove(plan: Plan, directory: RunDirectory, summary: dict[str, Any]) -> None:
     settings = plan.settings
     import_stack(settings, directory.scratch)
-    from playtune.model.tiny import build_tiny_model
+    from playtune.model.random_qwen3 import build_random_model
     from playtune.runs.run import Run
 
     if settings.model == TINY_MODEL:
-        build_tiny_model(directory.path / "base_model", plan.sample_texts())
+        build_random_model(directory.path / "base_model", plan.sample_texts())
         settings = settings.model_copy(update={"model": str(directory.path / "base_model")})
     if (local := Path(settings.model)).is_dir():
         # Adapters name their model, and must find it from any working directory.
         settings = settings.model_copy(update={"model": str(local.resolve())})
     backend = load_backend(settings, directory.scratch)
+    backend.say = directory.say
     directory.say(f"Backend: {backend.description}")
     Run(plan, backend, directory, summary).run()

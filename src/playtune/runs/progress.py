@@ -1,4 +1,4 @@
-"""The time that a run has left."""
+"""The time that a run has left, and how well it has spent the rest."""
 
 import time
 from collections import Counter
@@ -40,6 +40,32 @@ class Forecast:
             done = self._done[kind]
             left += count * (self._seconds[kind] / done if done else general_pace * _COSTS[kind])
         return left
+
+
+class Goodput:
+    """The share of a run's time that went into steps, from the start of its first stage."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._began = clock()
+        self._first_step: float | None = None
+        self._between_steps = 0.0
+
+    @contextmanager
+    def after_step(self) -> Iterator[None]:
+        """Around the evaluation and saving that follow a step."""
+        stopped = self._clock()
+        if self._first_step is None:
+            self._first_step = stopped - self._began
+        yield
+        self._between_steps += self._clock() - stopped
+
+    def scalars(self) -> dict[str, float]:
+        wall, first = self._clock() - self._began, self._first_step or 0.0
+        return {
+            "goodput/time_to_first_step_s": first,
+            "goodput/step_fraction": max(0.0, wall - first - self._between_steps) / wall,
+        }
 
 
 def answers_per_step(stage: SFT | GRPO) -> int:

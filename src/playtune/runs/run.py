@@ -13,7 +13,7 @@ from playtune.evaluation.results import compare, summarise, verdict
 from playtune.evaluation.table import describe, final_table
 from playtune.runs.directory import RunDirectory
 from playtune.runs.plan import Plan, PlannedStage
-from playtune.runs.progress import Forecast, answers_per_step, duration, validates_at
+from playtune.runs.progress import Forecast, Goodput, answers_per_step, duration, validates_at
 from playtune.training.grpo import GameTrainer
 from playtune.training.rollout import Rollout, collect
 from playtune.training.sft import WarmStartTrainer
@@ -40,6 +40,7 @@ class Run:
         self.plan, self.backend, self.directory, self.summary = plan, backend, directory, summary
         self.settings = backend.settings
         self._forecast = Forecast(self.settings)
+        self._goodput = Goodput()
         self._watchdog = Watchdog()
         self._steps_taken = 0
         self._last_line = -math.inf
@@ -88,10 +89,7 @@ class Run:
         trainer.train()
 
     def _collect(self, planned: PlannedStage, stage: GRPO, number: int) -> Rollout:
-        with self.backend.player(stage.temperature) as player:
-            rollout = collect(
-                planned.game, player, planned.rewards, stage, self.settings.seed, number
-            )
+        rollout = collect(self.backend, planned.game, planned.rewards, stage, number)
         group = number % stage.groups  # one group a step is kept, a different one each time
         for answer in range(stage.group_size):
             self.directory.add_episodes(
@@ -111,10 +109,12 @@ class Run:
             shown = [form.format(scalars[key]) for key, form in _SHOWN_SCALARS[stage.kind].items()]
             left = f"run: about {duration(self._forecast.seconds_left())} left"
             self.directory.say("  ".join([f"  step {step:3}/{stage.steps}", *shown, left]))
-        if step == stage.steps:
-            self.backend.save_adapter(self.directory.path / "adapters" / stage.name)
-        if self.settings.validation_games and validates_at(stage, step):
-            scalars |= self._validate(stage, step)
+        with self._goodput.after_step():
+            if step == stage.steps:
+                self.backend.save_adapter(self.directory.path / "adapters" / stage.name)
+            if self.settings.validation_games and validates_at(stage, step):
+                scalars |= self._validate(stage, step)
+        scalars |= self._goodput.scalars()
         self.directory.add_metrics(self._steps_taken, stage.name, scalars)
 
     def _validate(self, stage: SFT | GRPO, step: int) -> Scalars:

@@ -16,6 +16,7 @@ from playtune.games.types import Messages
 from playtune.model.rows import Row
 from playtune.self_test.runner import Check
 from playtune.training.grpo import GameTrainer
+from playtune.training.loss import Objective
 from playtune.training.sft import WarmStartTrainer
 
 LESSONS = {
@@ -44,10 +45,11 @@ def run_checks(backend: Backend, folder: Path) -> Iterator[Check]:
         f"{live} of {len(LESSONS)} lessons recited with it, {base} without ({backend.description})",
     )
 
-    # Answers to the wrong questions, so that there is a gradient to compare.
+    # Answers to the wrong questions, so that there is a gradient, and prompts to share.
     wrong = [
-        Row(row.prompt, other.answer, advantage)
-        for row, other, advantage in zip(rows, rows[1:] + rows[:1], (1, -0.5, 0.25), strict=True)
+        Row(row.prompt, rows[index - shift].answer, advantage)
+        for index, row in enumerate(rows)
+        for shift, advantage in ((1, 1.0), (2, -0.5))
     ]
     backend.save_adapter(folder / "adapter")
     gradient = _policy_gradient(backend, wrong, folder)
@@ -85,7 +87,8 @@ def _policy_gradient(backend: Backend, rows: list[Row], folder: Path) -> torch.T
     backend.train_mode()
     backend.model.zero_grad()
     # Through the accelerator and back, since in fp16 it scales the loss.
-    trainer.accelerator.backward(backend.policy_loss(trainer, stage, rows, _STEP_TOKENS))
+    for part in trainer.scorer.parts(Objective(stage, _STEP_TOKENS), rows):
+        trainer.accelerator.backward(part.loss)
     scaler = trainer.accelerator.scaler
     named = sorted(backend.model.named_parameters(), key=lambda item: item[0])
     gradient = torch.cat([each.grad.flatten() for _, each in named if each.requires_grad])

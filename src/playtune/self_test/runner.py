@@ -36,8 +36,8 @@ def self_test(
             token_budget=256,
         )
         import_stack(settings, folder)
-        from playtune.model.tiny import build_tiny_model
+        from playtune.model.random_qwen3 import build_random_model
         from playtune.self_test.checks import LESSONS, run_checks
 
-        build_tiny_model(folder / "model", [*LESSONS, *LESSONS.values()])
+        build_random_model(folder / "model", [*LESSONS, *LESSONS.values()])
         yield from run_checks(load_backend(settings, folder), folder)

@@ -1,6 +1,5 @@
 """The reinforcement-learning stage."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +10,11 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from playtune.backends.base import Backend
+from playtune.backends.scorer import ByRow
 from playtune.config.settings import GRPO
 from playtune.model.rows import Row
+from playtune.training.loss import Objective, policy_scalars
+from playtune.training.merging import needed_rows
 from playtune.training.rollout import Rollout
 from playtune.training.trainer import OnStep, OwnSteps, training_arguments
 
@@ -27,7 +29,8 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
         on_step: OnStep,
     ) -> None:
         config = GRPOConfig(
-            **training_arguments(backend, stage, folder),
+            **training_arguments(backend.settings, backend.model, stage, folder),
+            gradient_accumulation_steps=1,
             loss_type="dapo",
             epsilon=stage.clip_low,
             epsilon_high=stage.clip_high,
@@ -47,48 +50,50 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
         super().__init__(
             backend, on_step, args=config, train_dataset=placeholder, reward_funcs=_never_called
         )
-        self.beta = stage.kl_weight  # read by Unsloth's loss
         self._stage = stage
         self._collect = collect
         from_base = stage.kl_reference == "base"
         self._reference = backend.base_weights if from_base else backend.snapshot()
-        self._chunks: list[list[Row]] = []
-        self._step_tokens = 1
+        self._rows: list[Row] = []
+        self._objective = Objective(stage, step_tokens=1)
 
     def chunk_losses(self, step: int) -> Iterator[torch.Tensor]:
         number, reuse = divmod(step, self._stage.updates_per_rollout)
-        began = time.perf_counter()
-        rollout = None if reuse else self._collect(number)
-        self.scalars["rollout_seconds"] = time.perf_counter() - began
+        if not reuse:
+            self._prepare(self._collect(number))
         self.backend.train_mode()
-        if rollout:
-            self.scalars |= rollout.scalars()
-            self._prepare(rollout)
-        for chunk in self._chunks:
-            yield self.backend.policy_loss(self, self._stage, chunk, self._step_tokens)
+        scored: ByRow = {}
+        for part in self.scorer.parts(self._objective, self._rows):
+            scored |= part.logprobs
+            yield part.loss
+        logprobs = [scored[index] for index in range(len(self._rows))]
+        tokens = self._objective.step_tokens
+        self.scalars |= policy_scalars(self._stage, tokens, self._rows, logprobs)
+        if not reuse and self._stage.updates_per_rollout > 1:
+            self._record("old_logprobs", scored)
 
     def _prepare(self, rollout: Rollout) -> None:
+        self.scalars |= rollout.scalars()
+        self.samples = len(rollout.episodes)
         rows = rollout.rows()
-        self._step_tokens = max(sum(len(row.answer) for row in rows), 1)
-        if not self._stage.kl_weight:
-            rows = [row for row in rows if row.advantage]
-        if not rows:
+        self._objective = Objective(self._stage, max(sum(len(row.answer) for row in rows), 1))
+        self._rows = needed_rows(self._stage, rows)
+        if not self._rows:
             # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
             turn = next(turn for episode in rollout.episodes for turn in episode.turns)
-            self._chunks = [[Row(turn.prompt_ids, turn.answer_ids[:1], advantage=0.0)]]
-            return
-        self._chunks = self.backend.split(rows)
-        if self._stage.updates_per_rollout > 1:
-            self._record_logprobs("old_logprobs")
-        if self._stage.kl_weight:
-            with self.backend.using(self._reference):
-                self._record_logprobs("reference_logprobs")
+            self._rows = [Row(turn.prompt_ids, turn.answer_ids[:1], 0.0, turn.sampler_logprobs[:1])]
+            self.scalars.pop("train/kl", None)
+        elif self._stage.kl_weight:
+            self.backend.train_mode()
+            with self.backend.stopwatch.part("reference"), self.backend.using(self._reference):
+                self._record(
+                    "reference_logprobs", self.scorer.logprobs(self._objective, self._rows)
+                )
 
-    def _record_logprobs(self, field: str) -> None:
-        for chunk in self._chunks:
-            for index, values in enumerate(self.backend.logprobs(self, chunk)):
-                change: dict[str, Any] = {field: tuple(values.tolist())}
-                chunk[index] = replace(chunk[index], **change)
+    def _record(self, field: str, scored: ByRow) -> None:
+        for index, values in scored.items():
+            change: dict[str, Any] = {field: tuple(values.tolist())}
+            self._rows[index] = replace(self._rows[index], **change)
 
 
 def _never_called(**_: Any) -> list[float]:

@@ -1,23 +1,90 @@
-"""The DAPO loss in plain torch. On a GPU, Unsloth computes the same thing."""
+"""The losses in plain torch, and what GRPO logs about them. Unsloth's own give the same values."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
-from playtune.config.settings import GRPO
+from playtune.config.settings import GRPO, SFT
 from playtune.model.rows import Row
 
+_RUNAWAY_RATIO = 3
 
-def dapo_loss(stage: GRPO, rows: Sequence[Row], logprobs: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The sum over all answer tokens; the caller divides by the step's token count."""
-    terms = []
-    for row, new in zip(rows, logprobs, strict=True):
-        old = new.detach() if row.old_logprobs is None else new.new_tensor(row.old_logprobs)
-        ratio = (new - old).exp()
+
+@dataclass(frozen=True)
+class Objective:
+    stage: SFT | GRPO
+    step_tokens: int
+    """The answer tokens of the whole step, counted before rows were merged or left out."""
+
+    @property
+    def temperature(self) -> float:
+        return self.stage.temperature if isinstance(self.stage, GRPO) else 1.0
+
+    def loss(self, rows: Sequence[Row], logprobs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """These rows' part of the step's loss: cross-entropy for SFT, and DAPO for GRPO."""
+        tokens = _Tokens(rows, torch.cat(list(logprobs)))
+        if isinstance(self.stage, SFT):
+            return -tokens.total(tokens.new) / self.step_tokens
+        terms = torch.maximum(*tokens.surrogates(self.stage))
+        if tokens.has_reference:
+            terms = terms + self.stage.kl_weight * tokens.reference_kl()
+        return tokens.total(terms) / self.step_tokens
+
+
+def policy_scalars(
+    stage: GRPO, step_tokens: int, rows: Sequence[Row], logprobs: Sequence[torch.Tensor]
+) -> dict[str, float]:
+    """As docs/run-directory.md defines them."""
+    tokens = _Tokens(rows, torch.cat(list(logprobs)).cpu().double())
+    unclipped, clipped = tokens.surrogates(stage)
+    runaway = (tokens.advantages < 0) & (tokens.ratio() > _RUNAWAY_RATIO)
+    # A row that was left out would have added nothing to these.
+    values = {
+        "pg": tokens.total(torch.maximum(unclipped, clipped)) / step_tokens,
+        "actor/pg_clipfrac": tokens.total(clipped > unclipped) / step_tokens,
+        "actor/pg_clipfrac_lower": tokens.total(runaway) / step_tokens,
+    }
+    values["actor/ppo_kl"] = tokens.mean(-tokens.ratio().log())
+    if tokens.has_reference:
+        values["kl"] = tokens.mean(tokens.reference_kl())
+    if rows[0].sampler_logprobs:
+        gap = (tokens.old - tokens.joined("sampler_logprobs")).clamp(-20, 20)
+        values["mismatch/kl"] = tokens.mean(-gap)
+        values["mismatch/k3_kl"] = tokens.mean(gap.expm1() - gap)
+        values["mismatch/ess"] = tokens.mean(gap.exp()) ** 2 / tokens.mean((2 * gap).exp())
+    return {f"train/{name}": float(value) for name, value in values.items()}
+
+
+class _Tokens:
+    """The answer tokens of some rows, end to end."""
+
+    def __init__(self, rows: Sequence[Row], new: torch.Tensor) -> None:
+        self._rows, self.new = rows, new
+        self.copies = new.new_tensor([row.copies for row in rows for _ in row.answer])
+        self.advantages = new.new_tensor([row.advantage for row in rows for _ in row.answer])
+        self.old = self.joined("old_logprobs") if rows[0].old_logprobs else new.detach()
+        self.has_reference = bool(rows[0].reference_logprobs)
+
+    def joined(self, field: str) -> torch.Tensor:
+        return self.new.new_tensor([value for row in self._rows for value in getattr(row, field)])
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        return (values * self.copies).sum()
+
+    def mean(self, values: torch.Tensor) -> torch.Tensor:
+        return self.total(values) / self.copies.sum()
+
+    def ratio(self) -> torch.Tensor:
+        return (self.new - self.old).clamp(-20, 20).exp()
+
+    def surrogates(self, stage: GRPO) -> tuple[torch.Tensor, torch.Tensor]:
+        """The unclipped and the clipped one. The loss is the larger."""
+        ratio = self.ratio()
         clipped = ratio.clamp(1 - stage.clip_low, 1 + stage.clip_high)
-        terms.append(-torch.minimum(ratio * row.advantage, clipped * row.advantage))
-        if row.reference_logprobs is not None:
-            # The k3 estimator, with the bounds that Unsloth uses.
-            gap = (new.new_tensor(row.reference_logprobs) - new).clamp(-20, 20)
-            terms.append(stage.kl_weight * (gap.exp() - gap - 1).clamp(max=10))
-    return torch.cat(terms).sum()
+        return -self.advantages * ratio, -self.advantages * clipped
+
+    def reference_kl(self) -> torch.Tensor:
+        """The k3 estimator, with the bounds that Unsloth uses."""
+        gap = (self.joined("reference_logprobs") - self.new).clamp(-20, 20)
+        return (gap.exp() - gap - 1).clamp(max=10)

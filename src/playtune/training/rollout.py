@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from playtune.backends.base import Backend
 from playtune.config.settings import GRPO
-from playtune.games.loop import Player, play
+from playtune.games.loop import play
 from playtune.games.rewards import Reward
 from playtune.games.types import Episode, Game
 from playtune.model.rows import Row
@@ -27,7 +28,7 @@ class Rollout:
         """Every turn that gets loss, with the advantage of its episode."""
         advantages = group_advantages(self.total, self.stage.advantage_scale)
         return [
-            Row(turn.prompt_ids, turn.answer_ids, float(advantage))
+            Row(turn.prompt_ids, turn.answer_ids, float(advantage), turn.sampler_logprobs)
             for episode, advantage in zip(self.episodes, advantages.flat, strict=True)
             for turn in episode.turns
             if not (turn.truncated and self.stage.mask_truncated)
@@ -51,13 +52,16 @@ class Rollout:
 
 
 def collect(
-    game: Game, player: Player, rewards: Sequence[Reward], stage: GRPO, run_seed: int, number: int
+    backend: Backend, game: Game, rewards: Sequence[Reward], stage: GRPO, number: int
 ) -> Rollout:
     """The stage's rollout with this number. A group is one match, answered several times."""
+    run_seed, timed = backend.settings.seed, backend.stopwatch.part
     # Consecutive seeds, so that a game can deal its kinds of match evenly.
     first = derive_seed(run_seed, stage.name) + number * stage.groups
     seeds = [first + group for group in range(stage.groups) for _ in range(stage.group_size)]
-    episodes = play(game, "train", seeds, [player], derive_seed(run_seed, stage.name, number))
-    tables = {each.name: np.reshape(each(episodes), (stage.groups, -1)) for each in rewards}
+    with timed("sampling"), backend.player(stage.temperature) as player, timed("games"):
+        episodes = play(game, "train", seeds, [player], derive_seed(run_seed, stage.name, number))
+    with timed("rewards"):
+        tables = {each.name: np.reshape(each(episodes), (stage.groups, -1)) for each in rewards}
     total = np.sum([each.weight * tables[each.name] for each in rewards], axis=0)
     return Rollout(stage, episodes, tables, total)

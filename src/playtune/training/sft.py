@@ -10,6 +10,7 @@ from trl import SFTConfig, SFTTrainer
 from playtune.backends.base import Backend
 from playtune.config.settings import SFT
 from playtune.model.rows import Row
+from playtune.training.loss import Objective
 from playtune.training.trainer import OnStep, OwnSteps, training_arguments
 
 
@@ -23,7 +24,8 @@ class WarmStartTrainer(OwnSteps, SFTTrainer):  # type: ignore[misc]
         on_step: OnStep,
     ) -> None:
         config = SFTConfig(
-            **training_arguments(backend, stage, folder),
+            **training_arguments(backend.settings, backend.model, stage, folder),
+            gradient_accumulation_steps=1,
             per_device_train_batch_size=1,
             max_length=backend.settings.context,
             packing=False,
@@ -32,11 +34,12 @@ class WarmStartTrainer(OwnSteps, SFTTrainer):  # type: ignore[misc]
         )
         placeholder = Dataset.from_list([{"input_ids": [0, 0], "labels": [0, 0]}] * stage.steps)
         super().__init__(backend, on_step, args=config, train_dataset=placeholder)
-        self._batches = batches
+        self._stage, self._batches = stage, batches
 
     def chunk_losses(self, step: int) -> Iterator[torch.Tensor]:
         rows = self._batches[step]
-        step_tokens = sum(len(row.answer) for row in rows)
+        objective = Objective(self._stage, sum(len(row.answer) for row in rows))
+        self.samples = len(rows)
         self.backend.train_mode()
-        for chunk in self.backend.split(rows):
-            yield self.backend.sft_loss(self, chunk, step_tokens)
+        for part in self.scorer.parts(objective, rows):
+            yield part.loss

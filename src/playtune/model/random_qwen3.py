@@ -5,7 +5,9 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+
+from playtune.config.profiles import RANDOM_MODELS, TINY_MODEL
 
 _PAD, _START, _END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 _CHATML = (
@@ -16,7 +18,7 @@ _CHATML = (
 )
 
 
-def build_tiny_model(folder: Path, texts: Iterable[str]) -> None:
+def build_random_model(folder: Path, texts: Iterable[str], name: str = TINY_MODEL) -> None:
     """The tokenizer is trained on `texts`, but can spell anything."""
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -32,22 +34,18 @@ def build_tiny_model(folder: Path, texts: Iterable[str]) -> None:
         tokenizer_object=bpe, pad_token=_PAD, eos_token=_END, chat_template=_CHATML
     )
     config = Qwen3Config(
-        vocab_size=len(tokenizer),
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        head_dim=64,
-        tie_word_embeddings=False,
+        **{"vocab_size": len(tokenizer), **RANDOM_MODELS[name]},
         pad_token_id=tokenizer.pad_token_id,
         eos_token_id=tokenizer.eos_token_id,
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = Qwen3ForCausalLM(config)
-        # LoRA leaves both alone, and at the usual scale no token could ever become likely.
-        torch.nn.init.normal_(model.get_input_embeddings().weight, std=1.0)
-        torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.2)
+        if name == TINY_MODEL:
+            model = AutoModelForCausalLM.from_config(config)
+            # LoRA leaves both alone, and at the usual scale no token could ever become likely.
+            torch.nn.init.normal_(model.get_input_embeddings().weight, std=1.0)
+            torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.2)
+        else:
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -1,0 +1,35 @@
+"""What depends on the device alone, for our trainers and for the benchmark's stock ones."""
+
+import re
+import resource
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def device_arguments(model: Any) -> dict[str, Any]:
+    """Device, precision and optimizer, for TRL's configuration classes."""
+    if model.device.type == "cpu":
+        return {
+            "use_cpu": True,
+            "bf16": False,
+            "optim": "adamw_torch_fused",
+            "gradient_checkpointing": False,
+        }
+    dtype = model.get_input_embeddings().weight.dtype
+    return {
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "optim": "adamw_torch",  # LoRA's state is too small for 8 bits to matter
+    }
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes, since the process began: resident on a CPU, and allocated by torch on a GPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    status = Path("/proc/self/status").read_text(errors="replace")
+    found = re.search(r"^VmHWM:\s*(\d+)", status, re.MULTILINE)
+    # Some sandboxes have only `getrusage`, whose peak is inherited from the parent process.
+    return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

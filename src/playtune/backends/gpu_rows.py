@@ -1,0 +1,77 @@
+"""The plain way to score on a GPU: padded rows through the losses of Unsloth's trainers."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from playtune.backends.padding import answer_columns, policy_inputs, sft_inputs, split_padded
+from playtune.backends.scorer import ByRow, Part, Scorer
+from playtune.config.settings import SFT
+from playtune.model.rows import Row
+from playtune.training.loss import Objective
+
+
+class UnslothRowScorer(Scorer):
+    def __init__(self, trainer: Any, pad: int, budget: int) -> None:
+        self._trainer, self._pad, self._budget = trainer, pad, budget
+
+    def parts(self, objective: Objective, rows: Sequence[Row]) -> Iterator[Part]:
+        for indices in split_padded(rows, self._budget):
+            own = [rows[index] for index in indices]
+            if isinstance(objective.stage, SFT):
+                share = sum(len(row.answer) for row in own) / objective.step_tokens
+                yield Part(self._loss(sft_inputs(own, self._pad)) * share, {})
+            else:
+                # Unsloth fails on a KL weight without a reference.
+                self._trainer.beta = objective.stage.kl_weight if own[0].reference_logprobs else 0.0
+                loss, table = self._policy_loss(own, objective.step_tokens)
+                yield Part(loss, _by_row(indices, own, table))
+
+    @torch.no_grad()
+    def logprobs(self, objective: Objective, rows: Sequence[Row]) -> ByRow:
+        found: ByRow = {}
+        for indices in split_padded(rows, self._budget):
+            own = [rows[index] for index in indices]
+            inputs = self._on_device(policy_inputs(own, self._pad))
+            table, *_ = self._trainer._get_per_token_logps_and_entropies(
+                self._trainer.model,
+                torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
+                torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1),
+                inputs["completion_ids"].shape[1],
+            )
+            found |= _by_row(indices, own, table)
+        return found
+
+    def _policy_loss(self, rows: list[Row], step_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loss, and the table of log-probabilities that it was taken from."""
+        # The normaliser goes inside: Unsloth's backward pass can ignore a later scaling.
+        weights = torch.tensor([row.copies / step_tokens for row in rows])
+        inputs = policy_inputs(rows, self._pad) | {"unsloth_sample_weight": weights}
+        # Unsloth does not return the table, and a second forward pass for it would cost a third.
+        function = inspect.unwrap(self._trainer.compute_loss).__globals__["UnslothEfficientGRPO"]
+        apply, tables = function.apply, []
+
+        def watched(table: torch.Tensor, *rest: Any) -> Any:
+            tables.append(table.detach())
+            return apply(table, *rest)
+
+        with patch.object(function, "apply", watched):
+            return self._loss(inputs), tables[0]
+
+    def _loss(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        with self._trainer.compute_loss_context_manager():
+            loss: torch.Tensor = self._trainer.compute_loss(
+                self._trainer.model, self._on_device(inputs)
+            )
+        return loss
+
+    def _on_device(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name: tensor.to(self._trainer.model.device) for name, tensor in inputs.items()}
+
+
+def _by_row(indices: Sequence[int], rows: Sequence[Row], table: torch.Tensor) -> ByRow:
+    lines = zip(indices, table, answer_columns(rows), strict=True)
+    return {index: line[span] for index, line, span in lines}

@@ -1,0 +1,84 @@
+"""Runs the contenders in turn, each time in a fresh process, so that its peak memory is its own."""
+
+import importlib
+import multiprocessing
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from playtune.backends import import_stack
+from playtune.bench.jobs import Job, Measurement
+from playtune.bench.results import compare, growth
+from playtune.bench.workloads import WORDS, Workload
+from playtune.config.profiles import RANDOM_MODELS
+from playtune.config.settings import Settings
+from playtune.errors import BadInput
+from playtune.runs.terminal import show
+
+SCALE = 10
+
+
+def with_model_at_hand(settings: Settings, scratch: Path) -> Settings:
+    """Builds the model if it is one of the random ones."""
+    if settings.model not in RANDOM_MODELS:
+        return settings
+    folder, texts = scratch / "model", [f"{WORDS} {WORDS}"]
+    _apart(
+        settings, scratch, "model.random_qwen3.build_random_model", folder, texts, settings.model
+    )
+    return settings.model_copy(update={"model": str(folder)})
+
+
+def race(settings: Settings, workload: Workload, rounds: int, scratch: Path) -> dict[str, Any]:
+    job = _job(settings, workload, scratch)
+    micro_batch = _apart(settings, scratch, "bench.stock.fastest_micro_batch", job)
+    show(f"  The stock trainer is fastest with micro-batches of {micro_batch}.")
+    ours, stock = [], []
+    for number in range(1, rounds + 1):
+        ours.append(_measure(f"round {number}, playtune", "bench.ours.measure", job))
+        stock.append(_measure(f"round {number}, stock", "bench.stock.measure", job, micro_batch))
+    return compare(workload, ours, stock, micro_batch)
+
+
+def scale(settings: Settings, workload: Workload, rounds: int, scratch: Path) -> dict[str, Any]:
+    """playtune alone, on the workload and on ten times its rollouts."""
+    sizes: dict[Workload, list[Measurement]] = {workload: [], workload.times(SCALE): []}
+    for number in range(1, rounds + 1):
+        for size, measured in sizes.items():
+            label = f"round {number}, {size.rollouts} rollouts"
+            measured.append(_measure(label, "bench.ours.measure", _job(settings, size, scratch)))
+    return growth(*sizes.values())
+
+
+def _job(settings: Settings, workload: Workload, scratch: Path) -> Job:
+    update = {"max_answer_tokens": workload.answer_tokens}
+    return Job(settings.model_copy(update=update), workload, scratch)
+
+
+def _measure(label: str, function: str, job: Job, *more: Any) -> Measurement:
+    measured: Measurement = _apart(job.settings, job.scratch, function, job, *more)
+    if measured.tokens_generated != (wanted := job.workload.rollouts * job.workload.answer_tokens):
+        raise BadInput(
+            f"In {label}, a step generated {measured.tokens_generated:g} tokens and not {wanted}, "
+            "so the times cannot be compared. Reinstall the pinned packages."
+        )
+    show(f"  {label}: {', '.join(f'{each:.2f}' for each in measured.seconds)} s")
+    return measured
+
+
+def _apart(settings: Settings, scratch: Path, function: str, *arguments: Any) -> Any:
+    """`function` is a name, since this process imports nothing heavy."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+        try:
+            return process.submit(_call, settings, scratch, function, arguments).result()
+        except BrokenExecutor:
+            raise BadInput(
+                "A process of the benchmark was killed, most likely for want of memory. "
+                "Pass a smaller --model."
+            ) from None
+
+
+def _call(settings: Settings, scratch: Path, function: str, arguments: tuple[Any, ...]) -> Any:
+    import_stack(settings, scratch)
+    module, _, name = function.rpartition(".")
+    return getattr(importlib.import_module(f"playtune.{module}"), name)(*arguments)

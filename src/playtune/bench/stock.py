@@ -1,0 +1,123 @@
+"""The peer in the benchmark: TRL's own GRPO trainer on a CPU, and Unsloth's on a GPU."""
+
+import random
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import trl.trainer.utils
+from datasets import Dataset
+from transformers import AutoTokenizer, PrinterCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from playtune.backends import cpu, gpu
+from playtune.backends.base import loading
+from playtune.backends.padding import policy_inputs
+from playtune.bench.jobs import Job, Measurement
+from playtune.bench.meter import Meter, now
+from playtune.bench.workloads import WORDS, group_prompts
+from playtune.model.chat import Chat
+from playtune.model.rows import Ids, Row
+from playtune.sharing.head import token_logprobs
+from playtune.training.trainer import training_arguments
+
+# The sizes of micro-batch that are worth a try, in tokens.
+_FEWEST_TOKENS = 250
+_MOST_TOKENS = {"cpu": 2500, "gpu": 65_536}
+
+
+def measure(job: Job, micro_batch: int) -> Measurement:
+    trainer, meter = _trainer(job, micro_batch)
+    return meter.measure(trainer)
+
+
+def fastest_micro_batch(job: Job) -> int:
+    """The rows in a forward and backward pass that take the least time for each row."""
+    workload = job.workload
+    trainer, _ = _trainer(job, micro_batch=1)
+    trainer.current_gradient_accumulation_steps = 1
+    getattr(trainer.model, "for_training", trainer.model.train)()
+    row_tokens, limit = (
+        workload.prompt_tokens + workload.answer_tokens,
+        _MOST_TOKENS[job.settings.backend],
+    )
+    pace: dict[int, float] = {}
+    for size in range(1, workload.rollouts + 1):
+        if workload.rollouts % size == 0 and _FEWEST_TOKENS <= size * row_tokens <= limit:
+            try:
+                pace[size] = min(_pass_seconds(trainer, job, size) for _ in range(2)) / size
+            except torch.OutOfMemoryError:
+                break
+    return min(pace, key=pace.__getitem__, default=1)
+
+
+def _pass_seconds(trainer: Any, job: Job, size: int) -> float:
+    tokenizer, device = trainer.processing_class, trainer.model.device
+    workload, words = job.workload, tokenizer.encode(WORDS)[1:]
+
+    def tokens(count: int) -> Ids:
+        return tuple(random.choices(words, k=count))
+
+    # Unrelated rows, as in a real micro-batch, which TRL has shuffled.
+    rows = [
+        Row(tokens(workload.prompt_tokens), tokens(workload.answer_tokens)) for _ in range(size)
+    ]
+    inputs = policy_inputs(rows, tokenizer.pad_token_id)
+    inputs["num_items_in_batch"] = inputs["completion_mask"].sum()
+    began = now(device)
+    loss = trainer.compute_loss(trainer.model, {k: v.to(device) for k, v in inputs.items()})
+    trainer.accelerator.backward(loss)
+    return now(device) - began
+
+
+def _trainer(job: Job, micro_batch: int) -> tuple[Any, Meter]:
+    workload, stage = job.workload, job.stage
+    model, tokenizer = _load(job)
+    meter = Meter(job, model)
+    endless = {"min_new_tokens": workload.answer_tokens}
+    config = GRPOConfig(
+        **training_arguments(job.settings, model, stage, job.scratch),
+        num_generations=workload.group_size,
+        max_completion_length=workload.answer_tokens,
+        generation_kwargs={"ignore_eos": True} if hasattr(model, "vllm_engine") else endless,
+        chat_template_kwargs={"enable_thinking": False},
+        temperature=stage.temperature,
+        loss_type="dapo",
+        mask_truncated_completions=False,
+        # Each of these would cost it another forward pass.
+        beta=0.0,
+        vllm_importance_sampling_correction=False,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.rollouts // micro_batch,
+    )
+    prompts = [{"prompt": each} for each in group_prompts(workload, Chat(tokenizer))]
+    trainer = GRPOTrainer(
+        model=model,
+        processing_class=tokenizer,
+        reward_funcs=meter.reward,
+        args=config,
+        train_dataset=Dataset.from_list(prompts),
+    )
+    trainer.remove_callback(PrinterCallback)
+    return trainer, meter
+
+
+def _load(job: Job) -> tuple[Any, Any]:
+    if job.settings.backend == "gpu":
+        return gpu.load_with_unsloth(job.settings, vllm=job.settings.sampler != "model")
+    trl.trainer.utils._ChunkedLogProbFunction = SimpleNamespace(apply=_logprob_step)
+    with loading(job.settings.model):
+        return cpu.load_with_lora(job.settings), AutoTokenizer.from_pretrained(job.settings.model)
+
+
+def _logprob_step(
+    states: torch.Tensor,
+    head: torch.Tensor,
+    bias: None,
+    targets: torch.Tensor,
+    temperature: float,
+    *_: Any,
+) -> tuple[torch.Tensor | None, ...]:
+    """TRL's needs Triton, so it gets ours. It is spared the entropy, which it would only log."""
+    logprobs = token_logprobs(head, states, torch.arange(len(targets)), targets, temperature)
+    return logprobs, torch.zeros_like(logprobs), None, None, None

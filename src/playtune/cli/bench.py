@@ -1,0 +1,110 @@
+"""The `bench` command."""
+
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from playtune.bench import runner
+from playtune.bench.results import growth_table, race_table
+from playtune.bench.workloads import WORKLOADS
+from playtune.config.profiles import PROFILES, RANDOM_MODELS, choose_profile
+from playtune.config.recipe import Recipe
+from playtune.config.resolve import parse_assignment, resolve
+from playtune.config.settings import GRPO, Settings
+from playtune.errors import BadInput, unknown
+from playtune.runs.directory import package_versions
+from playtune.runs.terminal import show
+
+FORMAT = 1
+_MOST_ROUNDS = 100
+_SETTINGS = (
+    *("model", "lora_rank", "lora_alpha", "token_budget"),
+    *("cpu_precision", "load_in_4bit", "sampler", "prefix_sharing"),
+)
+
+
+def bench(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    if not 1 <= options.rounds <= _MOST_ROUNDS:
+        raise BadInput(f"--rounds takes 1 to {_MOST_ROUNDS}, not {options.rounds}.")
+    settings = _settings(options)
+    if options.json is not None:
+        _require_writable(options.json)
+    key, measure, table = (
+        ("scaling", runner.scale, growth_table)
+        if options.scaling
+        else ("workloads", runner.race, race_table)
+    )
+    peer = "Unsloth's GRPOTrainer" if settings.backend == "gpu" else "TRL's GRPOTrainer"
+    show(f"playtune {'alone' if options.scaling else f'against {peer}'}, with {settings.model}")
+    document: dict[str, Any] = {
+        "format": FORMAT,
+        "settings": settings.model_dump(include={"profile", "backend", *_SETTINGS}),
+        "versions": package_versions(),
+        key: {},
+    }
+    with tempfile.TemporaryDirectory(prefix="playtune-bench-") as scratch:
+        settings = runner.with_model_at_hand(settings, Path(scratch))
+        for name in dict.fromkeys(options.workload or WORKLOADS):
+            show(f"\n{name}")
+            document[key][name] = measure(settings, WORKLOADS[name], options.rounds, Path(scratch))
+            show(table(document[key][name]))
+            if options.json:  # after each, so that an interruption loses one workload at most
+                options.json.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+
+def _settings(options: argparse.Namespace) -> Settings:
+    flags = [("model", options.model)] if options.model is not None else []
+    flags += map(parse_assignment, options.set)
+    for key, _ in flags:
+        if key not in _SETTINGS:
+            raise unknown("setting of the benchmark", key, _SETTINGS)
+    profile = choose_profile()[0] if options.profile == "auto" else options.profile
+    recipe = Recipe(game="bench", stages=[GRPO(name="bench", rewards=["varied"])])
+    settings = resolve(recipe, "bench", profile, flags)
+    if settings.sampler == "vllm_or_model":  # both contenders must sample alike
+        return settings.model_copy(update={"sampler": "vllm"})
+    return settings
+
+
+def _require_writable(path: Path) -> None:
+    """Now, and not after minutes of measuring."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise BadInput(f"{path} cannot be written. Give --json a file in a folder that exists.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="playtune bench",
+        description="Times whole GRPO steps of playtune and of the stock trainer, in alternation. "
+        "All three workloads take about 20 minutes on two cores.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--workload", action="append", choices=list(WORKLOADS), help="this one only; default all"
+    )
+    parser.add_argument(
+        "--json",
+        type=lambda text: Path(os.path.expanduser(text)),
+        metavar="FILE",
+        help="write the figures there too",
+    )
+    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="turns each (default 3)")
+    parser.add_argument(
+        "--scaling", action="store_true", help="time playtune alone, and at ten times the rollouts"
+    )
+    parser.add_argument(
+        "--profile", choices=["auto", *PROFILES], default="auto", help="the backend and the model"
+    )
+    parser.add_argument(
+        "--model",
+        metavar="NAME_OR_PATH",
+        help=f"in place of the profile's; {' and '.join(RANDOM_MODELS)} need no download",
+    )
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help=", ".join(_SETTINGS)
+    )
+    return parser

@@ -1,0 +1,54 @@
+"""Scores rows on a CPU, a pass at a time, with each trunk computed once."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from playtune.model.rows import Row
+from playtune.sharing.attention import KeysAndValues
+from playtune.sharing.head import answer_logprobs
+from playtune.sharing.passes import Leaves, Trunk, plan_passes
+from playtune.sharing.projections import lean_for_training
+from playtune.sharing.tree import PrefixTree
+from playtune.sharing.tree_attention import run_tree
+
+
+def score(
+    model: Any, rows: Sequence[Row], temperature: float, budget: int
+) -> Iterator[dict[int, torch.Tensor]]:
+    """For each pass, its answers' log-probabilities by the index of their row.
+
+    Backpropagate through each before asking for the next. A trunk collects the gradients of its
+    passes, and takes its own backward pass after the last.
+    """
+    head = model.get_output_embeddings().weight
+
+    def run(tree: PrefixTree, earlier: KeysAndValues) -> tuple[torch.Tensor, KeysAndValues]:
+        with lean_for_training(model):
+            return run_tree(model, tree, earlier)
+
+    def leaves(indices: Leaves, earlier: KeysAndValues) -> dict[int, torch.Tensor]:
+        own = [rows[index] for index in indices]
+        tree = PrefixTree([row.inputs for row in own])
+        logprobs = answer_logprobs(head, run(tree, earlier)[0], tree, own, temperature)
+        return dict(zip(indices, logprobs, strict=True))
+
+    def visit(part: Trunk | Leaves, earlier: KeysAndValues) -> Iterator[dict[int, torch.Tensor]]:
+        if not isinstance(part, Trunk):
+            yield leaves(part, earlier)
+            return
+        computed = run(PrefixTree([part.ids]), earlier)[1]
+        detached = [(_detach(keys), _detach(values)) for keys, values in computed]
+        for inner in part.passes:
+            yield from visit(inner, detached)
+        if computed[0][0].requires_grad:
+            gradients = [each.grad for pair in detached for each in pair]
+            torch.autograd.backward([each for pair in computed for each in pair], gradients)
+
+    for part in plan_passes(rows, budget):
+        yield from visit(part, ())
+
+
+def _detach(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)

@@ -1,0 +1,88 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+
+from helpers import prefixes, read_json, run_cli
+from playtune.bench.jobs import Measurement
+from playtune.bench.results import compare, growth
+from playtune.bench.workloads import WORDS, WORKLOADS, group_prompts
+from playtune.config.profiles import RANDOM_MODELS
+from playtune.model.chat import Chat
+from playtune.model.random_qwen3 import build_random_model
+
+
+@pytest.fixture(scope="module")
+def wordy_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wordy")
+    build_random_model(folder, [f"{WORDS} {WORDS}"])
+    return folder
+
+
+def prompt_ids(model, name):
+    chat = Chat(AutoTokenizer.from_pretrained(model))
+    return [chat.prompt_ids(messages) for messages in group_prompts(WORKLOADS[name], chat)]
+
+
+@pytest.mark.parametrize(
+    ("name", "distinct", "length", "common"),
+    [("portfolio", 4, 500, 400), ("matrix", 5, 150, None), ("unshared", 8, 64, None)],
+)
+def test_prompts_have_the_stated_shape(wordy_model, name, distinct, length, common):
+    prompts = prompt_ids(wordy_model, name)
+    assert (len(set(prompts)), set(map(len, prompts))) == (distinct, {length})
+    start = (distinct * length - len(prefixes(prompts))) / (distinct - 1)
+    assert start == common if common else start < 10
+
+
+def test_both_trainers_take_the_same_step_and_their_tokens_are_counted(
+    wordy_model, tmp_path, capsys
+):
+    options = ["--model", wordy_model, "--rounds", 1, "--json", tmp_path / "bench.json"]
+    assert run_cli("bench", "--workload", "matrix", *options) == 0
+    [(name, result)] = read_json(tmp_path / "bench.json")["workloads"].items()
+    ours, stock = result["playtune"], result["stock"]
+    assert ours["tokens_generated"] == stock["tokens_generated"] == 64
+    # Once to sample and once to learn, whose second pass repeats the template's short start.
+    repeated = ours["tokens_computed"] - 2 * len(prefixes(prompt_ids(wordy_model, name)))
+    assert 0 <= repeated < 10
+    assert stock["tokens_computed"] == 64 * (150 + 151)
+    assert f"Speedup {result['speedup']:.2f}" in capsys.readouterr().out
+
+
+def measured(seconds, gib, rate=100):
+    return Measurement(seconds, gib * 2**30, 64, 60, 1000, 100, rate, "a card")
+
+
+def test_the_figures_of_a_worked_example():
+    ours = [measured([1], 2), measured([2], 2, rate=200), measured([9], 5)]
+    stock = [measured([10], 4), measured([30], 8), measured([18], 8)]
+    result = compare(WORKLOADS["matrix"], ours, stock, micro_batch=4)
+    assert (result["speedup"], result["memory_ratio"]) == (9, 0.25)
+    assert result["speedup_by_round"] == [10, 15, 2]
+    assert result["playtune"]["seconds"] == {"median": 2, "min": 1, "max": 9}
+    assert result["playtune"]["matmul_share"] == 0.25
+    assert (growth(ours, stock)["time_ratio"], growth(ours, stock)["peak_ratio"]) == (9, 4)
+
+
+def test_the_large_random_model_has_the_published_size_of_qwen3_4b():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(Qwen3Config(**RANDOM_MODELS["random-qwen3-4b"]))
+    assert model.num_parameters() == 4_022_468_096
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--rounds", 0], "--rounds takes 1 to 100"),
+        (["--json", "no/such/folder.json"], "cannot be written"),
+        (["--json", ""], "cannot be written"),
+        (["--set", "token_buget=1"], "Did you mean token_budget"),
+        (["--set", "grpo.groups=1"], "Unknown setting of the benchmark"),
+        (["--set", "cpu_precision=fp8"], "cpu_precision cannot be 'fp8'"),
+        (["--workload", "chess"], "invalid choice"),
+        (["--model", "nobody/nothing"], "The model nobody/nothing cannot be loaded"),
+    ],
+)
+def test_bad_options_are_refused_by_name(options, message, capsys):
+    assert run_cli("bench", *options) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,56 @@
+"""Prefix trees and their passes, against sets of prefixes."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import prefixes
+from playtune.model.rows import Row
+from playtune.sharing.passes import SHORTEST_TRUNK, Trunk, plan_passes, plan_whole_trees
+from playtune.sharing.tree import PrefixTree, sees, tree_size
+
+seeded = settings(derandomize=True, deadline=None)
+short = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple)
+# Long runs of one token, so that prompts share enough for trunks within trunks.
+long = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 20, 40])), min_size=1, max_size=4)
+prompts = long.map(lambda runs: sum(((token,) * length for token, length in runs), ()))
+rows = st.lists(st.builds(Row, prompts, short), min_size=1, max_size=20)
+
+
+@seeded
+@given(st.lists(short, min_size=1, max_size=12))
+def test_a_tree_has_a_node_for_each_prefix_and_a_node_sees_its_own_prefixes(sequences):
+    tree = PrefixTree(sequences)
+    spelled = {
+        node: sequence[: depth + 1]
+        for sequence, path in zip(sequences, tree.paths, strict=True)
+        for depth, node in enumerate(path)
+    }
+    assert sorted(spelled.values()) == sorted(prefixes(sequences))
+    assert len(tree) == tree_size(sequences) == len(spelled)
+    nodes = torch.arange(len(tree))
+    mask = sees(nodes[:, None], nodes, tree.ends)
+    for node, prefix in spelled.items():
+        assert (tree.tokens[node], tree.depths[node]) == (prefix[-1], len(prefix) - 1)
+        assert {spelled[int(other)] for other in nodes[mask[node]]} == prefixes([prefix])
+
+
+def leaves_of(passes, trunk=()):
+    for part in passes:
+        if isinstance(part, Trunk):
+            assert part.ids[: len(trunk)] == trunk and len(part.ids) >= len(trunk) + SHORTEST_TRUNK
+            yield from leaves_of(part.passes, part.ids)
+        else:
+            yield trunk, part
+
+
+@seeded
+@given(rows, st.integers(1, 200), st.sampled_from([plan_passes, plan_whole_trees]))
+def test_passes_keep_every_row_and_their_budget(rows, budget, plan):
+    leaves = list(leaves_of(plan(rows, budget)))
+    assert sorted(index for _, indices in leaves for index in indices) == list(range(len(rows)))
+    for trunk, indices in leaves:
+        own = [rows[index] for index in indices]
+        assert all(row.prompt[:-1][: len(trunk)] == trunk for row in own)
+        size = len(prefixes(row.inputs for row in own))
+        assert size - len(trunk) <= budget or size in [len(row.inputs) for row in own]
