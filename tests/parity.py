@@ -18,10 +18,14 @@ CASES = {
     "clipped": {"updates_per_rollout": 2},
 }
 # The middle group is flat, and the second answer was cut off. Callers give twelve rows whose first
-# and last are the same; two more copies follow, so that one row has advantages of both signs.
-REWARDS = np.array([[1.0, 0, 3, 2, 1], [0.7, 0.7, 0.7, 0.7, 0.7], [-1.0, 4, 0.5, 3, 0]])
+# and last are the same. Three more copies follow, so that identical rows have advantages of both
+# signs, and of zero.
+REWARDS = np.array([[1.0, 0, 3, 2, 1], [0.7, 0.7, 0.7, 0.7, 0.7], [-1.0, 4, 0.5, 0, 3]])
 TRUNCATED = 1
-SAMPLER_GAP = 0.25
+
+
+def sampler_gap(row):
+    return len(row.ids) % 5 / 10
 
 
 def grpo_error(backend, folder, case, rows, seed):
@@ -38,7 +42,7 @@ def grpo_error(backend, folder, case, rows, seed):
                 prompt_ids=row.prompt,
                 answer_ids=row.answer,
                 truncated=index == TRUNCATED,
-                sampler_logprobs=tuple((old[index] + SAMPLER_GAP).tolist()),
+                sampler_logprobs=tuple((old[index] + sampler_gap(row)).tolist()),
             )
             for index, row in enumerate(rows)
         ]
@@ -75,9 +79,12 @@ def grpo_error(backend, folder, case, rows, seed):
         "train/loss": expected.item(),
         "train/pg": pg.item(),
         "train/actor/pg_clipfrac": clipped / len(surrogates),
-        "train/mismatch/kl": SAMPLER_GAP,
-        **({"train/kl": kl.item()} if stage.kl_weight else {}),
     }
+    if stage.kl_weight:  # then no row is left out
+        gaps = [
+            sampler_gap(row) for i, row in enumerate(rows) if i != TRUNCATED for _ in row.answer
+        ]
+        logged |= {"train/kl": kl.item(), "train/mismatch/kl": np.mean(gaps)}
     found = {name: {**trainer.scalars, "train/loss": loss}[name] for name in logged}
     assert found == pytest.approx(logged, rel=1e-3, abs=1e-4), (found, logged)
     return relative_error(ours, gradient_of(model, [expected]))

@@ -3,6 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 from helpers import prefixes, read_json, run_cli
+from playtune.bench import ours, runner
 from playtune.bench.jobs import Measurement
 from playtune.bench.results import compare, growth
 from playtune.bench.workloads import WORDS, WORKLOADS, group_prompts
@@ -38,30 +39,39 @@ def test_both_trainers_take_the_same_step_and_their_tokens_are_counted(
     wordy_model, tmp_path, capsys
 ):
     options = ["--model", wordy_model, "--rounds", 1, "--json", tmp_path / "bench.json"]
-    assert run_cli("bench", "--workload", "matrix", *options) == 0
+    assert run_cli("bench", "--workload", "unshared", *options) == 0
     [(name, result)] = read_json(tmp_path / "bench.json")["workloads"].items()
-    ours, stock = result["playtune"], result["stock"]
-    assert ours["tokens_generated"] == stock["tokens_generated"] == 64
-    # Once to sample and once to learn, whose second pass repeats the template's short start.
-    repeated = ours["tokens_computed"] - 2 * len(prefixes(prompt_ids(wordy_model, name)))
-    assert 0 <= repeated < 10
-    assert stock["tokens_computed"] == 64 * (150 + 151)
+    own, stock = result["playtune"], result["stock"]
+    assert own["tokens_generated"] == stock["tokens_generated"] == 16 * 64
+    assert stock["tokens_computed"] == 16 * (127 + 128)  # once to sample and once to learn
+    distinct = len(prefixes(prompt_ids(wordy_model, name))) + 16 * 63
+    assert own["tokens_computed"] == pytest.approx(2 * distinct, rel=0.02)
     assert f"Speedup {result['speedup']:.2f}" in capsys.readouterr().out
 
 
+def test_scaling_runs_ten_times_the_rollouts(wordy_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(runner, "_apart", lambda _, __, ___, job: ours.measure(job))
+    options = ["--model", wordy_model, "--rounds", 1, "--json", tmp_path / "bench.json"]
+    assert run_cli("bench", "--scaling", "--workload", "matrix", *options) == 0
+    result = read_json(tmp_path / "bench.json")["scaling"]["matrix"]
+    assert [result[size]["tokens_generated"] for size in ("small", "large")] == [64, 640]
+    assert f"take {result['time_ratio']:.2f} times as long" in capsys.readouterr().out
+
+
 def measured(seconds, gib, rate=100):
-    return Measurement(seconds, gib * 2**30, 64, 60, 1000, 100, rate, "a card")
+    return Measurement(seconds, gib * 2**30, (gib - 1) * 2**30, 64, 60, 1000, 100, rate, "a card")
 
 
 def test_the_figures_of_a_worked_example():
-    ours = [measured([1], 2), measured([2], 2, rate=200), measured([9], 5)]
+    own = [measured([1], 2), measured([2], 2, rate=200), measured([9], 5)]
     stock = [measured([10], 4), measured([30], 8), measured([18], 8)]
-    result = compare(WORKLOADS["matrix"], ours, stock, micro_batch=4)
+    result = compare(WORKLOADS["matrix"], own, stock, micro_batch=4)
     assert (result["speedup"], result["memory_ratio"]) == (9, 0.25)
     assert result["speedup_by_round"] == [10, 15, 2]
     assert result["playtune"]["seconds"] == {"median": 2, "min": 1, "max": 9}
     assert result["playtune"]["matmul_share"] == 0.25
-    assert (growth(ours, stock)["time_ratio"], growth(ours, stock)["peak_ratio"]) == (9, 4)
+    grown = growth(own, stock)
+    assert (grown["time_ratio"], grown["working_memory_ratio"]) == (9, 7)
 
 
 def test_the_large_random_model_has_the_published_size_of_qwen3_4b():
@@ -75,6 +85,7 @@ def test_the_large_random_model_has_the_published_size_of_qwen3_4b():
     [
         (["--rounds", 0], "--rounds takes 1 to 100"),
         (["--json", "no/such/folder.json"], "cannot be written"),
+        (["--json", f"{__file__}/inside.json"], "cannot be written"),
         (["--json", ""], "cannot be written"),
         (["--set", "token_buget=1"], "Did you mean token_budget"),
         (["--set", "grpo.groups=1"], "Unknown setting of the benchmark"),

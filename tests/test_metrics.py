@@ -48,15 +48,15 @@ def test_clipping_and_kl_of_a_worked_example():
 
 
 def test_identical_rows_merge_and_idle_ones_go_unless_a_term_needs_them():
-    advantages = {2: [1, 2, -1], 3: [0.1, 0.2, -0.3], 4: [0]}
+    advantages = {2: [1, 2, -1, 0], 3: [0.1, 0.2, -0.3], 4: [0]}
     rows = [Row((1,), (token,), each) for token, own in advantages.items() for each in own]
 
     def kept(**settings):
         needed = needed_rows(stage(**settings), rows)
         return [(row.answer[0], row.copies, round(row.advantage, 2)) for row in needed]
 
-    assert kept() == [(2, 3, 0.67)]
-    assert kept(kl_weight=0.1) == [(2, 3, 0.67), (3, 3, 0), (4, 1, 0)]
+    assert kept() == [(2, 4, 0.5)]
+    assert kept(kl_weight=0.1) == [(2, 4, 0.5), (3, 3, 0), (4, 1, 0)]
     assert kept(updates_per_rollout=2) == [(2, 2, 1.5), (2, 1, -1), (3, 2, 0.15), (3, 1, -0.3)]
 
 

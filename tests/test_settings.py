@@ -61,6 +61,8 @@ def test_rewards_are_replaced_or_edited():
         ("--set game.kinds=pandemic,zombies", "oil_supply_cut"),
         ("--set grpo.group_size=1", "phase1.group_size cannot be 1"),
         ("--set sft.learning_rate=NaN", "finite"),
+        ("--set grpo.temperature=1e-50", "temperature cannot be 1e-50"),
+        ("--set eval_temperature=1e-50", "give 0 for greedy"),
         ("--set seed", "KEY=VALUE"),
         ("--set context=16", "Raise context"),
         ("--set sft.steps=200000", "over 1,000,000"),

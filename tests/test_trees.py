@@ -6,7 +6,13 @@ from hypothesis import strategies as st
 
 from helpers import prefixes
 from playtune.model.rows import Row
-from playtune.sharing.passes import SHORTEST_TRUNK, Trunk, plan_passes, plan_whole_trees
+from playtune.sharing.passes import (
+    DEEPEST_NESTING,
+    SHORTEST_TRUNK,
+    Trunk,
+    plan_passes,
+    plan_whole_trees,
+)
 from playtune.sharing.tree import PrefixTree, sees, tree_size
 
 seeded = settings(derandomize=True, deadline=None)
@@ -54,3 +60,10 @@ def test_passes_keep_every_row_and_their_budget(rows, budget, plan):
         assert all(row.prompt[:-1][: len(trunk)] == trunk for row in own)
         size = len(prefixes(row.inputs for row in own))
         assert size - len(trunk) <= budget or size in [len(row.inputs) for row in own]
+
+
+def test_a_long_conversation_does_not_nest_a_trunk_for_each_turn():
+    rows = [Row((1,) * 40 * turn, (2,)) for turn in range(1, 50)]
+    leaves = list(leaves_of(plan_passes(rows, 100)))
+    assert len({trunk for trunk, _ in leaves}) == DEEPEST_NESTING
+    assert sorted(index for _, indices in leaves for index in indices) == list(range(49))

@@ -29,7 +29,6 @@ class CpuBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         with loading(settings.model):
             tokenizer = AutoTokenizer.from_pretrained(settings.model)
-            _require_plain_model(AutoConfig.from_pretrained(settings.model), settings)
             model = load_with_lora(settings)
         super().__init__(settings, model, tokenizer)
         # TRL gives a tokenizer a pad token if it has none; the export should not inherit that.
@@ -74,6 +73,7 @@ class _CpuScorer(TreeScorer):
 
 def load_with_lora(settings: Settings) -> Any:
     """The adapter is in fp32, whatever the model is in."""
+    _require_plain_model(AutoConfig.from_pretrained(settings.model), settings)
     model = AutoModelForCausalLM.from_pretrained(
         settings.model, dtype=DTYPES[settings.cpu_precision], attn_implementation="sdpa"
     )

@@ -27,9 +27,15 @@ def device_arguments(model: Any) -> dict[str, Any]:
 
 def peak_memory(device: torch.device) -> int:
     """In bytes, since the process began: resident on a CPU, and allocated by torch on a GPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated()
+    return torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")
+
+
+def memory_in_use(device: torch.device) -> int:
+    return torch.cuda.memory_allocated() if device.type == "cuda" else _resident("VmRSS")
+
+
+def _resident(field: str) -> int:
     status = Path("/proc/self/status").read_text(errors="replace")
-    found = re.search(r"^VmHWM:\s*(\d+)", status, re.MULTILINE)
+    found = re.search(rf"^{field}:\s*(\d+)", status, re.MULTILINE)
     # Some sandboxes have only `getrusage`, whose peak is inherited from the parent process.
     return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -36,7 +36,8 @@ class Measurement:
 
     seconds: list[float]
     peak_bytes: int
-    """On a GPU, beyond what was allocated before the first step."""
+    working_bytes: int
+    """The peak, less what was in use before the first timed step."""
     tokens_generated: float
     distinct_answers: float
     tokens_computed: float

@@ -8,7 +8,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from transformers import TrainerCallback
 
-from playtune.backends.device import peak_memory
+from playtune.backends.device import memory_in_use, peak_memory
 from playtune.bench.jobs import Job, Measurement
 from playtune.bench.workloads import reward_of
 
@@ -18,6 +18,7 @@ class Meter(TrainerCallback):  # type: ignore[misc]
         self._job, self._model = job, model
         self._timing = False
         self._began = 0.0
+        self._loaded = 0
         self._seconds: list[float] = []
         self._generated = self._distinct = self._forward = self._backward = 0
 
@@ -35,16 +36,13 @@ class Meter(TrainerCallback):  # type: ignore[misc]
         device, embeddings = self._model.device, self._model.get_input_embeddings()
         embeddings.register_forward_pre_hook(self._count_tokens)
         trainer.add_callback(self)
-        # On a GPU, torch counts all that vLLM reserves, which would hide what a step needs.
-        reserved = 0
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            reserved = torch.cuda.memory_allocated()
         trainer.train()
-        steps = len(self._seconds)
+        steps, peak = len(self._seconds), peak_memory(device)
         return Measurement(
             seconds=self._seconds,
-            peak_bytes=peak_memory(device) - reserved,
+            # On a GPU, torch counts all that vLLM reserves, which would hide what a step needs.
+            peak_bytes=peak - self._loaded if device.type == "cuda" else peak,
+            working_bytes=peak - self._loaded,
             tokens_generated=self._generated / steps,
             distinct_answers=self._distinct / steps,
             tokens_computed=self._forward / steps,
@@ -54,7 +52,10 @@ class Meter(TrainerCallback):  # type: ignore[misc]
         )
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._timing = state.global_step >= self._job.warm_up_steps
+        if state.global_step == self._job.warm_up_steps:
+            self._timing, self._loaded = True, memory_in_use(self._model.device)
+            if self._model.device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats()
         self._began = now(self._model.device)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:

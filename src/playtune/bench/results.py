@@ -35,7 +35,7 @@ def growth(small: Sequence[Measurement], large: Sequence[Measurement]) -> dict[s
     before, after = _summary(small, rate), _summary(large, rate)
     return {
         "time_ratio": after["seconds"]["median"] / before["seconds"]["median"],
-        "peak_ratio": after["peak_gib"] / before["peak_gib"],
+        "working_memory_ratio": after["working_gib"] / before["working_gib"],
         "small": before,
         "large": after,
         "device": small[0].device,
@@ -49,6 +49,7 @@ def _summary(rounds: Sequence[Measurement], flops_per_sec: float) -> dict[str, A
     return {
         "seconds": {"median": median(seconds), "min": min(seconds), "max": max(seconds)},
         "peak_gib": median(each.peak_bytes for each in rounds) / _GIB,
+        "working_gib": median(each.working_bytes for each in rounds) / _GIB,
         "tokens_generated": median(each.tokens_generated for each in rounds),
         "distinct_answers": median(each.distinct_answers for each in rounds),
         "tokens_computed": median(each.tokens_computed for each in rounds),
@@ -71,7 +72,7 @@ def growth_table(result: Mapping[str, Any]) -> str:
         result,
         {"as it is": result["small"], "tenfold": result["large"]},
         f"Ten times the rollouts take {result['time_ratio']:.2f} times as long, "
-        f"with {result['peak_ratio']:.2f} of the memory.",
+        f"with {result['working_memory_ratio']:.2f} of the working memory.",
     )
 
 
@@ -84,4 +85,4 @@ def _table(result: Mapping[str, Any], rows: Mapping[str, Any], conclusion: str) 
             f"{row['matmul_share']:15.0%}"
         )
     machine = f"{result['device']}, {result['machine_gflops']:,.0f} GFLOP/s"
-    return "\n".join(["", *lines, f"  {conclusion} On {machine}."])
+    return "\n".join(["", *lines, f"  {conclusion}", f"  On {machine}."])

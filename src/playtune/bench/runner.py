@@ -2,6 +2,8 @@
 
 import importlib
 import multiprocessing
+import os
+import threading
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from playtune.errors import BadInput
 from playtune.runs.terminal import show
 
 SCALE = 10
+_NO_MEMORY = "To need less memory, pass a smaller --model or lower token_budget."
 
 
 def with_model_at_hand(settings: Settings, scratch: Path) -> Settings:
@@ -42,12 +45,12 @@ def race(settings: Settings, workload: Workload, rounds: int, scratch: Path) -> 
 
 def scale(settings: Settings, workload: Workload, rounds: int, scratch: Path) -> dict[str, Any]:
     """playtune alone, on the workload and on ten times its rollouts."""
-    sizes: dict[Workload, list[Measurement]] = {workload: [], workload.times(SCALE): []}
+    usual, tenfold = (_job(settings, each, scratch) for each in (workload, workload.times(SCALE)))
+    small, large = [], []
     for number in range(1, rounds + 1):
-        for size, measured in sizes.items():
-            label = f"round {number}, {size.rollouts} rollouts"
-            measured.append(_measure(label, "bench.ours.measure", _job(settings, size, scratch)))
-    return growth(*sizes.values())
+        small.append(_measure(f"round {number}, as it is", "bench.ours.measure", usual))
+        large.append(_measure(f"round {number}, tenfold", "bench.ours.measure", tenfold))
+    return growth(small, large)
 
 
 def _job(settings: Settings, workload: Workload, scratch: Path) -> Job:
@@ -72,13 +75,26 @@ def _apart(settings: Settings, scratch: Path, function: str, *arguments: Any) ->
         try:
             return process.submit(_call, settings, scratch, function, arguments).result()
         except BrokenExecutor:
-            raise BadInput(
-                "A process of the benchmark was killed, most likely for want of memory. "
-                "Pass a smaller --model."
-            ) from None
+            raise BadInput(f"A process of the benchmark was killed. {_NO_MEMORY}") from None
+        except KeyboardInterrupt:
+            for child in multiprocessing.active_children():  # or we would wait for its step
+                child.terminate()
+            raise
 
 
 def _call(settings: Settings, scratch: Path, function: str, arguments: tuple[Any, ...]) -> Any:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     import_stack(settings, scratch)
+    import torch
+
     module, _, name = function.rpartition(".")
-    return getattr(importlib.import_module(f"playtune.{module}"), name)(*arguments)
+    try:
+        return getattr(importlib.import_module(f"playtune.{module}"), name)(*arguments)
+    except torch.OutOfMemoryError:
+        raise BadInput(f"The GPU is full. {_NO_MEMORY}") from None
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

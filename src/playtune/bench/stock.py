@@ -24,6 +24,7 @@ from playtune.training.trainer import training_arguments
 # The sizes of micro-batch that are worth a try, in tokens.
 _FEWEST_TOKENS = 250
 _MOST_TOKENS = {"cpu": 2500, "gpu": 65_536}
+_TIE = 1.03  # a larger micro-batch must win by more, since it takes more memory
 
 
 def measure(job: Job, micro_batch: int) -> Measurement:
@@ -48,7 +49,7 @@ def fastest_micro_batch(job: Job) -> int:
                 pace[size] = min(_pass_seconds(trainer, job, size) for _ in range(2)) / size
             except torch.OutOfMemoryError:
                 break
-    return min(pace, key=pace.__getitem__, default=1)
+    return next((size for size in pace if pace[size] <= _TIE * min(pace.values())), 1)
 
 
 def _pass_seconds(trainer: Any, job: Job, size: int) -> float:
@@ -75,8 +76,11 @@ def _trainer(job: Job, micro_batch: int) -> tuple[Any, Meter]:
     model, tokenizer = _load(job)
     meter = Meter(job, model)
     endless = {"min_new_tokens": workload.answer_tokens}
+    arguments = training_arguments(job.settings, model, stage, job.scratch)
+    # On a CPU too, or PEFT would take LoRA's products in fp32.
+    arguments["bf16"] = model.get_input_embeddings().weight.dtype == torch.bfloat16
     config = GRPOConfig(
-        **training_arguments(job.settings, model, stage, job.scratch),
+        **arguments,
         num_generations=workload.group_size,
         max_completion_length=workload.answer_tokens,
         generation_kwargs={"ignore_eos": True} if hasattr(model, "vllm_engine") else endless,

@@ -21,7 +21,7 @@ from playtune.runs.terminal import show
 FORMAT = 1
 _MOST_ROUNDS = 100
 _SETTINGS = (
-    *("model", "lora_rank", "lora_alpha", "token_budget"),
+    *("model", "lora_rank", "lora_alpha", "context", "token_budget"),
     *("cpu_precision", "load_in_4bit", "sampler", "prefix_sharing"),
 )
 
@@ -72,7 +72,8 @@ def _settings(options: argparse.Namespace) -> Settings:
 
 def _require_writable(path: Path) -> None:
     """Now, and not after minutes of measuring."""
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    is_placed = os.path.isdir(path.parent) and not os.path.isdir(path)
+    if not is_placed or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
         raise BadInput(f"{path} cannot be written. Give --json a file in a folder that exists.")
 
 

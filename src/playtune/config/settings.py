@@ -9,9 +9,16 @@ Count = Annotated[int, Field(ge=1, le=1_000_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+_COLDEST = 0.01  # vLLM raises a lower temperature to this
 # Never empty, as from an unset shell variable, which would pass for "not given".
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 StageName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+
+
+def _greedy_or_warm(temperature: float) -> float:
+    if temperature and temperature < _COLDEST:
+        raise ValueError(f"give 0 for greedy decoding, or at least {_COLDEST}")
+    return temperature
 
 
 class _Frozen(BaseModel):
@@ -46,7 +53,7 @@ class GRPO(_Stage):
     schedule: Literal["linear", "cosine", "constant_with_warmup"] = "constant_with_warmup"
     groups: Count = 8
     group_size: int = Field(default=8, ge=2, le=1024)
-    temperature: Positive = 1.0
+    temperature: float = Field(default=1.0, ge=_COLDEST)
     advantage_scale: Literal["batch", "group", "none"] = "batch"
     mask_truncated: bool = True
     updates_per_rollout: Count = 1
@@ -83,7 +90,7 @@ class Settings(_Frozen):
     token_budget: Count
     validation_games: CountOrZero = 144
     final_games: int = Field(default=288, ge=2, le=1_000_000)
-    eval_temperature: NonNegative = 0.0
+    eval_temperature: Annotated[float, AfterValidator(_greedy_or_warm)] = 0.0
     final_adapter: Literal["last", "best"] = "last"
     final_evaluation: bool = True
     export: bool = True

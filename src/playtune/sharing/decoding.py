@@ -60,6 +60,7 @@ class Decoder:
             ]
             lanes = Lanes(tree, cache, ends, shape=(len(wave), self.max_tokens - 1))
             self._decode(drafts, lanes, hidden, temperature)
+            del lanes  # before the next wave's prefill
             for index, draft in zip(wave, drafts, strict=True):
                 answers[index] = Answer(tuple(draft.ids), tuple(draft.logprobs))
             last_prompt, last_path = own[-1].prompt, tree.paths[-1]

@@ -32,9 +32,8 @@ class Lanes:
         Returns each step's new lane, and the hidden states by lane.
         """
         places = _places([lane for lane, _ in steps])
-        parents, tokens = torch.tensor(
-            [step for _, step in sorted(zip(places, steps, strict=True))]
-        ).T
+        by_place = [step for _, step in sorted(zip(places, steps, strict=True))]
+        parents, tokens = torch.tensor(by_place).T
         [moved] = torch.where(parents != torch.arange(len(parents)))
         if len(moved) and self._length:
             for cache in self._answers:

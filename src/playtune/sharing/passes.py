@@ -9,6 +9,8 @@ from playtune.sharing.tree import common_length, tree_size
 
 # Fewer tokens than this cost less to compute again than to give a pass of their own.
 SHORTEST_TRUNK = 32
+# Each trunk holds a copy of the keys and values of those around it.
+DEEPEST_NESTING = 4
 
 Leaves = list[int]
 """The indices of the rows that one pass scores."""
@@ -24,7 +26,7 @@ class Trunk:
 
 def plan_passes(rows: Sequence[Row], budget: int) -> list[Trunk | Leaves]:
     """Only a trunk, or a row that is longer by itself, exceeds the budget."""
-    return _plan(rows, _in_tree_order(rows), budget, known=0)
+    return _plan(rows, _in_tree_order(rows), budget, known=0, levels=DEEPEST_NESTING)
 
 
 def plan_whole_trees(rows: Sequence[Row], budget: int) -> list[Leaves]:
@@ -32,15 +34,18 @@ def plan_whole_trees(rows: Sequence[Row], budget: int) -> list[Leaves]:
     return _pack(rows, [[index] for index in _in_tree_order(rows)], budget, known=0)
 
 
-def _plan(rows: Sequence[Row], indices: Leaves, budget: int, known: int) -> list[Trunk | Leaves]:
+def _plan(
+    rows: Sequence[Row], indices: Leaves, budget: int, known: int, levels: int
+) -> list[Trunk | Leaves]:
     """The first `known` tokens of these rows lie in an enclosing trunk."""
+    if not levels:
+        return [*_pack(rows, [[index] for index in indices], budget, known)]
     trunks, small = [], []
     for family in _families(rows, indices, known):
         if len(family) > 1 and tree_size([rows[i].inputs for i in family]) - known > budget:
             length = min(_trunk_length(rows[a], rows[b]) for a, b in pairwise(family))
-            trunks.append(
-                Trunk(rows[family[0]].prompt[:length], _plan(rows, family, budget, length))
-            )
+            inner = _plan(rows, family, budget, length, levels - 1)
+            trunks.append(Trunk(rows[family[0]].prompt[:length], inner))
         else:
             small.append(family)
     return [*trunks, *_pack(rows, small, budget, known)]

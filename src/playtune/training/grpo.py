@@ -73,7 +73,7 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
             self._record("old_logprobs", scored)
 
     def _prepare(self, rollout: Rollout) -> None:
-        self.scalars |= rollout.scalars()
+        self.scalars = rollout.scalars()
         self.samples = len(rollout.episodes)
         rows = rollout.rows()
         self._objective = Objective(self._stage, max(sum(len(row.answer) for row in rows), 1))
@@ -81,8 +81,7 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
         if not self._rows:
             # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
             turn = next(turn for episode in rollout.episodes for turn in episode.turns)
-            self._rows = [Row(turn.prompt_ids, turn.answer_ids[:1], 0.0, turn.sampler_logprobs[:1])]
-            self.scalars.pop("train/kl", None)
+            self._rows = [Row(turn.prompt_ids, turn.answer_ids[:1], advantage=0.0)]
         elif self._stage.kl_weight:
             self.backend.train_mode()
             with self.backend.stopwatch.part("reference"), self.backend.using(self._reference):

@@ -13,9 +13,10 @@ def needed_rows(stage: GRPO, rows: Sequence[Row]) -> list[Row]:
     """Merges identical rows, and leaves out those that no term of the loss needs."""
     # The loss is linear in the advantage, except that clipping treats its two signs differently.
     can_clip = stage.updates_per_rollout > 1
-    alike: dict[tuple[Ids, Ids, bool], list[Row]] = defaultdict(list)
+    alike: dict[tuple[Ids, Ids, int], list[Row]] = defaultdict(list)
     for row in rows:
-        alike[row.prompt, row.answer, can_clip and row.advantage < 0].append(row)
+        sign = (row.advantage > 0) - (row.advantage < 0)
+        alike[row.prompt, row.answer, sign if can_clip else 0].append(row)
     merged = [
         replace(copies[0], advantage=_mean([row.advantage for row in copies]), copies=len(copies))
         for copies in alike.values()

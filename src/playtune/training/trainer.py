@@ -47,13 +47,13 @@ class OwnSteps:
     def training_step(
         self, model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
-        self.scalars["data_wait_ms"] = 1000 * sum(self.backend.stopwatch.lap().values())
+        waited = sum(self.backend.stopwatch.lap().values())
         total = torch.zeros((), device=self.accelerator.device)
         with self.backend.stopwatch.part("gradient"):
             for loss in self.chunk_losses(self.state.global_step):
                 self.accelerator.backward(loss)
                 total += loss.detach()
-            self.scalars["train/loss"] = float(total)
+            self.scalars |= {"train/loss": float(total), "data_wait_ms": 1000 * waited}
         return total
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
