@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="playtune bench",
         description="Times whole GRPO steps of playtune and of the stock trainer, in alternation. "
-        "All three workloads take about 20 minutes on two cores.",
+        "All three workloads take about 25 minutes on two cores.",
         allow_abbrev=False,
     )
     parser.add_argument(
