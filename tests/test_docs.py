@@ -11,7 +11,8 @@ from playtune.config.settings import GRPO, SFT, Settings
 from playtune.games.loading import load_game
 from playtune.games.loop import ScriptedPlayer, play
 from playtune.games.rewards import load_rewards
-from playtune.training.traces import read_traces, trace_rows
+from playtune.traces.files import read_traces
+from playtune.traces.rows import trace_rows
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
@@ -34,10 +35,10 @@ def test_the_example_answer_and_rewards_work(tmp_path):
     assert all(f"`{fact}`" in page("rewards.md") for fact in episodes[0].facts)
 
 
-def test_the_three_example_traces_are_the_same_trace(tmp_path, chat):
-    (tmp_path / "traces.jsonl").write_text(blocks("settings.md", "json")[0])
-    first, second, third = (trace_rows(t, chat, 99) for t in read_traces(tmp_path / "traces.jsonl"))
-    assert first == second == third
+def test_the_example_traces_are_the_same_trace(tmp_path, chat):
+    (tmp_path / "traces.jsonl").write_text(blocks("traces.md", "json")[0])
+    first, *others = (trace_rows(each, chat, 99) for each in read_traces(tmp_path / "traces.jsonl"))
+    assert others == [first] * 4
 
 
 def test_every_setting_and_public_name_is_documented():

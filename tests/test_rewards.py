@@ -1,3 +1,4 @@
+import signal
 from dataclasses import replace
 
 import pytest
@@ -9,9 +10,9 @@ from playtune.games.rewards import RewardSpec, load_rewards
 EPISODES = [episode(text="ab"), episode(text="wxyz")]
 
 
-def load(tmp_path, source, suffix=""):
+def load(tmp_path, source, suffix="", timeout=0):
     (tmp_path / "mine.py").write_text(source)
-    return load_rewards([f"{tmp_path}/mine.py{suffix}"])[0]
+    return load_rewards([f"{tmp_path}/mine.py{suffix}"], timeout)[0]
 
 
 def test_bundled_rewards_on_a_worked_example():
@@ -39,6 +40,9 @@ def test_reward_specs(text, expected):
         ("def reward(episode): return len(episode.text)", ""),
         ("import numpy\ndef reward(e): return numpy.float32(len(e.text))", ""),
         ("def reward(completions): return [len(c[0]['content']) for c in completions]", ""),
+        ("import torch\ndef reward(e): return torch.tensor([len(e.text)])", ""),
+        ("import torch\ndef reward(completions): return torch.tensor([2, 4])", ""),
+        ("import numpy\ndef reward(completions): return numpy.array([2, 4])", ""),
         ("async def reward(completions): return [2, 4]", ""),
         (
             "def size(prompts, completions, **kwargs):\n"
@@ -61,6 +65,18 @@ def test_our_style_and_trls_give_the_same_values(tmp_path, source, suffix):
         ("def reward(e): return '1'", "returned '1'"),
         ("def reward(e): pass", "returned None"),
         ("def reward(completions): return [1]", "must return 2 values"),
+        ("def reward(completions): return {0: 1, 1: 2}", "must return 2 values"),
+        ("import numpy\ndef reward(completions): return numpy.float32(1)", "must return 2 values"),
+        ("import numpy\ndef reward(e): return numpy.ones(2)", "returned array"),
+        ("def reward(e): return -float('inf')", "returned -inf"),
+        ("def reward(e): return 1e200", "within 1e30"),
+        ("def reward(e): return 1j", "returned 1j"),
+        ("def reward(completions): return [None, 3]", r"(?s)None for only some.*'ab'"),
+        (
+            "def reward(completions):\n"
+            "    return [1 / (4 - len(c[0]['content'])) for c in completions]",
+            r"(?s)line 2: ZeroDivisionError.*'wxyz'",
+        ),
     ],
 )
 def test_a_broken_reward_stops_the_run_and_is_named(tmp_path, source, message):
@@ -82,5 +98,67 @@ def test_an_unusable_file_is_bad_input(tmp_path, source, message):
         load(tmp_path, source)
 
 
-def test_none_from_a_trl_function_counts_as_zero(tmp_path):
-    assert load(tmp_path, "def reward(completions): return [None, 3]")(EPISODES) == [0, 3]
+def test_none_for_a_whole_group_means_that_the_reward_does_not_apply(tmp_path):
+    reward = load(tmp_path, "def reward(completions): return [None, None, 3, True]")
+    assert reward([episode(seed=seed) for seed in (1, 1, 2, 2)]) == [0, 0, 3, 1]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "while True: pass",
+        "try: __import__('time').sleep(60)\n    except: return 0",
+        "__import__('time').sleep(60)",
+        "__import__('re').match('(a+)+b', 'a' * 60)",
+        "while True:\n        try: __import__('time').sleep(1)\n        except Exception: pass",
+    ],
+)
+def test_a_hang_is_named_by_its_line(tmp_path, body):
+    reward = load(tmp_path, f"def reward(e):\n    {body}")
+    reward = replace(reward, code=replace(reward.code, timeout=0.05))
+    with pytest.raises(Stopped, match=r"(?s)mine.py, line [23]: still running.*code_timeout.*'ab'"):
+        reward(EPISODES)
+
+
+def test_a_reward_keeps_an_alarm_of_its_own(tmp_path):
+    source = (
+        "import signal, time\n"
+        "def give_up(*_): raise TimeoutError\n"
+        "signal.signal(signal.SIGALRM, give_up)\n"
+        "def reward(e):\n"
+        "    try: signal.setitimer(signal.ITIMER_REAL, 0.01); time.sleep(60)\n"
+        "    except TimeoutError: return -1"
+    )
+    try:
+        assert load(tmp_path, source, timeout=30)(EPISODES) == [-1, -1]
+    finally:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+def test_the_search_for_the_answer_does_not_replace_the_error(tmp_path):
+    source = (
+        "def reward(completions):\n"
+        "    values = [{'ab': 1}[c[0]['content']] for c in completions]\n"
+        "    return [value - values[1] for value in values]"
+    )
+    with pytest.raises(Stopped, match=r"(?s)line 2: KeyError.*answer was: 'wxyz'"):
+        load(tmp_path, source)(EPISODES)
+
+
+def test_a_hang_while_loading_is_named_too(tmp_path):
+    with pytest.raises(BadInput, match=r"mine\.py, line 2: still running"):
+        load(tmp_path, "\nwhile True: pass", timeout=0.5)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def reward(e):\n    e.facts['held'].pop(); e.turns[0].messages[0].clear(); return 0",
+        "def reward(completions, prompts, episodes):\n"
+        "    episodes[0].facts['held'].pop(); prompts[0].clear(); return [0]",
+    ],
+)
+def test_a_reward_that_alters_its_episode_affects_no_other(tmp_path, source):
+    played = replace(episode(), facts={"held": ["OIL"]})
+    assert load(tmp_path, source)([played]) == [0]
+    assert played == replace(episode(), facts={"held": ["OIL"]})

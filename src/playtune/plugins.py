@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Literal
 
 from playtune.errors import BadInput, PlaytuneError, unknown
+from playtune.time_limit import TimedOut, time_limit
 
 Kind = Literal["recipe", "game", "reward"]
 
@@ -38,7 +39,7 @@ def locate(kind: Kind, name_or_path: str) -> Path:
     raise unknown(kind, name_or_path, bundled(kind))
 
 
-def load(kind: Kind, name_or_path: str) -> ModuleType:
+def load(kind: Kind, name_or_path: str, timeout: float = 0) -> ModuleType:
     path = locate(kind, name_or_path)
     # Named by content too, so that an edited file is read again in a long-lived process.
     identity = hashlib.sha256(f"{path}{fingerprint(path)}".encode()).hexdigest()[:12]
@@ -51,8 +52,9 @@ def load(kind: Kind, name_or_path: str) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
+        with time_limit(timeout):
+            spec.loader.exec_module(module)
+    except (Exception, SystemExit, TimedOut) as error:
         del sys.modules[name]
         raise BadInput(f"The {kind} cannot be loaded: {describe_failure(error, path)}") from error
     return module
@@ -63,7 +65,7 @@ def describe_failure(error: BaseException, path: Path) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if Path(frame.filename).is_relative_to(path)]
     place = f"{own[-1].filename}, line {own[-1].lineno}" if own else str(path)
-    kind = "" if isinstance(error, PlaytuneError) else f"{type(error).__name__}: "
+    kind = "" if isinstance(error, PlaytuneError | TimedOut) else f"{type(error).__name__}: "
     return f"{place}: {kind}{error}"
 
 

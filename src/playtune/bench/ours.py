@@ -8,6 +8,7 @@ from playtune.bench.jobs import Job, Measurement
 from playtune.bench.meter import Meter
 from playtune.bench.workloads import PromptGame, group_prompts
 from playtune.games.rewards import Reward
+from playtune.games.user_code import UserCode
 from playtune.training.grpo import GameTrainer
 from playtune.training.rollout import collect
 
@@ -17,6 +18,6 @@ def measure(job: Job) -> Measurement:
     backend.chat.stop_ids = frozenset()
     meter = Meter(job, backend.model)
     game = PromptGame(prompts=group_prompts(job.workload, backend.chat))
-    reward = Reward("varied", 1.0, Path(__file__), meter.reward)
+    reward = Reward("varied", 1.0, UserCode("reward", Path(__file__)), meter.reward)
     rollouts = partial(collect, backend, game, [reward], job.stage)
     return meter.measure(GameTrainer(backend, job.stage, rollouts, job.scratch, lambda *_: None))

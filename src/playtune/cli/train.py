@@ -17,7 +17,12 @@ _SHORTHANDS = [
     ("--adapter", "adapter", "DIR", "start from this adapter, such as RUN/adapters/sft"),
     ("--seed", "seed", "N", "the training seed (default 0)"),
     ("--steps", "grpo.steps", "N", "steps of each GRPO stage"),
-    ("--traces", "sft.traces", "FILE", "SFT traces as JSON Lines, in place of the teacher's"),
+    (
+        "--traces",
+        "sft.traces",
+        "FILE",
+        "SFT traces as JSON or JSON Lines, in place of the teacher's",
+    ),
     (
         "--rewards",
         "grpo.rewards",

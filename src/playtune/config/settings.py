@@ -88,6 +88,7 @@ class Settings(_Frozen):
     context: Count = 2048
     max_answer_tokens: Count = 400
     token_budget: Count
+    code_timeout: float = Field(default=300, ge=0, le=1_000_000)
     validation_games: CountOrZero = 144
     final_games: int = Field(default=288, ge=2, le=1_000_000)
     eval_temperature: Annotated[float, AfterValidator(_greedy_or_warm)] = 0.0

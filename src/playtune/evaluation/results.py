@@ -42,7 +42,7 @@ def summarise(game: Game, episodes: Sequence[Episode]) -> Result:
         "units": len({unit_of(episode) for episode in episodes}),
         "valid_rate": fmean(episode.valid for episode in episodes),
         "score": score_interval(episodes),
-        "metrics": {name: float(value) for name, value in game.metrics(episodes).items()},
+        "metrics": dict(game.metrics(episodes)),
     }
 
 

@@ -8,11 +8,20 @@ from pydantic import ValidationError
 
 from playtune import plugins
 from playtune.errors import BadInput, invalid_value, unknown
+from playtune.games.guarded import GuardedGame
 from playtune.games.types import Game
+from playtune.games.user_code import UserCode
+from playtune.time_limit import TimedOut, time_limit
 
 
-def load_game(name_or_path: str, options: Mapping[str, Any]) -> Game:
-    module = plugins.load("game", name_or_path)
+def load_guarded_game(name_or_path: str, options: Mapping[str, Any], timeout: float) -> GuardedGame:
+    path = plugins.locate("game", name_or_path)
+    game = load_game(name_or_path, options, timeout)
+    return GuardedGame(game=game, code=UserCode(f"game {path.stem}", path, timeout))
+
+
+def load_game(name_or_path: str, options: Mapping[str, Any], timeout: float = 0) -> Game:
+    module = plugins.load("game", name_or_path, timeout)
     classes = {
         value
         for value in vars(module).values()
@@ -32,6 +41,10 @@ def load_game(name_or_path: str, options: Mapping[str, Any]) -> Game:
         if wants_list and isinstance(value, str):
             values[name] = [item.strip() for item in value.split(",")]
     try:
-        return game_class(**values)
+        with time_limit(timeout):
+            return game_class(**values)
     except ValidationError as error:
         raise invalid_value(error, "game.") from None
+    except (Exception, SystemExit, TimedOut) as error:
+        cause = plugins.describe_failure(error, plugins.locate("game", name_or_path))
+        raise BadInput(f"The game cannot be set up: {cause}") from error

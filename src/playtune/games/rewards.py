@@ -3,14 +3,17 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from playtune import plugins
 from playtune.errors import BadInput, Stopped
+from playtune.games.guarded import episode_copy
 from playtune.games.types import Episode
+from playtune.games.user_code import UserCode
+from playtune.time_limit import TimedOut
 
 
 @dataclass(frozen=True)
@@ -45,62 +48,81 @@ class RewardSpec:
 class Reward:
     name: str
     weight: float
-    path: Path
+    code: UserCode
     function: Callable[..., Any]
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:
         """Unweighted values, one for each episode."""
         if _in_trl_style(self.function):
-            values = self._call_in_trl_style(episodes)
+            values = self._without_none(self._values_in_trl_style(episodes), episodes)
         else:
-            values = [self._call(episode, episode) for episode in episodes]
-        return [self._number(*pair) for pair in zip(values, episodes, strict=True)]
+            values = [self._call(each.text, episode_copy(each)) for each in episodes]
+        pairs = zip(values, episodes, strict=True)
+        return [self.code.number(value, "returned", episode.text) for value, episode in pairs]
 
-    def _call_in_trl_style(self, episodes: Sequence[Episode]) -> list[Any]:
+    def _values_in_trl_style(self, episodes: Sequence[Episode]) -> list[Any]:
+        try:
+            values = self._call(None, **self._trl_arguments(episodes))
+        except Stopped as failure:
+            raise self._with_its_answer(failure, episodes) from failure.__cause__
+        values = values.tolist() if hasattr(values, "tolist") else values
+        is_list = hasattr(values, "__len__") and not isinstance(values, str | Mapping | set)
+        if not is_list or len(values) != len(episodes):
+            raise self.code.fault(f"must return {len(episodes)} values, not {values!r:.200}")
+        return list(values)
+
+    def _with_its_answer(self, failure: Stopped, episodes: Sequence[Episode]) -> Stopped:
+        """The same failure on one answer alone, if there is such an answer."""
+        for each in () if isinstance(failure.__cause__, TimedOut) else episodes:
+            try:
+                self._call(each.text, **self._trl_arguments([each]))
+            except Stopped as alone:
+                if str(alone).startswith(str(failure)):
+                    return alone
+        return failure
+
+    def _without_none(self, values: list[Any], episodes: Sequence[Episode]) -> list[Any]:
+        """None means that the reward does not apply. For one answer, 0 could rank it first."""
+        pairs = list(zip(values, episodes, strict=True))
+        judged = {episode.seed for value, episode in pairs if value is not None}
+        for value, episode in pairs:
+            if value is None and episode.seed in judged:
+                raise self.code.fault(
+                    "returned None for only some answers of a group. Give this one a number",
+                    episode.text,
+                )
+        return [0.0 if value is None else value for value in values]
+
+    def _trl_arguments(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        copies = [episode_copy(episode) for episode in episodes]
         offered = {
-            "prompts": [episode.turns[-1].messages for episode in episodes],
-            "completions": [[{"role": "assistant", "content": each.text}] for each in episodes],
-            "completion_ids": [list(episode.turns[-1].answer_ids) for episode in episodes],
-            "episodes": list(episodes),
+            "prompts": [each.turns[-1].messages for each in copies],
+            "completions": [[{"role": "assistant", "content": each.text}] for each in copies],
+            "completion_ids": [list(each.turns[-1].answer_ids) for each in copies],
+            "episodes": copies,
         }
         parameters = inspect.signature(self.function).parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            offered = {name: value for name, value in offered.items() if name in parameters}
-        values = self._call(None, **offered)
-        if not hasattr(values, "__len__") or len(values) != len(episodes):
-            raise self._failure(f"{self.path} must return {len(episodes)} values, not {values!r}")
-        return [0.0 if value is None else value for value in values]  # as TRL counts it
+        if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return offered
+        return {name: value for name, value in offered.items() if name in parameters}
 
-    def _call(self, episode: Episode | None, /, *args: Any, **kwargs: Any) -> Any:
-        try:
+    def _call(self, answer: str | None, /, *args: Any, **kwargs: Any) -> Any:
+        with self.code.running(answer):
             result = self.function(*args, **kwargs)
             return asyncio.run(result) if inspect.iscoroutine(result) else result
-        except (Exception, SystemExit) as error:
-            raise self._failure(plugins.describe_failure(error, self.path), episode) from error
-
-    def _number(self, value: Any, episode: Episode) -> float:
-        try:
-            if not isinstance(value, str | bytes) and math.isfinite(value):
-                return float(value)
-        except (TypeError, ValueError, OverflowError):
-            pass
-        raise self._failure(f"{self.path} returned {value!r}, not a finite number", episode)
-
-    def _failure(self, cause: str, episode: Episode | None = None) -> Stopped:
-        answer = f"\nThe answer was: {episode.text!r}" if episode else ""
-        return Stopped(f"The reward {self.name} failed: {cause}{answer}")
 
 
-def load_rewards(texts: Sequence[str]) -> list[Reward]:
+def load_rewards(texts: Sequence[str], timeout: float = 0) -> list[Reward]:
     rewards: dict[str, Reward] = {}
     for spec in map(RewardSpec.parse, texts):
         path = plugins.locate("reward", spec.source)
-        function = getattr(plugins.load("reward", spec.source), spec.function, None)
+        function = getattr(plugins.load("reward", spec.source, timeout), spec.function, None)
         if not callable(function) or not _can_be_called(function):
             raise BadInput(f"{path} needs a function `def {spec.function}(episode) -> float`.")
         if spec.name in rewards:
             raise BadInput(f"Two rewards are called {spec.name}. Drop or rename one.")
-        rewards[spec.name] = Reward(spec.name, spec.weight, path, function)
+        code = UserCode(f"reward {spec.name}", path, timeout)
+        rewards[spec.name] = Reward(spec.name, spec.weight, code, function)
     return list(rewards.values())
 
 

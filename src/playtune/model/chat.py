@@ -1,7 +1,10 @@
 """The one place where messages become token ids, for SFT, rollouts and evaluation alike."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
+
+from jinja2 import TemplateError
 
 from playtune.errors import BadInput
 from playtune.games.types import Messages
@@ -40,6 +43,14 @@ class Chat:
         question = [{"role": "user", "content": "?"}]
         closed = self._render(question, add_generation_prompt=False)
         return self._render(question, add_generation_prompt=True).removeprefix(closed)
+
+    def rendered_examples(self) -> list[str]:
+        """An exchange whose messages are `?`, without a system message and, if allowed, with."""
+        exchange = [{"role": role, "content": "?"} for role in ("system", "user", "assistant")]
+        examples = [self._render(exchange[1:], add_generation_prompt=False)]
+        with suppress(TemplateError):
+            examples.append(self._render(exchange, add_generation_prompt=False))
+        return examples
 
     def _end_token(self) -> str:
         """What the template closes an answer with, which is not always the tokenizer's EOS."""

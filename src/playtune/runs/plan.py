@@ -6,10 +6,11 @@ from pathlib import Path
 from playtune import plugins
 from playtune.config.settings import GRPO, SFT, Settings
 from playtune.errors import BadInput
-from playtune.games.loading import load_game
+from playtune.games.loading import load_guarded_game
 from playtune.games.rewards import Reward, load_rewards
 from playtune.games.types import Game
-from playtune.training.traces import Trace, stage_traces
+from playtune.traces.batches import stage_traces
+from playtune.traces.forms import Trace
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Plan:
     def fingerprints(self) -> dict[str, str]:
         files = {plugins.locate("game", self.settings.game_file)}
         for planned in self.stages:
-            files |= {reward.path for reward in planned.rewards}
+            files |= {reward.code.path for reward in planned.rewards}
             if isinstance(planned.stage, SFT) and planned.stage.traces:
                 files.add(Path(planned.stage.traces).resolve())
         return {str(path): plugins.fingerprint(path) for path in sorted(files)}
@@ -45,9 +46,9 @@ class Plan:
 
 
 def make_plan(settings: Settings) -> Plan:
-    game = load_game(settings.game_file, settings.game)
-    if game.seats != 1:
-        raise BadInput(f"Recipes train games of one seat; {settings.game_file} has {game.seats}.")
+    game = load_guarded_game(settings.game_file, settings.game, settings.code_timeout)
+    if (seats := game.game.seats) != 1:
+        raise BadInput(f"Recipes train games of one seat; {settings.game_file} has {seats}.")
     if settings.final_adapter == "best" and not settings.validation_games:
         raise BadInput("final_adapter=best needs validation_games above zero.")
     if Path(settings.model, "adapter_config.json").is_file():
@@ -58,9 +59,12 @@ def make_plan(settings: Settings) -> Plan:
         )
     stages = []
     for stage in settings.stages:
-        own_game = load_game(settings.game_file, settings.game | stage.game)
+        own_game = load_guarded_game(
+            settings.game_file, settings.game | stage.game, settings.code_timeout
+        )
         if isinstance(stage, GRPO):
-            stages.append(PlannedStage(stage, own_game, rewards=load_rewards(stage.rewards)))
+            rewards = load_rewards(stage.rewards, settings.code_timeout)
+            stages.append(PlannedStage(stage, own_game, rewards=rewards))
         else:
             traces = stage_traces(stage, own_game, settings.seed)
             stages.append(PlannedStage(stage, own_game, traces=traces))

@@ -14,10 +14,10 @@ from playtune.evaluation.table import describe, final_table
 from playtune.runs.directory import RunDirectory
 from playtune.runs.plan import Plan, PlannedStage
 from playtune.runs.progress import Forecast, Goodput, answers_per_step, duration, validates_at
+from playtune.traces.batches import batches
 from playtune.training.grpo import GameTrainer
 from playtune.training.rollout import Rollout, collect
 from playtune.training.sft import WarmStartTrainer
-from playtune.training.traces import batches
 from playtune.training.trainer import Scalars
 from playtune.training.watchdog import Watchdog
 

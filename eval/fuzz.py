@@ -1,0 +1,37 @@
+"""Plays odd answers against a game and rewards: bash run.sh python eval/fuzz.py --help"""
+
+import argparse
+import sys
+
+from playtune import plugins
+from playtune.errors import PlaytuneError
+from playtune.games.fuzzing import fuzz
+from playtune.games.loading import load_guarded_game
+from playtune.games.rewards import load_rewards
+from playtune.runs.terminal import show
+
+BATCH = 500
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description="Looks for an answer that breaks a game or reward."
+    )
+    parser.add_argument("--game", default="portfolio", help="a name or a path")
+    parser.add_argument("--rewards", metavar="LIST", help="default: all of the portfolio's")
+    parser.add_argument("--code-timeout", dest="timeout", type=float, default=10, metavar="SECONDS")
+    parser.add_argument("--answers", type=int, default=200_000, metavar="N")
+    options = parser.parse_args()
+    played = valid = 0
+    try:
+        game = load_guarded_game(options.game, {}, options.timeout)
+        usual = list(plugins.bundled("reward")) if options.game == "portfolio" else []
+        rewards = load_rewards(
+            options.rewards.split(",") if options.rewards else usual, options.timeout
+        )
+        while played < options.answers:
+            episodes = fuzz(game, rewards, played // BATCH, BATCH)
+            played, valid = played + BATCH, valid + sum(each.valid for each in episodes)
+    except PlaytuneError as error:
+        show(str(error), sys.stderr)
+        sys.exit(error.exit_status)
+    show(f"None of {played:,} answers broke anything. The game accepted {valid:,}.")

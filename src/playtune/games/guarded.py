@@ -1,0 +1,140 @@
+"""A user's game behind checks, so that the rest of playtune can trust what it returns."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import InstanceOf
+
+from playtune.games.types import Control, Episode, Game, Match, Messages, Outcome, Split, Step
+from playtune.games.user_code import UserCode
+
+MOST_STEPS = 10_000
+_ROLES = ("system", "user", "assistant", "tool")
+_PLAYERS = ("model", "start", "base")
+
+
+class GuardedGame(Game):
+    game: InstanceOf[Game]
+    code: InstanceOf[UserCode]
+
+    def match(self, split: Split, seed: int) -> Match:
+        with self.code.running():
+            match = self.game.match(split, seed)
+        if not isinstance(match, Match):
+            raise self.code.fault(f"returned {match!r:.200} from `match`, not a Match")
+        return _GuardedMatch(match, self.code, self.game.seats)
+
+    def demonstration(self, seed: int) -> Messages | None:
+        with self.code.running():
+            messages = self.game.demonstration(seed)
+        return None if messages is None else _messages(messages, self.code, None)
+
+    def controls(self) -> list[Control]:
+        with self.code.running():
+            controls = list(self.game.controls())
+        taken = set(_PLAYERS)
+        for each in controls:
+            is_control = isinstance(each, Control) and isinstance(each.game, Game | None)
+            if not is_control or not (each.script or each.game):
+                raise self.code.fault(f"gave {each!r:.200}, not a Control with a script or a game")
+            # The name becomes part of a file's name.
+            if not re.fullmatch(r"[\w .-]{1,100}", str(each.name)) or each.name in taken:
+                raise self.code.fault(
+                    f"must give the control {each.name!r} a plain name of its own"
+                )
+            taken.add(each.name)
+        return [
+            replace(
+                each,
+                script=self._guarded_script(each.script) if each.script else None,
+                game=GuardedGame(game=each.game, code=self.code) if each.game else None,
+            )
+            for each in controls
+        ]
+
+    def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        copies = [episode_copy(episode) for episode in episodes]
+        with self.code.running():  # NaN is allowed here, and stored as null
+            return {str(name): float(value) for name, value in self.game.metrics(copies).items()}
+
+    def _guarded_script(self, script: Callable[[Messages], str]) -> Callable[[Messages], str]:
+        def answer(messages: Messages) -> str:
+            with self.code.running():
+                text: object = script(messages)
+            if not isinstance(text, str):
+                raise self.code.fault(f"has a control that answered {text!r:.200}, not text")
+            return text
+
+        return answer
+
+
+@dataclass
+class _GuardedMatch(Match):
+    match: Match
+    code: UserCode
+    seats: int
+    steps: int = 0
+
+    def begin(self) -> Step:
+        with self.code.running():
+            step = self.match.begin()
+        if not (checked := self._checked(step, None)).observations:
+            raise self.code.fault("ended a match before its first move. Deal another in `match`")
+        return checked
+
+    def step(self, moves: Mapping[int, str]) -> Step:
+        answer = "\n".join(moves.values())
+        with self.code.running(answer):
+            step = self.match.step(moves)
+        self.steps += 1
+        checked = self._checked(step, answer)
+        if checked.observations and self.steps >= MOST_STEPS:
+            raise self.code.fault(f"has not ended a match after {MOST_STEPS:,} steps", answer)
+        return checked
+
+    def _checked(self, step: Any, answer: str | None) -> Step:
+        seats = set(range(self.seats))
+        match step:
+            case Step(observations=Mapping() as seen) if seen and seen.keys() <= seats:
+                return Step({seat: _messages(seen[seat], self.code, answer) for seat in seen})
+            case Step(outcomes=Mapping() as ends) if not step.observations and ends.keys() == seats:
+                return Step(outcomes={seat: self._outcome(ends[seat], answer) for seat in ends})
+        raise self.code.fault(
+            f"returned {step!r:.200}, not a Step with observations by seat, "
+            f"or with an outcome for each of the seats {sorted(seats)}",
+            answer,
+        )
+
+    def _outcome(self, outcome: Any, answer: str | None) -> Outcome:
+        if not isinstance(outcome, Outcome):
+            raise self.code.fault(f"ended with {outcome!r:.200}, not an Outcome", answer)
+        score = self.code.number(outcome.score, "gave the score", answer)
+        with self.code.running(answer):
+            return Outcome(
+                score=score,
+                valid=bool(outcome.valid),
+                facts=deepcopy(dict(outcome.facts)),
+                action=str(outcome.action),
+                unit=None if outcome.unit is None else str(outcome.unit),
+            )
+
+
+def episode_copy(episode: Episode) -> Episode:
+    """One that users' code may alter at will. Token ids cannot be altered, so they are shared."""
+    turns = tuple(replace(turn, messages=deepcopy(turn.messages)) for turn in episode.turns)
+    return replace(episode, facts=deepcopy(episode.facts), turns=turns)
+
+
+def _messages(value: Any, code: UserCode, answer: str | None) -> Messages:
+    def is_message(each: Any) -> bool:
+        # Qwen3's template leaves out a message with any other role, and says nothing.
+        has_role = isinstance(each, Mapping) and each.get("role") in _ROLES
+        return has_role and isinstance(each.get("content"), str)
+
+    if not isinstance(value, list | tuple) or not value or not all(map(is_message, value)):
+        wanted = f'messages with a "role" ({", ".join(_ROLES)}) and text as "content"'
+        raise code.fault(f"gave {value!r:.200}, not a list of {wanted}", answer)
+    return [dict(each) for each in value]
