@@ -172,6 +172,13 @@ def test_bf16_stays_near_fp32_in_sampling_and_in_the_gradient(tiny_model):
         assert logprobs == pytest.approx(expected, abs=0.2)
 
 
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_bf16_on_a_processor_without_it_is_pointed_out(tiny_model, monkeypatch, has_bf16):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_bf16)
+    description = shaken_backend(tiny_model, cpu_precision="bf16").description
+    assert ("fp32 would be many times faster" in description) == (not has_bf16)
+
+
 def test_borrowed_weights_are_given_back(tiny_model):
     backend = shaken_backend(tiny_model)
     before = plain_logprobs(backend.model, (5,), (6, 7))

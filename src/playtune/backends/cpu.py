@@ -36,7 +36,10 @@ class CpuBackend(Backend):
 
     @property
     def description(self) -> str:
-        return f"CPU, {torch.get_num_threads()} threads, {self.settings.cpu_precision}"
+        precision: str = self.settings.cpu_precision
+        if precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            precision += " (this processor lacks it, so fp32 would be many times faster)"
+        return f"CPU, {torch.get_num_threads()} threads, {precision}"
 
     @contextmanager
     def sampling(self) -> Iterator[None]:

@@ -84,15 +84,21 @@ def now(device: torch.device) -> float:
 
 
 def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of several large square products."""
+    """The best of several large square products, in the layouts of both passes."""
+
+    def seconds(size: int, repeats: int) -> list[float]:
+        square = torch.randn(size, size, device=device, dtype=dtype)
+        product, times = torch.empty_like(square), []
+        for other in (square, square.T) * repeats:
+            began = now(device)
+            torch.mm(square, other, out=product)
+            times.append(now(device) - began)
+        return times
+
     size = 1536 if device.type == "cpu" else 8192
-    square = torch.randn(size, size, device=device, dtype=dtype)
-    product, times = torch.empty_like(square), []
-    for _ in range(10):
-        began = now(device)
-        torch.mm(square, square, out=product)
-        times.append(now(device) - began)
-    return 2 * size**3 / min(times)
+    if sum(seconds(256, repeats=2)) > 0.02:  # as for bf16 without its instructions
+        size = 256
+    return 2 * size**3 / min(seconds(size, repeats=10))
 
 
 def _describe(device: torch.device) -> str:
