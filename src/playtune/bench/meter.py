@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
 from transformers import TrainerCallback
 
 from playtune.backends.device import memory_in_use, peak_memory
 from playtune.bench.jobs import Job, Measurement
 from playtune.bench.workloads import reward_of
+from playtune.sharing.projections import lora_layers
 
 
 class Meter(TrainerCallback):  # type: ignore[misc]
@@ -69,8 +69,7 @@ class Meter(TrainerCallback):  # type: ignore[misc]
 
     def _matmul_flops(self) -> float:
         """The products with frozen weights. Attention, LoRA and recomputation count as overhead."""
-        layers = [each for each in self._model.modules() if isinstance(each, LoraLayer)]
-        body = sum(layer.in_features * layer.out_features for layer in layers)
+        body = sum(layer.in_features * layer.out_features for layer in lora_layers(self._model))
         head = self._model.get_output_embeddings().weight.numel()
         # Each is sampled, scored and backpropagated. A group may share its answers' first one.
         positions = self._generated - len(self._seconds) * self._job.workload.rollouts

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from playtune.errors import BadInput
 from playtune.games.types import Game, Match, Messages, Outcome, Split, Step
 from playtune.model.chat import Chat
+from playtune.model.rows import common_length
 
 WORDS = (
     "the of and to in is that for it as with was on be by at this have from or one had not but "
@@ -55,7 +56,7 @@ def group_prompts(workload: Workload, chat: Chat) -> list[Messages]:
     if len(words) < 2:
         raise BadInput("This model's tokenizer splits common English words. Pass another --model.")
     first, second = (chat.prompt_ids(_messages([word])) for word in words[:2])
-    header = next(index for index in range(len(first)) if first[index] != second[index])
+    header = common_length(first, second)
     dice = random.Random(0)
     common = dice.choices(words, k=max(workload.common_tokens - header, 0))
     free = workload.prompt_tokens - len(first) - len(common)

@@ -1,6 +1,8 @@
 """What samplers and losses exchange: token ids, never text."""
 
 from dataclasses import dataclass
+from itertools import compress, count
+from operator import ne
 from typing import NamedTuple
 
 Ids = tuple[int, ...]
@@ -43,3 +45,7 @@ class Row:
     def inputs(self) -> Ids:
         """What the model must read to score the answer."""
         return self.prompt + self.answer[:-1]
+
+
+def common_length(first: Ids, second: Ids) -> int:
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))

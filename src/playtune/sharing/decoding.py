@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from playtune.errors import Stopped
-from playtune.model.rows import Answer, Ids, Request
+from playtune.model.rows import Answer, Ids, Request, common_length
 from playtune.sharing.attention import KeysAndValues
 from playtune.sharing.lanes import Lanes
-from playtune.sharing.tree import PrefixTree, common_length
+from playtune.sharing.tree import PrefixTree
 from playtune.sharing.tree_attention import run_tree
 
 # More requests at once are hardly faster, and each must look past the others' prompts.

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from playtune.model.rows import Ids, Row
-from playtune.sharing.tree import common_length, tree_size
+from playtune.model.rows import Ids, Row, common_length
+from playtune.sharing.tree import tree_size
 
 # Fewer tokens than this cost less to compute again than to give a pass of their own.
 SHORTEST_TRUNK = 32

@@ -18,14 +18,14 @@ _FEW_ROWS = 128
 def lean_for_training(model: Any) -> AbstractContextManager[None]:
     mlps = [layer.mlp for layer in model.get_decoder().layers]
     return _replacing(
-        {layer: partial(_lean, layer) for layer in _lora_layers(model)}
+        {layer: partial(_lean, layer) for layer in lora_layers(model)}
         | {mlp: partial(_lean_mlp, mlp) for mlp in mlps}
     )
 
 
 def folded_for_sampling(model: Any) -> AbstractContextManager[None]:
     """The adapter must not change inside."""
-    return _replacing({layer: _folded(layer) for layer in _lora_layers(model)})
+    return _replacing({layer: _folded(layer) for layer in lora_layers(model)})
 
 
 @contextmanager
@@ -85,7 +85,7 @@ def _project(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tens
     return outputs if bias is None else outputs + bias
 
 
-def _lora_layers(model: Any) -> list[Any]:
+def lora_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, LoraLayer)]
 
 

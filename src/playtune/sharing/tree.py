@@ -5,12 +5,10 @@ attends to its ancestors alone, the result equals that of running every sequence
 """
 
 from collections.abc import Sequence
-from itertools import compress, count
-from operator import ne
 
 import torch
 
-from playtune.model.rows import Ids
+from playtune.model.rows import Ids, common_length
 
 
 class PrefixTree:
@@ -40,10 +38,6 @@ class PrefixTree:
 def sees(node: torch.Tensor, other: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """Whether `other` is `node` or one of its ancestors."""
     return (other <= node) & (node < ends[other])
-
-
-def common_length(first: Ids, second: Ids) -> int:
-    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
 def tree_size(sequences: Sequence[Ids]) -> int:
