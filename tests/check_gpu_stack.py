@@ -41,10 +41,10 @@ def check_sampler(standby):
     answer = CompletionOutput(0, "", [7, 2], cumulative_logprob=-2.0, logprobs=logprobs)
     engine.generate.return_value = [RequestOutput("0", None, [5, 6], None, [answer], True)]
     model = MagicMock(vllm_engine=engine, fast_generate=engine.generate)
-    sampler = VllmSampler(model, SimpleNamespace(stop_ids={2}), 400, Path("unused"))
+    sampler = VllmSampler(model, SimpleNamespace(stop_ids={2}), Path("unused"))
     for temperature in (0.0, 1.0):
         with sampler.awake():
-            answers = sampler.sample([Request((5, 6), seed=3)], temperature)
+            answers = sampler.sample([Request((5, 6), seed=3)], temperature, 400)
         assert answers == [((7, 2), (-1.5, -0.5))]
         call = engine.generate.call_args
         assert call.args == ([TokensPrompt(prompt_token_ids=[5, 6])],)

@@ -1,10 +1,12 @@
 import os
+from contextlib import chdir
 
 import pytest
 
-from helpers import run_cli
+from helpers import run_cli, write_toy_recipe
 
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run in two processes
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +32,20 @@ def smoke_run(tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "smoke run"
     assert run_cli("v2_phase_all", "--profile", "smoke", "--out", out) == 0
     return out
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    """Runs a user's own recipe, game and reward from the working directory."""
+    monkeypatch.chdir(tmp_path)
+    write_toy_recipe(tmp_path)
+    return lambda *options: run_cli("colours.py", "--profile", "smoke", *options)
+
+
+@pytest.fixture(scope="session")
+def warm_start(tmp_path_factory):
+    """A run directory whose `adapters/sft` names the right colour a third of the time."""
+    with chdir(folder := tmp_path_factory.mktemp("warm")):
+        write_toy_recipe(folder)
+        assert run_cli("colours.py", "--profile", "smoke", "--steps", 0, "--out", "run") == 0
+    return folder / "run"

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -26,12 +27,45 @@ def run_cli(*arguments):
         return stop.code
 
 
+def sets(*assignments):
+    return [part for each in assignments for part in ("--set", each)]
+
+
+def write_toy_recipe(folder):
+    (folder / "score.py").write_text("def reward(episode):\n    return episode.score\n")
+    (folder / "game.py").write_text((ROOT / "tests/toy_games.py").read_text())
+    (folder / "colours.py").write_text(
+        "from playtune import GRPO, SFT, Recipe\n"
+        "recipe = Recipe(\n"
+        "    game='game.py',\n"
+        "    stages=[SFT(), GRPO(name='rl', rewards=['score.py'])],\n"
+        "    profiles={'smoke': {'sft.steps': 40, 'rl.steps': 30, 'rl.group_size': 8}},\n"
+        ")\n"
+    )
+
+
+def on_call(patch, owner, name, number, act):
+    original, calls = getattr(owner, name), []
+
+    def counted(*arguments, **more):
+        calls.append(None)
+        if len(calls) == number:
+            act()
+        return original(*arguments, **more)
+
+    patch.setattr(owner, name, counted)
+
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def run_python(*arguments, cwd):
     """In a fresh process, for whatever imports Unsloth."""
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT / "src")},
+        env=os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}/eval"},
         capture_output=True,
         text=True,
     )

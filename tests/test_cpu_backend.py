@@ -142,7 +142,7 @@ def test_each_kind_of_model_samples_and_trains_as_its_own_code_does(tiny_model, 
     backend, rows = shaken_backend(folder, token_budget=60, max_answer_tokens=4), branching_rows(0)
     assert parity.sft_error(backend, tmp_path, rows, 0) < 1e-4
     with backend.sampling():
-        answers = backend.sample([Request(row.prompt, 0) for row in rows], 1.0)
+        answers = backend.sample([Request(row.prompt, 0) for row in rows], 1.0, 40)
     for row, (ids, logprobs) in zip(rows, answers, strict=True):
         expected = plain_logprobs(backend.model, row.prompt, ids).tolist()
         assert logprobs == pytest.approx(expected, abs=1e-3)
@@ -166,7 +166,7 @@ def test_bf16_stays_near_fp32_in_sampling_and_in_the_gradient(tiny_model):
     rows = branching_rows(0)
     assert 1e-4 < relative_error(backpropagate(rough, rows), backpropagate(exact, rows)) < 0.05
     with rough.sampling():
-        answers = rough.sample([Request(row.prompt, 0) for row in rows], 1.0)
+        answers = rough.sample([Request(row.prompt, 0) for row in rows], 1.0, 40)
     for row, (ids, logprobs) in zip(rows, answers, strict=True):
         expected = plain_logprobs(exact.model, row.prompt, ids).tolist()
         assert logprobs == pytest.approx(expected, abs=0.2)

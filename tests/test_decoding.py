@@ -22,7 +22,7 @@ from playtune.sharing import decoding
 
 def sample(backend, requests, temperature):
     with backend.sampling():
-        return backend.sample(requests, temperature)
+        return backend.sample(requests, temperature, backend.settings.max_answer_tokens)
 
 
 def test_greedy_decoding_equals_generate(tiny_model):

@@ -7,7 +7,7 @@ import pytest
 
 import playtune
 from helpers import ROOT, read_lines
-from playtune.config.settings import GRPO, SFT, Settings
+from playtune.config.settings import GRPO, SFT, Checks, Settings
 from playtune.games.loading import load_game
 from playtune.games.loop import ScriptedPlayer, play
 from playtune.games.rewards import load_rewards
@@ -60,3 +60,9 @@ def test_links_lead_somewhere():
         for target, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
             linked = PAGES[(path.parent / target).resolve()] if target else text
             assert not heading or f"# {heading.replace('-', ' ')}\n" in linked.lower(), heading
+
+
+def test_every_check_has_its_cure():
+    assert [
+        name for name in Checks.model_fields if f"`{name}`" not in page("troubleshooting.md")
+    ] == []

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from itertools import groupby
 
 import pytest
@@ -32,14 +33,18 @@ def test_the_smoke_recipe_trains_through_the_generated_trainers(seen, folder):
     assert sum("validation/score" in step["scalars"] for step in steps) == 6
 
 
+def test_the_generated_trainer_resumes_exactly(seen):
+    assert seen["resumed"] == [143, 0, True]
+
+
 def test_gradients_equal_the_plain_ones_on_ragged_rows(seen):
     assert len(seen["gradient_errors"]) == 24
     assert {case: error for case, error in seen["gradient_errors"].items() if error > 1e-3} == {}
 
 
-def test_each_stage_tries_prefix_sharing_and_finds_its_gradient_right(seen, folder):
+def test_the_preflight_and_each_stage_try_prefix_sharing_and_find_its_gradient_right(seen, folder):
     log = (folder / "run/training.log").read_text()
-    assert len(re.findall("Prefix sharing is o[nf]+: its gradient is 0.0% from", log)) == 4
+    assert len(re.findall("Prefix sharing is o[nf]+: its gradient is 0.0% from", log)) == 2 + 4
 
 
 def test_a_model_without_the_hook_falls_back_and_says_so(seen):
@@ -68,7 +73,7 @@ def test_every_request_carries_token_ids_and_the_live_adapter(seen):
 def test_the_engine_is_awake_only_to_sample(seen):
     letters = "".join(event[0] for event, _ in groupby(seen["events"]))
     assert re.fullmatch("s(b|s|wgs)+", letters)
-    assert seen["events"].count("wake") == 12 + 7 + 3
+    assert seen["events"].count("wake") - (12 + 7 + 3) in (3, 4, 5)  # the preflight's
 
 
 def test_without_vllm_the_model_samples_and_says_so(seen):
@@ -85,6 +90,24 @@ def test_unsloths_own_loader_and_merge_keep_the_adapter(smoke_run, tmp_path):
     for adapter in (trained, tmp_path / "adapter"):
         merged_gap, base_gap = export_gaps(smoke_run, adapter, tmp_path / "merged")
         assert merged_gap < 0.01 < 1 < base_gap
+    assert read_json(tmp_path / "merged/config.json")["dtype"] != "float32"
+
+
+def test_unsloths_fp32_merge_is_verified_in_another_process(smoke_run, tmp_path):
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    config = read_json(run / "config.json")
+    config["settings"]["backend"] = "gpu"
+    (run / "config.json").write_text(json.dumps(config))
+    script = (
+        "import os; os.environ['UNSLOTH_DISABLE_STATISTICS'] = '1'; import unsloth, playtune\n"
+        "import contextlib; from playtune.backends import gpu_samplers, unsloth_import\n"
+        "gpu_samplers.ModelSampler.awake = lambda _: contextlib.nullcontext()\n"  # it needs Triton
+        "unsloth_import.import_unsloth = lambda *_: None\n"  # it refuses Unsloth's CPU fallback
+        "playtune.main(arguments=['export', 'run', '--precision', 'fp32'])"
+    )
+    run_python("-c", script, cwd=tmp_path)
+    found = read_json(run / "summary.json")["export"]["distances"]
+    assert found["merged"] < 1e-5 < found["start"] < 0.5 < found["base"]
 
 
 def test_a_gpu_profile_without_vllm_is_an_error_and_never_a_cpu_run(tmp_path, capsys, monkeypatch):

@@ -1,18 +1,13 @@
 from typing import ClassVar
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from helpers import episode
-from playtune import GRPO, Game, Match, Outcome, Step, Turn
-from playtune.errors import Stopped
+from playtune import Game, Match, Outcome, Step, Turn
 from playtune.games.loop import play
 from playtune.training.advantages import group_advantages
-from playtune.training.rollout import Rollout
-from playtune.training.watchdog import Watchdog
 
 
 class Countdown(Match):
@@ -74,26 +69,3 @@ def test_advantages_on_a_worked_example():
 @given(arrays(float, (3, 1), elements=st.floats(-1e6, 1e6)), st.sampled_from(["batch", "group"]))
 def test_rounding_in_a_flat_group_is_no_advantage(levels, scale):
     assert not group_advantages(levels.repeat(7, axis=1), scale).any()
-
-
-def rollout(texts, rewards, **fields):
-    stage = GRPO(name="rl", rewards=["mine"], groups=1, group_size=2, dead_group_limit=3)
-    table = np.array([rewards], dtype=float)
-    return Rollout(stage, [episode(text=text, **fields) for text in texts], {"mine": table}, table)
-
-
-@pytest.mark.parametrize(
-    ("dead", "cause"),
-    [
-        (rollout("ab", [0, 1], truncated=True), "raise max_answer_tokens"),
-        (rollout("ab", [0, 0], valid=False), "No answer was valid"),
-        (rollout("aa", [0, 0]), "raise grpo.temperature"),
-        (rollout("ab", [0.7, 0.7]), "same reward: check mine"),
-    ],
-)
-def test_the_watchdog_names_why_nothing_can_be_learned(dead, cause):
-    watchdog = Watchdog()
-    watchdog.watch(dead)
-    watchdog.watch(dead)
-    with pytest.raises(Stopped, match=cause):
-        watchdog.watch(dead)

@@ -4,41 +4,24 @@ import json
 
 import pytest
 
-from helpers import ROOT, export_gaps, read_json, read_lines, run_cli, settings_for
+from helpers import export_gaps, read_json, read_lines, run_cli, settings_for
 from playtune.runs.progress import Forecast
 from playtune.runs.terminal import as_text
 
 STAGES = ["sft", "phase1", "phase2", "phase3"]
-RECIPE = f"""
-from playtune import GRPO, SFT, Recipe
-
-recipe = Recipe(
-    game={str(ROOT / "tests/toy_games.py")!r},
-    stages=[SFT(), GRPO(name="rl", rewards=["score.py"])],
-    profiles={{"smoke": {{"sft.steps": 40, "rl.steps": 30, "rl.group_size": 8}}}},
-)
-"""
-
-
-@pytest.fixture
-def toy(tmp_path, monkeypatch):
-    """Runs a user's own recipe, game and reward from the working directory."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "colours.py").write_text(RECIPE)
-    (tmp_path / "score.py").write_text("def reward(episode):\n    return episode.score\n")
-    return lambda *options: run_cli("colours.py", "--profile", "smoke", *options)
 
 
 def test_the_smoke_run_stores_what_the_docs_promise(smoke_run):
     assert {path.name for path in smoke_run.iterdir()} == {
         *("config.json", "training.log", "metrics.jsonl", "summary.json"),
-        *("episodes", "adapters", "final_merged", "base_model"),
+        *("episodes", "adapters", "final_merged", "base_model", "checkpoints", ".lock"),
     }
     assert {path.name for path in (smoke_run / "adapters").iterdir()} == {*STAGES, "best"}
     adapter = read_json(smoke_run / "adapters/phase3/adapter_config.json")
     assert (adapter["r"], len(adapter["target_modules"])) == (16, 7)
     config, summary = (read_json(smoke_run / name) for name in ("config.json", "summary.json"))
     assert (config["format"], summary["format"], summary["status"]) == (1, 1, "finished")
+    assert summary["warnings"] == [] and len(list((smoke_run / "checkpoints").iterdir())) == 1
     assert len(config["fingerprints"]) == 6  # the game and five rewards
     assert [each["stage"] for each in summary["validation"]] == STAGES
     log = (smoke_run / "training.log").read_text()
@@ -124,16 +107,6 @@ def test_a_harmful_reward_is_not_called_progress_and_the_best_adapter_is_kept(to
     assert (best["best"]["stage"], best["final"]["score"]["mean"]) == ("sft", 1)
 
 
-def test_a_run_that_cannot_learn_stops_early_and_says_why(tmp_path, capsys):
-    options = ["--skip-sft", "--steps", 100, "--set", "grpo.dead_group_limit=8", "--out", tmp_path]
-    assert run_cli("v2_phase_all", "--profile", "smoke", *options) == 3
-    summary = read_json(tmp_path / "summary.json")
-    assert summary["status"] == "stopped"
-    assert "warm start" in summary["reason"]
-    assert "Stopped: The first 8 groups gave nothing to learn from" in capsys.readouterr().err
-    assert len(read_lines(tmp_path / "metrics.jsonl")) == 1
-
-
 def test_a_run_is_never_overwritten(toy, tmp_path, capsys):
     assert toy("--out", tmp_path) == 2
     assert "is not empty" in capsys.readouterr().err
@@ -150,7 +123,12 @@ def test_model_text_cannot_drive_the_terminal():
 
 
 def test_time_left_goes_by_the_measured_pace_of_each_kind_of_work():
-    forecast = Forecast(settings_for(validation_games=0, final_evaluation=False))
+    forecast = Forecast(
+        settings_for(validation_games=0, final_evaluation=False), {"sft": 9, "grpo": 1}
+    )
     forecast.record("sft", answers=8, seconds=0.5)
+    assert forecast.seconds_left() == pytest.approx(119 * 0.5 + 12 * 16)
     forecast.record("grpo", answers=16, seconds=10)
     assert forecast.seconds_left() == pytest.approx(119 * 0.5 + 11 * 10)
+    forecast.skip_to(stage=3, step=1)
+    assert forecast.seconds_left() == pytest.approx(3 * 10)

@@ -20,14 +20,19 @@ class Question(Match):
 
 
 class Colours(Game):
+    right_every: int = 3
+
     def match(self, split, seed):
         return Question(list(COLOURS)[seed % 2])
 
     def demonstration(self, seed):
-        """Wrong two times in three."""
-        answer = list(COLOURS.values())[(seed + (seed % 3 > 0)) % 2]
+        """Mostly wrong."""
+        answer = list(COLOURS.values())[(seed + (seed % self.right_every > 0)) % 2]
         question = self.match("train", seed).begin().observations[0]
         return [*question, {"role": "assistant", "content": answer}]
+
+    def best_score(self):
+        return 1
 
     def controls(self):
         return [Control("always_blue", lambda _: "blue", required=True)]

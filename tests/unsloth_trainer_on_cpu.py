@@ -22,6 +22,7 @@ os.environ["UNSLOTH_ALLOW_CPU"] = "1"
 
 # isort: split
 import numpy as np
+import pytest
 import torch
 import torch.nn.attention.flex_attention as flex
 import trl.generation.vllm_generation as trl_vllm
@@ -34,11 +35,14 @@ import parity
 from helpers import (
     branching_rows,
     episode,
+    on_call,
     plain_logprobs,
     random_rows,
     run_cli,
+    sets,
     settings_for,
     shake_adapter,
+    terminate,
     tokens_run,
 )
 from playtune import GRPO
@@ -49,10 +53,12 @@ from playtune.bench.jobs import Job
 from playtune.bench.workloads import WORDS, Workload
 from playtune.model.random_qwen3 import build_random_model
 from playtune.model.rows import Request, Row
+from playtune.runs.directory import RunDirectory
 from playtune.sharing.decoding import Decoder
 from playtune.training.grpo import GameTrainer
 from playtune.training.rollout import Rollout
 from playtune.training.sft import WarmStartTrainer
+from robustness import outcome
 
 flex._validate_device = lambda *_: None  # only the compiled form lacks a backward pass on a CPU
 sys.modules["vllm"] = SimpleNamespace(SamplingParams=SimpleNamespace)
@@ -151,6 +157,18 @@ def whole_run(folder):
     return {"status": status, "events": list(events), "bases": bases}
 
 
+def resumed_run(folder):
+    """Interrupted within a stage, against the same run left alone."""
+    start = ["--adapter", folder / "run/adapters/sft", "--profile", "smoke", "--out"]
+    flags = sets("backend=gpu", "export=false", "final_evaluation=false", "prefix_sharing=false")
+    run_cli("v2_phase1", *start, folder / "whole", *flags)
+    with pytest.MonkeyPatch.context() as patch:
+        on_call(patch, RunDirectory, "add_metrics", 2, terminate)
+        statuses = [run_cli("v2_phase1", *start, folder / "cut", *flags)]
+    statuses.append(run_cli("v2_phase1", "--resume", "--out", folder / "cut"))
+    return [*statuses, outcome(folder / "cut") == outcome(folder / "whole")]
+
+
 def backend_for(tiny_model, folder, **flags):
     return gpu.load_gpu_backend(settings_for(model=tiny_model, backend="gpu", **flags), folder)
 
@@ -234,12 +252,12 @@ def without_vllm(tiny_model, folder):
         gaps = [
             plain_logprobs(backend.model, request.prompt, ids, 0.5) - torch.tensor(logprobs)
             for request, (ids, logprobs) in zip(
-                requests, backend.sample(requests, 0.5), strict=True
+                requests, backend.sample(requests, 0.5, 40), strict=True
             )
         ]
         return {
             "description": backend.description,
-            "answers": [answer.ids for answer in backend.sample(requests, 0.0)],
+            "answers": [answer.ids for answer in backend.sample(requests, 0.0, 40)],
             "expected": greedy(backend.chat.stop_ids),
             "logprob_gap": torch.cat(gaps).abs().max().item(),
         }
@@ -248,7 +266,7 @@ def without_vllm(tiny_model, folder):
 if __name__ == "__main__":
     gpu.load_with_unsloth = load
     tiny, here = sys.argv[1], Path.cwd()
-    seen = whole_run(here)
+    seen = whole_run(here) | {"resumed": resumed_run(here)}
     for check in (
         gradient_errors,
         trial_without_the_hook,

@@ -1,6 +1,7 @@
-"""The two ways in which a run ends on purpose. Neither prints a traceback."""
+"""The ways in which a run ends on purpose. None prints a traceback."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 from pydantic import ValidationError
@@ -22,6 +23,16 @@ class Stopped(PlaytuneError):
     exit_status = 3
 
 
+class FaultInUserCode(Stopped):
+    """A game or a reward failed."""
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, cause: signal.Signals) -> None:
+        super().__init__(f"Interrupted by {cause.name}.")
+        self.exit_status = 128 + cause
+
+
 def unknown(what: str, name: str, known: Iterable[str]) -> BadInput:
     choices = sorted(set(known))
     near = [choice for choice in choices if choice.endswith(f".{name}")]
@@ -33,6 +44,6 @@ def unknown(what: str, name: str, known: Iterable[str]) -> BadInput:
 
 def invalid_value(error: ValidationError, prefix: str = "") -> BadInput:
     first = error.errors()[0]
-    key = prefix + ".".join(map(str, first["loc"][:1]))
+    key = prefix + ".".join(map(str, first["loc"][: 2 if first["loc"][:1] == ("checks",) else 1]))
     given = "" if first["type"] == "missing" else f" cannot be {first['input']!r}"
     return BadInput(f"{key}{given}: {first['msg'].removeprefix('Value error, ')}.")

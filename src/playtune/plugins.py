@@ -70,9 +70,30 @@ def describe_failure(error: BaseException, path: Path) -> str:
 
 
 def fingerprint(path: Path) -> str:
-    """SHA-256 of a file, or of all the files in a folder."""
+    """SHA-256 of a file, or of a folder's files, leaving out what editors and Python put there."""
     digest = hashlib.sha256()
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        if file.is_file() and "__pycache__" not in file.relative_to(path).parts:
-            digest.update(file.read_bytes())
+    for file in _files(path) if path.is_dir() else [path]:
+        with file.open("rb") as stream:
+            while block := stream.read(2**20):
+                digest.update(block)
     return digest.hexdigest()
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """Of a model or an adapter. It reads 256 pages spread over each file, so that it is quick."""
+    digest = hashlib.sha256()
+    for file in sorted(folder.iterdir()):
+        if file.suffix in (".safetensors", ".bin", ".json", ".jinja", ".model") and file.is_file():
+            with file.open("rb") as stream:
+                size = file.stat().st_size
+                for start in range(0, size, max(size // 256, 4096)):
+                    digest.update(os.pread(stream.fileno(), 4096, start))
+    return digest.hexdigest()
+
+
+def _files(folder: Path) -> list[Path]:
+    def is_litter(part: str) -> bool:
+        return part.startswith(".") or part.endswith("~") or part == "__pycache__"
+
+    files = (file for file in sorted(folder.rglob("*")) if file.is_file())
+    return [file for file in files if not any(map(is_litter, file.relative_to(folder).parts))]

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft import load_peft_weights
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from playtune.backends.scorer import Scorer
 from playtune.config.settings import Settings
@@ -34,6 +35,9 @@ class Backend(ABC):
         self.chat = Chat(tokenizer, model.generation_config.eos_token_id)
         # Unsloth may have loaded a quantised twin; the adapter must name what was asked for.
         model.peft_config["default"].base_model_name_or_path = settings.model
+        named = ((name, each) for name, each in model.named_parameters() if ".lora_" in name)
+        self.live: Weights = {name.replace(".default.", "."): each for name, each in named}
+        """The adapter's parameters, under the names that PEFT stores them by."""
         # A fresh LoRA changes nothing, so this is the model as it was published.
         self.base_weights = self.snapshot()
         if settings.adapter:
@@ -51,7 +55,9 @@ class Backend(ABC):
     def train_mode(self) -> None: ...
 
     @abstractmethod
-    def sample(self, requests: Sequence[Request], temperature: float) -> list[Answer]: ...
+    def sample(
+        self, requests: Sequence[Request], temperature: float, max_tokens: int
+    ) -> list[Answer]: ...
 
     @abstractmethod
     def scorer(self, trainer: Any) -> Scorer:
@@ -59,13 +65,19 @@ class Backend(ABC):
 
     @abstractmethod
     def export(self, folder: Path) -> None:
-        """Writes the model with the live adapter merged in, in 16 bits."""
+        """Writes the model with the live adapter merged in, in `export_precision`."""
+
+    def release_memory(self) -> None:
+        """Leaves another process what can be spared."""
+        torch.cuda.empty_cache()
 
     @contextmanager
-    def player(self, temperature: float, weights: Weights | None = None) -> Iterator[ModelPlayer]:
+    def player(
+        self, temperature: float, weights: Weights | None = None, max_tokens: int | None = None
+    ) -> Iterator[ModelPlayer]:
         @self.stopwatch.part("sampling")
         def sample(requests: Sequence[Request]) -> list[Answer]:
-            return self.sample(requests, temperature)
+            return self.sample(requests, temperature, max_tokens or self.settings.max_answer_tokens)
 
         with self.using(weights), self.sampling():
             yield ModelPlayer(
@@ -77,11 +89,12 @@ class Backend(ABC):
 
     # Snapshots stay outside PEFT: a second adapter there turns off Unsloth's fastest sampling.
     def snapshot(self) -> Weights:
-        live = get_peft_model_state_dict(self.model, save_embedding_layers=False)
-        return {name: weight.detach().to("cpu", copy=True) for name, weight in live.items()}
+        return {name: each.detach().to("cpu", copy=True) for name, each in self.live.items()}
 
+    @torch.no_grad()
     def restore(self, weights: Weights) -> None:
-        set_peft_model_state_dict(self.model, dict(weights))
+        for name, each in self.live.items():
+            each.copy_(weights[name])
 
     @contextmanager
     def using(self, weights: Weights | None) -> Iterator[None]:
@@ -96,8 +109,9 @@ class Backend(ABC):
         finally:
             self.restore(live)
 
-    def save_adapter(self, folder: Path) -> None:
-        self.model.save_pretrained(str(folder), save_embedding_layers=False)
+    def save_adapter(self, folder: Path, weights: Weights | None = None) -> None:
+        with self.using(weights):
+            self.model.save_pretrained(str(folder), save_embedding_layers=False)
 
     def _load_adapter(self, folder: str) -> None:
         try:
@@ -111,6 +125,22 @@ class Backend(ABC):
                 f"seven projections of {self.settings.model}. Check --model and lora_rank."
             )
         self.restore(weights)
+
+
+def adapter_distance(weights: Weights, other: Weights | None = None) -> float:
+    """The Euclidean one, from `other` or else from zero."""
+    parts = [each - other[name] for name, each in weights.items()] if other else weights.values()
+    return float(torch.nn.utils.get_total_norm(parts))
+
+
+def load_chat(model: str) -> tuple[Chat, Any]:
+    """The model's chat format and its configuration, without its weights."""
+    with loading(model):
+        config, tokenizer = AutoConfig.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    stops = getattr(config, "eos_token_id", None)
+    with suppress(OSError):
+        stops = GenerationConfig.from_pretrained(model).eos_token_id
+    return Chat(tokenizer, stops), config
 
 
 @contextmanager

@@ -50,9 +50,11 @@ class CpuBackend(Backend):
     def train_mode(self) -> None:
         self.model.train()
 
-    def sample(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
-        limit, budget = self.settings.max_answer_tokens, self.settings.token_budget
-        return Decoder(self.model, limit, self.chat.stop_ids, budget).sample(requests, temperature)
+    def sample(
+        self, requests: Sequence[Request], temperature: float, max_tokens: int
+    ) -> list[Answer]:
+        decoder = Decoder(self.model, max_tokens, self.chat.stop_ids, self.settings.token_budget)
+        return decoder.sample(requests, temperature)
 
     def scorer(self, trainer: Any) -> Scorer:
         return _CpuScorer(self.model, self.settings.token_budget)
@@ -61,7 +63,8 @@ class CpuBackend(Backend):
         # A fresh copy, since merging is destructive and TRL has altered the live configuration.
         fresh = load_with_lora(self.settings.model_copy(update={"cpu_precision": "fp32"}))
         fresh.load_state_dict(self.model.state_dict())
-        fresh.merge_and_unload().to(torch.bfloat16).save_pretrained(folder)
+        dtype = torch.float32 if self.settings.export_precision == "fp32" else torch.bfloat16
+        fresh.merge_and_unload().to(dtype).save_pretrained(folder)
         self._published_tokenizer.save_pretrained(folder)
 
 

@@ -2,9 +2,11 @@
 
 import re
 import resource
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 
@@ -32,6 +34,16 @@ def peak_memory(device: torch.device) -> int:
 
 def memory_in_use(device: torch.device) -> int:
     return torch.cuda.memory_allocated() if device.type == "cuda" else _resident("VmRSS")
+
+
+def memory_left(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + cached
+    left: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container or a scheduler may allow less
+        left = min(left, int(Path("/sys/fs/cgroup/memory.max").read_text()) - memory_in_use(device))
+    return left
 
 
 def _resident(field: str) -> int:

@@ -37,11 +37,10 @@ class GpuBackend(Backend):
                 f"{settings.model} needs a pad token other than its end token, since Unsloth "
                 "leaves every pad token out of the loss. Set one in its tokenizer."
             )
-        limit = settings.max_answer_tokens
         self._sampler = (
-            VllmSampler(model, self.chat, limit, scratch)
+            VllmSampler(model, self.chat, scratch)
             if hasattr(model, "vllm_engine")
-            else ModelSampler(model, self.chat, limit, settings.token_budget)
+            else ModelSampler(model, self.chat, settings.token_budget)
         )
 
     @property
@@ -62,8 +61,10 @@ class GpuBackend(Backend):
     def train_mode(self) -> None:
         self.model.for_training()
 
-    def sample(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
-        return self._sampler.sample(requests, temperature)
+    def sample(
+        self, requests: Sequence[Request], temperature: float, max_tokens: int
+    ) -> list[Answer]:
+        return self._sampler.sample(requests, temperature, max_tokens)
 
     def scorer(self, trainer: Any) -> Scorer:
         budget = self.settings.token_budget
@@ -73,8 +74,9 @@ class GpuBackend(Backend):
         return SharingOnTrial(trainer, plain, UnslothTreeScorer(trainer, budget), budget, self.say)
 
     def export(self, folder: Path) -> None:
+        dtype = torch.float32 if self.settings.export_precision == "fp32" else None
         self.model.save_pretrained_merged(
-            str(folder), self.chat.tokenizer, save_method="merged_16bit"
+            str(folder), self.chat.tokenizer, save_method="merged_16bit", dtype=dtype
         )
 
 

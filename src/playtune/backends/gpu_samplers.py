@@ -17,8 +17,8 @@ class VllmSampler:
 
     name = "vLLM"
 
-    def __init__(self, model: Any, chat: Chat, max_tokens: int, scratch: Path) -> None:
-        self._model, self._chat, self._max_tokens = model, chat, max_tokens
+    def __init__(self, model: Any, chat: Chat, scratch: Path) -> None:
+        self._model, self._chat = model, chat
         self._engine = model.vllm_engine
         self._adapter_folder = str(scratch / "live_adapter")
         self._has_standby = self._engine.llm_engine.vllm_config.model_config.enable_sleep_mode
@@ -39,13 +39,15 @@ class VllmSampler:
         else:
             self._engine.reset_prefix_cache()  # it holds the work of weights that will change
 
-    def sample(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
+    def sample(
+        self, requests: Sequence[Request], temperature: float, max_tokens: int
+    ) -> list[Answer]:
         from vllm import SamplingParams
 
         parameters = [
             SamplingParams(
                 temperature=temperature,
-                max_tokens=self._max_tokens,
+                max_tokens=max_tokens,
                 seed=request.seed,
                 stop_token_ids=sorted(self._chat.stop_ids),
                 ignore_eos=not self._chat.stop_ids,
@@ -73,8 +75,8 @@ class ModelSampler:
     name = "the model itself, which is much slower than vLLM"
     BUDGETS_AT_ONCE = 4  # a token in the cache takes far less memory than one in training
 
-    def __init__(self, model: Any, chat: Chat, max_tokens: int, token_budget: int) -> None:
-        self._model, self._chat, self._max_tokens = model, chat, max_tokens
+    def __init__(self, model: Any, chat: Chat, token_budget: int) -> None:
+        self._model, self._chat = model, chat
         self._tokens_at_once = self.BUDGETS_AT_ONCE * token_budget
 
     @contextmanager
@@ -86,16 +88,20 @@ class ModelSampler:
             yield
         _decode_graphs.release_for_training(self._model)
 
-    def sample(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
-        longest = max(len(request.prompt) for request in requests) + self._max_tokens
+    def sample(
+        self, requests: Sequence[Request], temperature: float, max_tokens: int
+    ) -> list[Answer]:
+        longest = max(len(request.prompt) for request in requests) + max_tokens
         rows = max(self._tokens_at_once // longest, 1)
         return [
             answer
             for first in range(0, len(requests), rows)
-            for answer in self._generate(requests[first : first + rows], temperature)
+            for answer in self._generate(requests[first : first + rows], temperature, max_tokens)
         ]
 
-    def _generate(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
+    def _generate(
+        self, requests: Sequence[Request], temperature: float, max_tokens: int
+    ) -> list[Answer]:
         pad = self._chat.tokenizer.pad_token_id
         prompts, mask = pad_left([request.prompt for request in requests], pad)
         # The model's own defaults (top-k, top-p, penalties) would sample another policy.
@@ -105,7 +111,7 @@ class ModelSampler:
         output = self._model.generate(
             input_ids=prompts.to(self._model.device),
             attention_mask=mask.to(self._model.device),
-            max_new_tokens=self._max_tokens,
+            max_new_tokens=max_tokens,
             do_sample=bool(temperature),
             repetition_penalty=1.0,
             eos_token_id=sorted(self._chat.stop_ids) or None,

@@ -10,6 +10,7 @@ from typing import Any
 from playtune.bench import runner
 from playtune.bench.results import growth_table, race_table
 from playtune.bench.workloads import WORKLOADS
+from playtune.cli.train import user_path
 from playtune.config.profiles import PROFILES, RANDOM_MODELS, choose_profile
 from playtune.config.recipe import Recipe
 from playtune.config.resolve import parse_assignment, resolve
@@ -89,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--json",
-        type=lambda text: Path(os.path.expanduser(text)),
+        type=user_path,
         metavar="FILE",
         help="write the figures there too",
     )

@@ -1,5 +1,6 @@
 """Chooses the command, and turns errors into messages and exit statuses."""
 
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,34 +9,50 @@ from typing import NoReturn
 from playtune import plugins
 from playtune.cli.bench import bench
 from playtune.cli.doctor import doctor
+from playtune.cli.export import export_run
+from playtune.cli.leftovers import end_children_at_exit, leave_soon
 from playtune.cli.listing import list_bundled
-from playtune.cli.train import train
+from playtune.cli.train import check_recipe, train
 from playtune.config.recipe import Recipe, load_recipe
-from playtune.errors import BadInput, PlaytuneError, Stopped, unknown
+from playtune.errors import BadInput, Interrupted, PlaytuneError, unknown
+from playtune.runs.exhaustion import explaining
 from playtune.runs.terminal import show
-
-_INTERRUPTED = 130
 
 
 def main(recipe: Recipe | None = None, arguments: Sequence[str] | None = None) -> NoReturn:
     """The command line. Given a recipe, it takes that recipe's options alone."""
-    given = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments is not None:
+        sys.exit(_run(recipe, list(arguments)))
+    end_children_at_exit()  # without `arguments`, the process is ours
+    status = 1
     try:
-        if recipe is None:
-            _dispatch(given)
-        else:
-            train(recipe, Path(sys.argv[0]).stem, given)
-    except PlaytuneError as error:
-        show(f"{'Stopped' if isinstance(error, Stopped) else 'Error'}: {error}", sys.stderr)
-        sys.exit(error.exit_status)
+        status = _run(recipe, sys.argv[1:])
+    finally:
+        leave_soon(status)
+    sys.exit(status)
+
+
+def _run(recipe: Recipe | None, arguments: list[str]) -> int:
+    try:
+        with explaining():
+            if recipe is None:
+                _dispatch(arguments)
+            else:
+                train(recipe, Path(sys.argv[0]).stem, arguments)
+    except (PlaytuneError, Interrupted) as error:
+        label = "Error" if isinstance(error, BadInput) else "Stopped"
+        show("\n".join([f"{label}: {error}", *getattr(error, "__notes__", ())]), sys.stderr)
+        return error.exit_status
     except KeyboardInterrupt:
         show("Interrupted.", sys.stderr)
-        sys.exit(_INTERRUPTED)
-    sys.exit(0)
+        return 128 + signal.SIGINT
+    return 0
 
 
 def _dispatch(arguments: list[str]) -> None:
     commands: dict[str, Callable[[list[str]], None]] = {
+        "check": check_recipe,
+        "export": export_run,
         "list": list_bundled,
         "doctor": doctor,
         "bench": bench,

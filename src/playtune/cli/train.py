@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from playtune.config.profiles import PROFILES, choose_profile
-from playtune.config.recipe import Recipe
+from playtune.config.recipe import Recipe, load_recipe
 from playtune.config.resolve import parse_assignment, resolve
 from playtune.errors import BadInput
-from playtune.runs.launch import launch
+from playtune.runs.launch import Order, check, launch
+from playtune.runs.resume import Flags, read_stored, with_earlier_flags
 
 # Each of these is short for one `--set`.
 _SHORTHANDS = [
@@ -33,7 +34,37 @@ _SHORTHANDS = [
 
 
 def train(recipe: Recipe, name: str, arguments: list[str]) -> None:
-    options = _parser(name).parse_args(_join_signed_rewards(arguments))
+    launch(_order(recipe, name, _parser(name).parse_args(_join_signed_rewards(arguments))))
+
+
+def check_recipe(arguments: list[str]) -> None:
+    if not arguments or arguments[0].startswith("-"):
+        if {"-h", "--help"} & set(arguments):
+            _parser("check RECIPE").parse_args(["--help"])
+        raise BadInput("Name a recipe first, as in: playtune check v2_phase_all --profile smoke")
+    recipe, name = load_recipe(arguments[0]), Path(arguments[0]).stem
+    options = _parser(f"check {name}").parse_args(_join_signed_rewards(arguments[1:]))
+    if options.resume:
+        raise BadInput("A resumed run has its own preflight. Leave out either check or --resume.")
+    check(_order(recipe, name, options))
+
+
+def _order(recipe: Recipe, name: str, options: argparse.Namespace) -> Order:
+    flags, profile, why = _flags(options), options.profile, "as asked"
+    if options.resume and not options.out:
+        runs = sorted(Path("runs").glob("*/config.json"), key=lambda each: each.stat().st_mtime)
+        latest = f" The latest is {runs[-1].parent}." if runs else ""
+        raise BadInput(f"--resume needs the run's directory as --out.{latest}")
+    if options.resume and (config := read_stored(options.out, "config.json")):
+        flags = with_earlier_flags(config, flags)
+        if profile == "auto":
+            profile, why = config["settings"]["profile"], "as before"
+    if profile == "auto":
+        profile, why = choose_profile()
+    return Order(resolve(recipe, name, profile, flags), flags, why, options.out, options.resume)
+
+
+def _flags(options: argparse.Namespace) -> Flags:
     flags: list[tuple[str, Any]] = [
         (key, value) for _, key, _, _ in _SHORTHANDS for value in vars(options)[key]
     ]
@@ -42,15 +73,16 @@ def train(recipe: Recipe, name: str, arguments: list[str]) -> None:
             raise BadInput(f"{flag} is given twice, and takes one path.")
     if options.skip_sft:
         flags.append(("sft.steps", 0))
-    flags += map(parse_assignment, options.set)
-    profile, why = choose_profile() if options.profile == "auto" else (options.profile, "as asked")
-    launch(resolve(recipe, name, profile, flags), options.out, why)
+    return [*flags, *map(parse_assignment, options.set)]
 
 
 def _parser(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"playtune {name}", allow_abbrev=False)
     parser.add_argument(
-        "--out", type=_path, metavar="DIR", help="the run directory (default runs/<recipe>_run<N>)"
+        "--out",
+        type=user_path,
+        metavar="DIR",
+        help="the run directory (default runs/<recipe>_run<N>)",
     )
     parser.add_argument(
         "--profile",
@@ -62,6 +94,9 @@ def _parser(name: str) -> argparse.ArgumentParser:
         parser.add_argument(
             flag, dest=key, action="append", default=[], metavar=metavar, help=meaning
         )
+    parser.add_argument(
+        "--resume", action="store_true", help="go on from the last checkpoint in --out"
+    )
     parser.add_argument("--skip-sft", action="store_true", help="go straight to GRPO")
     parser.add_argument(
         "--set",
@@ -84,5 +119,5 @@ def _join_signed_rewards(arguments: list[str]) -> list[str]:
     return joined
 
 
-def _path(text: str) -> Path:
+def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))

@@ -10,13 +10,13 @@ from pydantic import ValidationError
 from playtune.config.adapters import adapter_settings
 from playtune.config.profiles import PROFILES
 from playtune.config.recipe import Recipe
-from playtune.config.settings import GRPO, SFT, Settings
+from playtune.config.settings import GRPO, SFT, Checks, Settings
 from playtune.errors import BadInput, invalid_value, unknown
 from playtune.games.rewards import RewardSpec
 
 _STAGE_TYPES: dict[str, type[SFT | GRPO]] = {"sft": SFT, "grpo": GRPO}
-_NOT_SETTABLE = {"recipe", "profile", "game_file", "game", "stages", "kind", "name"}
-_RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final"}
+_NOT_SETTABLE = {"recipe", "profile", "game_file", "game", "stages", "kind", "name", "checks"}
+_RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final", "checks"}
 _TEXT_FIELDS = {"model", "adapter", "traces"}
 
 
@@ -60,7 +60,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 class _Draft:
     def __init__(self, recipe: Recipe) -> None:
-        self.top: dict[str, Any] = {"game_file": recipe.game, "game": {}}
+        self.top: dict[str, Any] = {"game_file": recipe.game, "game": {}, "checks": {}}
         self.stages: list[dict[str, Any]] = [
             {"name": stage.name, "kind": stage.kind, "game": {}} for stage in recipe.stages
         ]
@@ -88,18 +88,26 @@ class _Draft:
             for target in stages or [self.top]:
                 if is_game_option:
                     target["game"][field.removeprefix("game.")] = value
+                elif prefix == "checks":
+                    names = Checks.model_fields if rest == "all" else [rest]
+                    target["checks"] |= dict.fromkeys(names, value)
                 elif field == "rewards":
                     target[field] = _edit_rewards(target.get(field, ()), _as_list(value))
                 else:
                     target[field] = value
 
     def _keys(self) -> set[str]:
-        return (Settings.model_fields.keys() - _NOT_SETTABLE) | {
-            f"{prefix}.{field}"
-            for stage in self.stages
-            for prefix in (stage["name"], stage["kind"])
-            for field in _STAGE_TYPES[stage["kind"]].model_fields.keys() - _NOT_SETTABLE
-        }
+        checks = {f"checks.{name}" for name in ("all", *Checks.model_fields)}
+        return (
+            (Settings.model_fields.keys() - _NOT_SETTABLE)
+            | checks
+            | {
+                f"{prefix}.{field}"
+                for stage in self.stages
+                for prefix in (stage["name"], stage["kind"])
+                for field in _STAGE_TYPES[stage["kind"]].model_fields.keys() - _NOT_SETTABLE
+            }
+        )
 
     def finish(self, name: str, profile: str) -> Settings:
         stages = []

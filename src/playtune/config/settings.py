@@ -68,6 +68,30 @@ class GRPO(_Stage):
 Stage = Annotated[SFT | GRPO, Field(discriminator="kind")]
 
 
+Level = Literal["stop", "warn", "off"]
+
+
+class Checks(_Frozen):
+    """What each check does with a finding. docs/troubleshooting.md describes them."""
+
+    disk: Level = "stop"
+    probes: Level = "stop"
+    rejected_traces: Level = "warn"
+    template: Level = "stop"
+    sampler: Level = "stop"
+    memory: Level = "stop"
+    no_update: Level = "stop"
+    empty_answers: Level = "stop"
+    truncation: Level = "stop"
+    identical_samples: Level = "stop"
+    flat_reward: Level = "stop"
+    flat_component: Level = "warn"
+    reward_hacking: Level = "warn"
+    divergence: Level = "warn"
+    non_finite: Level = "stop"
+    export: Level = "stop"
+
+
 class Settings(_Frozen):
     recipe: str
     profile: str
@@ -95,3 +119,8 @@ class Settings(_Frozen):
     final_adapter: Literal["last", "best"] = "last"
     final_evaluation: bool = True
     export: bool = True
+    export_precision: Literal["16bit", "fp32"] = "16bit"
+    checkpoint_every: CountOrZero = 25
+    checkpoint_minutes: NonNegative = 5
+    keep_checkpoints: Count = 2
+    checks: Checks = Checks()

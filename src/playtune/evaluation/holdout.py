@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from playtune.backends.base import Backend, Weights
 from playtune.games.loop import Player, ScriptedPlayer, play
 from playtune.games.types import Control, Episode, Game, Split
-from playtune.seeds import derive_seed
+from playtune.seeds import derive_seed, seed_globals
 
 
 def play_validation(backend: Backend, game: Game) -> list[Episode]:
@@ -29,4 +29,5 @@ def play_final(
 
 
 def _play(game: Game, split: Split, count: int, player: Player) -> list[Episode]:
+    seed_globals(split)
     return play(game, split, range(count), [player], derive_seed(split))

@@ -32,6 +32,11 @@ class GuardedGame(Game):
             messages = self.game.demonstration(seed)
         return None if messages is None else _messages(messages, self.code, None)
 
+    def best_score(self) -> float | None:
+        with self.code.running():
+            score = self.game.best_score()
+        return None if score is None else self.code.number(score, "gave the best score")
+
     def controls(self) -> list[Control]:
         with self.code.running():
             controls = list(self.game.controls())

@@ -96,6 +96,10 @@ class Game(BaseModel, ABC):
         """A teacher's conversation on a training match, for SFT without a trace file."""
         return None
 
+    def best_score(self) -> float | None:
+        """The score that nothing can beat, if there is one. It tells solved from stuck."""
+        return None
+
     def controls(self) -> Sequence[Control]:
         return ()
 

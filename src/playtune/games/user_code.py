@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from playtune.errors import Stopped
+from playtune.errors import FaultInUserCode
 from playtune.plugins import describe_failure
 from playtune.time_limit import time_limit
 
@@ -39,9 +39,9 @@ class UserCode:
                 return float(number)
         raise self.fault(f"{what} {value!r:.200}, not a finite number within 1e30", answer)
 
-    def fault(self, what: str, answer: str | None = None) -> Stopped:
+    def fault(self, what: str, answer: str | None = None) -> FaultInUserCode:
         return self._stop(f"{self.path} {what}", answer)
 
-    def _stop(self, cause: str, answer: str | None) -> Stopped:
+    def _stop(self, cause: str, answer: str | None) -> FaultInUserCode:
         shown = "" if answer is None else f"\nThe answer was: {answer!r:.{_SHOWN_CHARACTERS}}"
-        return Stopped(f"The {self.name} failed: {cause}{shown}")
+        return FaultInUserCode(f"The {self.name} failed: {cause}{shown}")

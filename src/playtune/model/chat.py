@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -9,6 +10,12 @@ from jinja2 import TemplateError
 from playtune.errors import BadInput
 from playtune.games.types import Messages
 from playtune.model.rows import Ids
+
+TEMPLATE_OPTIONS = {
+    "enable_thinking": False,  # hybrid Qwen3 would spend the whole answer in <think>
+    # Some templates print today's date, and a run resumed tomorrow would have other prompts.
+    "strftime_now": datetime(2025, 1, 1).strftime,
+}
 
 
 class Chat:
@@ -24,7 +31,7 @@ class Chat:
         self.end_token = self._end_token()
 
     def prompt_ids(self, messages: Messages) -> Ids:
-        return self.encode(self._render(messages, add_generation_prompt=True))
+        return self.encode(self.render(messages, add_generation_prompt=True))
 
     def answer_ids(self, text: str) -> Ids:
         """A written answer as the model should sample it, with its end token."""
@@ -41,30 +48,30 @@ class Chat:
     def answer_header(self) -> str:
         """What the template puts before an answer."""
         question = [{"role": "user", "content": "?"}]
-        closed = self._render(question, add_generation_prompt=False)
-        return self._render(question, add_generation_prompt=True).removeprefix(closed)
+        closed = self.render(question, add_generation_prompt=False)
+        return self.render(question, add_generation_prompt=True).removeprefix(closed)
 
     def rendered_examples(self) -> list[str]:
         """An exchange whose messages are `?`, without a system message and, if allowed, with."""
         exchange = [{"role": role, "content": "?"} for role in ("system", "user", "assistant")]
-        examples = [self._render(exchange[1:], add_generation_prompt=False)]
+        examples = [self.render(exchange[1:], add_generation_prompt=False)]
         with suppress(TemplateError):
-            examples.append(self._render(exchange, add_generation_prompt=False))
+            examples.append(self.render(exchange, add_generation_prompt=False))
         return examples
 
     def _end_token(self) -> str:
         """What the template closes an answer with, which is not always the tokenizer's EOS."""
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
-        ending = self._render(exchange, add_generation_prompt=False).rpartition("ANSWER")[2]
+        ending = self.render(exchange, add_generation_prompt=False).rpartition("ANSWER")[2]
         stops = [token for token in self.encode(ending) if token in self.stop_ids]
         return str(self.tokenizer.decode(stops[:1] or [self.tokenizer.eos_token_id]))
 
-    def _render(self, messages: Messages, add_generation_prompt: bool) -> str:
+    def render(self, messages: Messages, add_generation_prompt: bool) -> str:
         return str(
             self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                enable_thinking=False,  # hybrid Qwen3 would spend the whole answer in <think>
+                **TEMPLATE_OPTIONS,
             )
         )

@@ -1,15 +1,23 @@
 """The run directory, as docs/run-directory.md describes it."""
 
+import errno
+import fcntl
 import itertools
 import json
 import math
+import os
+import re
+import shlex
+import shutil
 import subprocess
+import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from playtune import plugins
 from playtune.config.settings import Settings
@@ -20,34 +28,85 @@ from playtune.runs.terminal import as_text, show
 FORMAT = 1
 _PACKAGES = ("torch", "transformers", "trl", "peft", "datasets", "accelerate")
 _GPU_PACKAGES = ("unsloth", "unsloth_zoo", "vllm", "bitsandbytes")
+_LOCK = ".lock"
+_BEFORE_CONFIG = {_LOCK, "scratch", "config.json.partial", "summary.json", "training.log"}
+_RESERVED_BYTES = 2**20
 
 
 class RunDirectory:
-    def __init__(self, out: Path | None, recipe: str) -> None:
-        """Claims `out`, or the next free runs/<recipe>_run<N>. Never one that holds anything."""
-        try:
-            self.path = _claim(out) if out else _claim_next(recipe)
-        except OSError as error:
-            raise BadInput(
-                f"The run directory cannot be made at {error.filename}: {error.strerror}. "
-                "Pass another with --out."
-            ) from error
+    """Locked from its making until the end of its `with` block."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = _lock(path)
+        self.clear_scratch()
+        self.scratch.mkdir()
+        # So that a run that fills the disk can still write its summary.
+        (self.scratch / "reserve").write_bytes(os.urandom(_RESERVED_BYTES))
+
+    @classmethod
+    def claim(cls, out: Path | None, recipe: str, resume: bool) -> Self:
+        """`out`, or the next free runs/<recipe>_run<N>. Unless resuming, one that holds nothing."""
+        with _writable():
+            path = out or _next_free(recipe)
+            path.mkdir(parents=True, exist_ok=True)
+            names = {each.name for each in path.iterdir()}
+            is_run = "config.json" in names or (_LOCK in names and names <= _BEFORE_CONFIG)
+            if not (resume and is_run):
+                _require_empty(path)
+                (path / _LOCK).touch(exist_ok=False)  # fails for the later of two racing processes
+            return cls(path)
+
+    @classmethod
+    @contextmanager
+    def temporary(cls, out: Path | None) -> Iterator[Self]:
+        """Where the run directory would be, so that it tries the same disk and permissions."""
+        with _writable():
+            if out and out.exists():
+                _require_empty(out)
+            wanted = (out or Path("runs")).absolute()
+            parent = next(each for each in (wanted, *wanted.parents) if each.exists())
+            folder = tempfile.TemporaryDirectory(prefix="playtune-check-", dir=parent)
+            directory = cls(Path(folder.name))
+        with folder, directory:
+            yield directory
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear_scratch()
+        os.close(self._lock)
+
+    @property
+    def quoted(self) -> str:
+        return shlex.quote(str(self.path))
 
     @property
     def scratch(self) -> Path:
-        """For what libraries would otherwise leave in the working directory."""
+        """For drafts, and what libraries would otherwise leave in the working directory."""
         return self.path.resolve() / "scratch"
+
+    def clear_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def say(self, text: str = "") -> None:
         show(text)
         self.log(text)
 
+    def say_if_possible(self, text: str) -> None:
+        with suppress(OSError):
+            self.say(text)
+
     def log(self, text: str) -> None:
         self._append("training.log", [as_text(text)])
 
-    def write_config(self, settings: Settings, fingerprints: Mapping[str, str]) -> None:
+    def write_config(
+        self, settings: Settings, flags: Sequence[tuple[str, Any]], fingerprints: Mapping[str, str]
+    ) -> None:
         config = {
             "settings": settings.model_dump(),
+            "flags": flags,
             "versions": package_versions(),
             "git_commit": _git_commit(),
             "fingerprints": fingerprints,
@@ -56,21 +115,77 @@ class RunDirectory:
 
     def write(self, name: str, document: Mapping[str, Any]) -> None:
         draft = self.path / f"{name}.partial"
-        draft.write_text(_json({"format": FORMAT, **document}, indent=2) + "\n", encoding="utf-8")
+        draft.write_text(as_json({"format": FORMAT, **document}, indent=2) + "\n", encoding="utf-8")
+        _flush(draft)
         draft.replace(self.path / name)
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[Path]:
+        """A draft folder, which takes the name only when it is whole and on the disk."""
+        target, draft = self.path / name, self.scratch / "drafts" / name
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            for file in (*draft.rglob("*"), draft):
+                _flush(file)
+            target.parent.mkdir(exist_ok=True)
+            if target.exists():
+                self._discard(target)
+            shutil.move(draft, target)
+            _flush(target.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def prune_checkpoints(self, keep: int) -> None:
+        for folder in checkpoint_folders(self.path)[:-keep]:
+            self._discard(folder)
+
+    def _discard(self, folder: Path) -> None:
+        """Moved first, so that no half of it stays under its name."""
+        shutil.rmtree(self.scratch / "discarded", ignore_errors=True)
+        shutil.rmtree(shutil.move(folder, self.scratch / "discarded"))
 
     def add_metrics(self, step: int, stage: str, scalars: Mapping[str, float]) -> None:
         record = {"step": step, "time": time.time(), "stage": stage, "scalars": scalars}
-        self._append("metrics.jsonl", [_json(record)])
+        self._append("metrics.jsonl", [as_json(record)])
 
     def add_episodes(self, name: str, episodes: Iterable[Episode], **labels: Any) -> None:
-        records = (_json({**labels, **_without_ids(episode)}) for episode in episodes)
+        records = (as_json({**labels, **_without_ids(episode)}) for episode in episodes)
         self._append(f"episodes/{name}.jsonl", records)
+
+    def log_sizes(self) -> dict[str, int]:
+        return {str(file.relative_to(self.path)): file.stat().st_size for file in self._logs()}
+
+    def flush_logs(self) -> None:
+        for file in self._logs():
+            _flush(file)
+
+    def rewind(self, sizes: Mapping[str, int]) -> None:
+        """Drops the lines written since a checkpoint, which the run is about to write again."""
+        (self.path / "summary.json").unlink(missing_ok=True)
+        found = self.log_sizes()
+        for name in found | dict(sizes):
+            if name not in sizes:
+                (self.path / name).unlink()
+            elif found.get(name, 0) < sizes[name]:
+                self.say(f"{self.path / name} has lost lines, and the run goes on without them.")
+            else:
+                os.truncate(self.path / name, sizes[name])
+
+    def _logs(self) -> list[Path]:
+        patterns = ("metrics", "episodes/validation", "episodes/train_*", "episodes/final_*")
+        return [file for pattern in patterns for file in self.path.glob(f"{pattern}.jsonl")]
 
     def _append(self, name: str, lines: Iterable[str]) -> None:
         (self.path / name).parent.mkdir(exist_ok=True)
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(f"{line}\n" for line in lines)
+
+
+def checkpoint_folders(run: Path) -> list[Path]:
+    """Oldest first."""
+    found = [each for each in run.glob("checkpoints/*") if re.fullmatch(r"\d+-step\d+", each.name)]
+    return sorted(found, key=lambda each: int(each.name.partition("-")[0]))
 
 
 def package_versions() -> dict[str, str | None]:
@@ -83,24 +198,62 @@ def package_versions() -> dict[str, str | None]:
     return {package: version(package) for package in ("playtune", *_PACKAGES, *_GPU_PACKAGES)}
 
 
-def _claim(path: Path) -> Path:
-    path.mkdir(parents=True, exist_ok=True)
+@contextmanager
+def _writable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = f" at {error.filename}" if error.filename else ""
+        fix = (
+            "Free some space"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT)
+            else "Pass another --out"
+        )
+        raise BadInput(
+            f"The run directory cannot be written{place}: {error.strerror}. {fix}."
+        ) from error
+
+
+def _require_empty(path: Path) -> None:
     if any(path.iterdir()):
-        raise BadInput(f"{path} is not empty, and a run is never overwritten. Pass another --out.")
-    (path / "training.log").touch(exist_ok=False)  # fails for the later of two racing processes
+        resume = ", or --resume to go on with it" if (path / _LOCK).exists() else ""
+        raise BadInput(
+            f"{path} is not empty, and a run is never overwritten. Pass another --out{resume}."
+        )
+
+
+def _next_free(recipe: str) -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (path := Path("runs", f"{recipe}_run{number}")).mkdir()
+            break
     return path
 
 
-def _claim_next(recipe: str) -> Path:
-    Path("runs").mkdir(exist_ok=True)
-    for number in itertools.count(1):
-        path = Path("runs", f"{recipe}_run{number}")
-        try:
-            path.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return _claim(path)
+def _lock(path: Path) -> int:
+    """The system frees it however the process ends, and a forked worker does not inherit it."""
+    descriptor = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EAGAIN):
+            show(f"Warning: this file system has no locks. Let only one process use {path}.")
+            return descriptor
+        os.close(descriptor)
+        raise BadInput(f"Another process is using {path}. Wait for it, or end it first.") from None
+    return descriptor
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # it cannot be asked to
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _git_commit() -> str | None:
@@ -122,7 +275,7 @@ def _without_ids(episode: Episode) -> dict[str, Any]:
     return vars(episode) | {"turns": turns}
 
 
-def _json(value: Any, indent: int | None = None) -> str:
+def as_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_plain(value), indent=indent, allow_nan=False)
 
 

@@ -9,6 +9,7 @@ from playtune.errors import BadInput
 from playtune.games.loading import load_guarded_game
 from playtune.games.rewards import Reward, load_rewards
 from playtune.games.types import Game
+from playtune.seeds import seed_globals
 from playtune.traces.batches import stage_traces
 from playtune.traces.forms import Trace
 
@@ -34,7 +35,11 @@ class Plan:
             files |= {reward.code.path for reward in planned.rewards}
             if isinstance(planned.stage, SFT) and planned.stage.traces:
                 files.add(Path(planned.stage.traces).resolve())
-        return {str(path): plugins.fingerprint(path) for path in sorted(files)}
+        found = {str(path): plugins.fingerprint(path) for path in sorted(files)}
+        for name in (self.settings.model, self.settings.adapter):
+            if name and Path(name).is_dir():
+                found[str(Path(name).resolve())] = plugins.weights_fingerprint(Path(name))
+        return found
 
     def sample_texts(self) -> list[str]:
         """What prompts and answers look like, to train a tokenizer on."""
@@ -59,6 +64,7 @@ def make_plan(settings: Settings) -> Plan:
         )
     stages = []
     for stage in settings.stages:
+        seed_globals(settings.seed, stage.name)  # for the teacher
         own_game = load_guarded_game(
             settings.game_file, settings.game | stage.game, settings.code_timeout
         )

@@ -1,28 +1,34 @@
 """The time that a run has left, and how well it has spent the rest."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from playtune.config.settings import GRPO, SFT, Settings
 
-# The cost of an answer, relative to one in SFT. Only a first guess: each kind of work goes by
-# its own measured pace once some of it is done.
-_COSTS = {"sft": 1.0, "grpo": 0.4, "evaluation": 0.25}
 _FINAL_PLAYERS = 3
 
 
 class Forecast:
-    """Counts work in answers, by kind."""
+    """Counts work in answers. Each kind goes by the preflight's pace until it has its own."""
 
-    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
-        self._planned = _planned_answers(settings)
+    def __init__(
+        self,
+        settings: Settings,
+        paces: Mapping[str, float],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._settings, self._paces, self._clock = settings, paces, clock
+        self._left = _planned_answers(settings, 0, 0)
         self._done: Counter[str] = Counter()
-        self._seconds: dict[str, float] = dict.fromkeys(_COSTS, 0.0)
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    def skip_to(self, stage: int, step: int) -> None:
+        self._left = _planned_answers(self._settings, stage, step)
 
     def record(self, kind: str, answers: int, seconds: float) -> None:
+        self._left -= Counter({kind: answers})
         self._done[kind] += answers
         self._seconds[kind] += seconds
 
@@ -33,13 +39,9 @@ class Forecast:
         self.record("evaluation", games, self._clock() - began)
 
     def seconds_left(self) -> float:
-        cost_so_far = sum(_COSTS[kind] * count for kind, count in self._done.items())
-        general_pace = sum(self._seconds.values()) / cost_so_far
-        left = 0.0
-        for kind, count in (self._planned - self._done).items():
-            done = self._done[kind]
-            left += count * (self._seconds[kind] / done if done else general_pace * _COSTS[kind])
-        return left
+        paces = {**self._paces, **{kind: self._seconds[kind] / n for kind, n in self._done.items()}}
+        quickest = min(paces.values())
+        return sum(count * paces.get(kind, quickest) for kind, count in self._left.items())
 
 
 class Goodput:
@@ -77,12 +79,13 @@ def validates_at(stage: SFT | GRPO, step: int) -> bool:
     return step == stage.steps or bool(every and step % every == 0)
 
 
-def _planned_answers(settings: Settings) -> Counter[str]:
+def _planned_answers(settings: Settings, first_stage: int, steps_done: int) -> Counter[str]:
     planned: Counter[str] = Counter()
-    for stage in settings.stages:
-        planned[stage.kind] += stage.steps * answers_per_step(stage)
-        validations = sum(validates_at(stage, step + 1) for step in range(stage.steps))
+    for stage in settings.stages[first_stage:]:
+        planned[stage.kind] += (stage.steps - steps_done) * answers_per_step(stage)
+        validations = sum(validates_at(stage, step + 1) for step in range(steps_done, stage.steps))
         planned["evaluation"] += validations * settings.validation_games
+        steps_done = 0
     if settings.final_evaluation:
         # Greedy decoding answers a repeated prompt once, so the games beyond are mostly free.
         distinct = settings.validation_games if not settings.eval_temperature else 0

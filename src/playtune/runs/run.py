@@ -1,147 +1,224 @@
-"""The stages and evaluations of a run, on a loaded model."""
+"""The stages and evaluations of a run, on a loaded model. It can begin at any stored state."""
 
 import math
-import textwrap
-import time
 from functools import partial
 from typing import Any
 
-from playtune.backends.base import Backend, Weights
+from playtune.backends.base import Backend, Weights, adapter_distance
+from playtune.checks.findings import Findings
+from playtune.checks.groups import AlreadySolved, GroupWatch
+from playtune.checks.preflight import Preflight
+from playtune.checks.probes import Probed
+from playtune.checks.updates import UpdateWatch
 from playtune.config.settings import GRPO, SFT
+from playtune.errors import Stopped
 from playtune.evaluation.holdout import play_final, play_validation
 from playtune.evaluation.results import compare, summarise, verdict
-from playtune.evaluation.table import describe, final_table
+from playtune.evaluation.table import final_table
+from playtune.runs.checkpoints import State
 from playtune.runs.directory import RunDirectory
+from playtune.runs.export import export
+from playtune.runs.keeper import Keeper
+from playtune.runs.narrator import Narrator
 from playtune.runs.plan import Plan, PlannedStage
-from playtune.runs.progress import Forecast, Goodput, answers_per_step, duration, validates_at
+from playtune.runs.progress import Forecast, Goodput, answers_per_step, validates_at
 from playtune.traces.batches import batches
 from playtune.training.grpo import GameTrainer
 from playtune.training.rollout import Rollout, collect
 from playtune.training.sft import WarmStartTrainer
-from playtune.training.trainer import Scalars
-from playtune.training.watchdog import Watchdog
-
-SECONDS_BETWEEN_LINES = 15
-_SHOWN_SCALARS = {
-    "sft": {"train/loss": "loss {:.3f}"},
-    "grpo": {
-        "rollout/reward/mean": "reward {:+.3f}",
-        "rollout/valid": "valid {:4.0%}",
-        "rollout/flat_groups": "flat groups {:4.0%}",
-        "grad_norm": "gradient {:.2f}",
-    },
-}
+from playtune.training.trainer import OwnSteps, Scalars
 
 
 class Run:
     def __init__(
-        self, plan: Plan, backend: Backend, directory: RunDirectory, summary: dict[str, Any]
+        self,
+        plan: Plan,
+        backend: Backend,
+        directory: RunDirectory,
+        keeper: Keeper,
+        preflight: Preflight,
+        findings: Findings,
     ) -> None:
-        self.plan, self.backend, self.directory, self.summary = plan, backend, directory, summary
+        self.plan, self.backend, self.directory = plan, backend, directory
         self.settings = backend.settings
-        self._forecast = Forecast(self.settings)
+        self._keeper, self._findings, self._probed = keeper, findings, preflight.probed
+        self._forecast = Forecast(self.settings, preflight.paces)
+        self._forecast.skip_to(self.state.stage, self.state.stage_step)
+        self._narrator = Narrator(directory.say, self._forecast)
         self._goodput = Goodput()
-        self._watchdog = Watchdog()
-        self._steps_taken = 0
-        self._last_line = -math.inf
-        self._best: tuple[float, Weights] | None = None
+        self._watching = partial(findings.stopwatch.part, "watchdog")
+        self._groups = GroupWatch(findings, self.state.watchdog.get("groups", {}))
+        self._updates = UpdateWatch(findings, backend.model, self.state.watchdog.get("updates", {}))
+        self._trainer: OwnSteps
+        self._is_accepted = True
+
+    @property
+    def state(self) -> State:
+        return self._keeper.state
 
     def run(self) -> None:
+        self.backend.restore(self.state.weights)
+        self._save_adapter("best", self.state.snapshots.get("best"))
+        self._keeper.save()
         stages = self.plan.stages
         first_rl = next((i for i, each in enumerate(stages) if isinstance(each.stage, GRPO)), 0)
-        for planned in stages[:first_rl]:
-            self._train(planned)
-        start = self.backend.snapshot()
-        for planned in stages[first_rl:]:
-            self._train(planned)
-        if self.settings.final_adapter == "best" and self._best:
+        while self.state.stage < len(stages):
+            if self.state.stage == first_rl and "start" not in self.state.snapshots:
+                self._commit(snapshots=self.state.snapshots | {"start": self.state.weights})
+            self._train(stages[self.state.stage])
+            self._commit(stage=self.state.stage + 1, stage_step=0, trainer=None)
+            self._keeper.save()
+        self._findings.stage = None
+        start = self.state.snapshots.get("start", self.state.weights)
+        if self.settings.final_adapter == "best" and "best" in self.state.snapshots:
             self.directory.say("\nGoing on with adapters/best.")
-            self.backend.restore(self._best[1])
-        if self.settings.final_evaluation:
-            self._prove(start)
+            self.backend.restore(self.state.snapshots["best"])
+        if self.settings.final_evaluation and "final" not in self.state.results:
+            self._commit(results=self.state.results | self._prove(start))
+            self._keeper.save()
         if self.settings.export:
-            self.backend.export(self.directory.path / "final_merged")
-            self.directory.say(f"\nThe merged model is in {self.directory.path / 'final_merged'}")
+            self.directory.say()
+            result = export(self.backend, self.plan.game, start, self.directory, self._findings)
+            self._commit(results=self.state.results | {"export": result})
+
+    def sample_first_groups(self) -> None:
+        """For `check`, which can do so only where no stage has to be trained first."""
+        planned = next((each for each in self.plan.stages if each.stage.steps), None)
+        if planned and isinstance(planned.stage, GRPO):
+            self._enter(planned)
+            try:
+                self._collect(planned, planned.stage, 0)
+            except AlreadySolved as seen:
+                self._findings.warn("flat_reward", f"The task is already solved: {seen}.")
+        elif any(isinstance(each.stage, GRPO) and each.stage.steps for each in self.plan.stages):
+            self.directory.say("  Real groups are tried after the warm start, or with --skip-sft.")
+
+    def _commit(self, **changes: Any) -> None:
+        watchdog = {"groups": self._groups.state(), "updates": self._updates.state()}
+        self._keeper.commit(watchdog=watchdog, warnings=list(self._findings.warnings), **changes)
+
+    def _enter(self, planned: PlannedStage) -> None:
+        self._findings.stage = planned.stage.name
+        self._groups.best_score = planned.game.best_score()
+        self._groups.responsive = self._probed.get(planned.stage.name, Probed()).responsive
 
     def _train(self, planned: PlannedStage) -> None:
         stage, scratch = planned.stage, self.directory.scratch
-        if not stage.steps:
-            self.directory.say(f"\n{stage.name}: skipped")
+        self._enter(planned)
+        self._narrator.stage(planned)
+        if self.state.unrecorded:
+            self._record(stage, self.state.unrecorded)
+        if self.state.stage_step == stage.steps:
             return
-        on_step = partial(self._after_step, stage)
-        changes = "".join(f", {name} {value}" for name, value in stage.game.items())
-        trainer: WarmStartTrainer | GameTrainer
+        on_step = partial(self._after_update, stage)
         if isinstance(stage, SFT):
-            source = "the game's scripted teacher"
-            if stage.traces:
-                source = f"the {len({each.origin for each in planned.traces})} in {stage.traces}"
-            what = f"SFT steps of {stage.batch_size} traces from {source}{changes}"
             rows = batches(stage, planned.traces, self.backend.chat, self.settings.context)
-            trainer = WarmStartTrainer(self.backend, stage, rows, scratch, on_step)
+            self._trainer = WarmStartTrainer(self.backend, stage, rows, scratch, on_step)
         else:
-            what = (
-                f"GRPO steps of {stage.groups} groups of {stage.group_size}{changes}; "
-                f"rewards {', '.join(stage.rewards)}"
-            )
             rollouts = partial(self._collect, planned, stage)
-            trainer = GameTrainer(self.backend, stage, rollouts, scratch, on_step)
-        self.directory.say(f"\n{stage.name}: {stage.steps} {what}")
-        trainer.train()
+            self._trainer = GameTrainer(self.backend, stage, rollouts, scratch, on_step)
+        try:
+            self._trainer.take_steps(self.state.trainer, self._before_update)
+        except AlreadySolved as seen:
+            message = f"The task is already solved: {seen}, so {stage.name} is skipped."
+            self._findings.warn("flat_reward", message)
+            self._forecast.skip_to(self.state.stage + 1, 0)
+            self._save_adapter(stage.name, self.state.weights)
+        del self._trainer  # and its optimizer, before the next stage makes one
 
     def _collect(self, planned: PlannedStage, stage: GRPO, number: int) -> Rollout:
-        rollout = collect(self.backend, planned.game, planned.rewards, stage, number)
+        sample = partial(collect, self.backend, planned.game, planned.rewards, stage)
+        rollout = sample(number)
         group = number % stage.groups  # one group a step is kept, a different one each time
-        for answer in range(stage.group_size):
+        for answer, episode in enumerate(rollout.groups[group]):
             self.directory.add_episodes(
                 f"train_{stage.name}",
-                [rollout.episodes[group * stage.group_size + answer]],
-                step=self._steps_taken + 1,
+                [episode],
+                step=self.state.steps + 1,
                 rewards={name: table[group, answer] for name, table in rollout.rewards.items()},
             )
-        self._watchdog.watch(rollout)
+        with self._watching():
+            if number == 0:
+                self._groups.begin_stage(rollout, sample)
+            self._groups.watch(rollout)
         return rollout
 
-    def _after_step(self, stage: SFT | GRPO, step: int, scalars: Scalars) -> None:
-        self._steps_taken += 1
-        self._forecast.record(stage.kind, answers_per_step(stage), scalars["step_time_ms"] / 1000)
-        if step in (1, stage.steps) or time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            shown = [form.format(scalars[key]) for key, form in _SHOWN_SCALARS[stage.kind].items()]
-            left = f"run: about {duration(self._forecast.seconds_left())} left"
-            self.directory.say("  ".join([f"  step {step:3}/{stage.steps}", *shown, left]))
-        with self._goodput.after_step():
-            if step == stage.steps:
-                self.backend.save_adapter(self.directory.path / "adapters" / stage.name)
-            if self.settings.validation_games and validates_at(stage, step):
-                scalars |= self._validate(stage, step)
-        scalars |= self._goodput.scalars()
-        self.directory.add_metrics(self._steps_taken, stage.name, scalars)
+    def _before_update(self) -> None:
+        # In fp16 an overflow is normal, and the scaler skips the step.
+        has_scaler = self._trainer.accelerator.scaler is not None
+        with self._watching():
+            self._is_accepted = has_scaler or self._updates.accepts_gradient(self.state.steps + 1)
+        if not self._is_accepted:
+            self.backend.model.zero_grad()
+        self._keeper.begin_update()
 
-    def _validate(self, stage: SFT | GRPO, step: int) -> Scalars:
+    def _after_update(self, stage: SFT | GRPO, step: int, scalars: Scalars) -> None:
+        scalars["train/accepted"] *= self._is_accepted
+        with self._watching():
+            weights = self.backend.snapshot()
+            scalars["train/adapter_norm"] = adapter_distance(weights)
+            scalars["train/update_norm"] = adapter_distance(weights, self.state.weights)
+        if not math.isfinite(scalars["train/adapter_norm"]):
+            raise Stopped(
+                f"The adapter's weights are not finite after step {self.state.steps + 1}. "
+                "Lower the learning rate."
+            )
+        self._commit(
+            weights=weights,
+            steps=self.state.steps + 1,
+            stage_step=step,
+            trainer=self._trainer.carried(),
+            unrecorded=dict(scalars),
+        )
+        self._forecast.record(stage.kind, answers_per_step(stage), scalars["step_time_ms"] / 1000)
+        self._narrator.step(stage, step, scalars)
+        self._record(stage, scalars)
+
+    def _record(self, stage: SFT | GRPO, scalars: Scalars) -> None:
+        """What follows an update. If it is cut short, a resumed run does all of it again."""
+        state, changes = self.state, {}
+        is_last = state.stage_step == stage.steps
+        with self._goodput.after_step():
+            if is_last:
+                self._save_adapter(stage.name, state.weights)
+            if self.settings.validation_games and validates_at(stage, state.stage_step):
+                changes = self._validate(stage, scalars)
+        scalars |= self._goodput.scalars()
+        self.directory.add_metrics(state.steps, stage.name, scalars)
+        steps_left = sum(each.steps for each in self.settings.stages) - state.steps
+        with self._watching():
+            self._updates.watch(state.steps, scalars, steps_left)
+        self._commit(unrecorded=None, **changes)
+        if not is_last:
+            with self._goodput.after_step():
+                self._keeper.save_if_due()
+
+    def _validate(self, stage: SFT | GRPO, scalars: Scalars) -> dict[str, Any]:
+        """Adds to `scalars`, and returns the changes to the state."""
+        state = self.state
         with self._forecast.evaluating(self.settings.validation_games):
             episodes = play_validation(self.backend, self.plan.game)
         result = summarise(self.plan.game, episodes)
-        place = {"stage": stage.name, "step": self._steps_taken}
+        place = {"stage": stage.name, "step": state.steps}
         self.directory.add_episodes("validation", episodes, **place)
-        validations = self.summary.setdefault("validation", [])
-        validations.append(place | result)
-        self.directory.say(f"  Validation on {result['n']} games: {describe(result)}")
-        if step == stage.steps:
-            example = episodes[(len(validations) - 1) % len(episodes)]
-            for label, text in (
-                ("Prompt", example.turns[-1].messages[-1]["content"]),
-                ("Answer", example.text),
-                ("Action", f"{example.action} (score {example.score:+.3f})"),
-            ):
-                self.directory.say(f"  {label}: {textwrap.indent(text, ' ' * 10).lstrip(' ')}")
+        earlier = state.results.get("validation", [])
+        example = episodes[len(earlier) % len(episodes)]
+        self._narrator.validation(result, example if state.stage_step == stage.steps else None)
         score = result["score"]["mean"]
-        if self._best is None or score > self._best[0]:
-            self._best = score, self.backend.snapshot()
-            self.backend.save_adapter(self.directory.path / "adapters" / "best")
-            self.summary["best"] = place
-        return {"validation/score": score, "validation/valid": result["valid_rate"]}
+        scalars |= {"validation/score": score, "validation/valid": result["valid_rate"]}
+        results = state.results | {"validation": [*earlier, place | result]}
+        if any(each["score"]["mean"] >= score for each in earlier):
+            return {"results": results}
+        self._save_adapter("best", state.weights)
+        snapshots = state.snapshots | {"best": state.weights}
+        return {"results": results | {"best": place}, "snapshots": snapshots}
 
-    def _prove(self, start: Weights) -> None:
+    def _save_adapter(self, name: str, weights: Weights | None) -> None:
+        if weights is not None:
+            with self.directory.replacing(f"adapters/{name}") as draft:
+                self.backend.save_adapter(draft, weights)
+
+    def _prove(self, start: Weights) -> dict[str, Any]:
         self.directory.say(f"\nPlaying {self.settings.final_games} final games")
         game, played = self.plan.game, {}
         controls = game.controls()
@@ -151,5 +228,5 @@ class Run:
             self.directory.say(f"  {name} has played")
         required = [control.name for control in controls if control.required]
         final = compare(game, played.pop("model"), played, required)
-        self.summary.update(final=final, verdict=verdict(final))
         self.directory.say(f"\n{final_table(final)}")
+        return {"final": final, "verdict": verdict(final)}

@@ -35,7 +35,7 @@ def run_checks(backend: Backend, folder: Path) -> Iterator[Check]:
     sft = SFT(steps=60, learning_rate=3e-3)
     WarmStartTrainer(
         backend, sft, [rows] * sft.steps, folder, lambda _, log: losses.append(log["train/loss"])
-    ).train()
+    ).take_steps()
     yield Check("SFT learns", losses[-1] < 0.1, f"loss {losses[0]:.2f} to {losses[-1]:.3f}")
 
     live, base = _recited(backend, None), _recited(backend, backend.base_weights)

@@ -72,12 +72,28 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
         if not reuse and self._stage.updates_per_rollout > 1:
             self._record("old_logprobs", scored)
 
+    def carried(self) -> dict[str, Any]:
+        own: dict[str, Any] = {"reference": self._reference} if self._stage.kl_weight else {}
+        if self.state.global_step % self._stage.updates_per_rollout:
+            rows = [vars(row) for row in self._rows]
+            own["rollout"] = rows, self._objective.step_tokens, dict(self.scalars), self.samples
+        return super().carried() | own
+
+    def take_up(self, carried: dict[str, Any]) -> None:
+        super().take_up(carried)
+        self._reference = carried.get("reference", self._reference)
+        if "rollout" in carried:
+            rows, tokens, scalars, self.samples = carried["rollout"]
+            self._rows, self.scalars = [Row(**row) for row in rows], dict(scalars)
+            self._objective = Objective(self._stage, tokens)
+
     def _prepare(self, rollout: Rollout) -> None:
         self.scalars = rollout.scalars()
         self.samples = len(rollout.episodes)
         rows = rollout.rows()
         self._objective = Objective(self._stage, max(sum(len(row.answer) for row in rows), 1))
         self._rows = needed_rows(self._stage, rows)
+        self.scalars["rollout/useful_rows"] = sum(bool(row.advantage) for row in self._rows)
         if not self._rows:
             # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
             turn = next(turn for episode in rollout.episodes for turn in episode.turns)

@@ -4,18 +4,17 @@ TRL's data path wants one row per prompt and shuffles the rows, which would brea
 So its dataset is a placeholder, and each step builds its own rows.
 """
 
-import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PrinterCallback
+from transformers import PrinterCallback, TrainerCallback
 
 from playtune.backends.base import Backend
 from playtune.backends.device import device_arguments, peak_memory
 from playtune.config.settings import GRPO, SFT, Settings
-from playtune.errors import Stopped
 
 Scalars = dict[str, float]
 OnStep = Callable[[int, Scalars], None]
@@ -28,6 +27,9 @@ class OwnSteps:
 
     accelerator: Any
     state: Any
+    control: Any
+    optimizer: Any
+    lr_scheduler: Any
 
     def __init__(self, backend: Backend, on_step: OnStep, **arguments: Any) -> None:
         arguments |= {"model": backend.model, "processing_class": backend.chat.tokenizer}
@@ -38,11 +40,37 @@ class OwnSteps:
         self.scalars: Scalars = {}
         self.samples = 0
         self._on_step = on_step
+        self._before_update: Callable[[], None] | None = None
         backend.stopwatch.lap()
 
     def chunk_losses(self, step: int) -> Iterable[torch.Tensor]:
         """The parts of this step's loss. Lazily, so that one chunk is in memory at a time."""
         raise NotImplementedError
+
+    def take_steps(
+        self, carried: dict[str, Any] | None = None, before_update: Callable[[], None] | None = None
+    ) -> None:
+        """All of the stage's, or those left when `carried` was taken."""
+        self._before_update = before_update
+        if carried:
+            self.add_callback(_OnceBuilt(partial(self.take_up, carried)))  # type: ignore[attr-defined]
+        self.train()  # type: ignore[attr-defined]
+
+    def carried(self) -> dict[str, Any]:
+        """What one step hands to the next. The tensors are the live ones, not copies."""
+        return {"step": self.state.global_step} | {
+            name: part.state_dict() for name, part in self._stateful_parts().items()
+        }
+
+    def take_up(self, carried: dict[str, Any]) -> None:
+        self.state.global_step = carried["step"]
+        for name, part in self._stateful_parts().items():
+            if name in carried:  # a card with bf16 leaves no scaler
+                part.load_state_dict(carried[name])
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        parts = {"optimizer": self.optimizer, "schedule": self.lr_scheduler}
+        return parts | ({"scaler": self.accelerator.scaler} if self.accelerator.scaler else {})
 
     def training_step(
         self, model: Any, inputs: Any, num_items_in_batch: Any = None
@@ -54,6 +82,8 @@ class OwnSteps:
                 self.accelerator.backward(loss)
                 total += loss.detach()
             self.scalars |= {"train/loss": float(total), "data_wait_ms": 1000 * waited}
+        if self._before_update:
+            self._before_update()
         return total
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
@@ -66,12 +96,6 @@ class OwnSteps:
             "memory/peak_gib": peak_memory(self.accelerator.device) / 2**30,
             **self._times(),
         }
-        # In fp16, an overflow only makes the scaler skip the step.
-        if self.accelerator.scaler is None and not math.isfinite(scalars["grad_norm"]):
-            raise Stopped(
-                f"The gradient is not finite at step {self.state.global_step}. "
-                "Lower the learning rate."
-            )
         self._on_step(self.state.global_step, scalars)
         super().log(scalars, start_time)  # type: ignore[misc]
         self.backend.stopwatch.lap()  # a validation is no part of the next step
@@ -86,6 +110,16 @@ class OwnSteps:
             "rollout_seconds": sum(seconds.get(part, 0.0) for part in _ROLLOUT_PARTS),
             **{f"time/{part}_ms": 1000 * seconds.get(part, 0.0) for part in parts},
         }
+
+
+class _OnceBuilt(TrainerCallback):  # type: ignore[misc]
+    """Acts when the optimizer and the schedule exist, before the first step."""
+
+    def __init__(self, act: Callable[[], None]) -> None:
+        self._act = act
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._act()
 
 
 def training_arguments(

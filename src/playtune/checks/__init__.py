@@ -1,0 +1,1 @@
+"""The preflight, the watchdog and the export's check. docs/troubleshooting.md has each message."""

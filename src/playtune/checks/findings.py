@@ -1,0 +1,45 @@
+"""What becomes of a check's finding: a stop, a warning or nothing, as the settings say."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from playtune.config.settings import Checks
+from playtune.errors import Stopped
+from playtune.games.types import Episode
+from playtune.stopwatch import Stopwatch
+
+
+@dataclass
+class Findings:
+    levels: Checks
+    say: Callable[[str], None]
+    stage: str | None = None
+    warnings: list[dict[str, str | None]] = field(default_factory=list)
+    count: int = 0
+    """Of all findings, those not shown too."""
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    """What the checks cost."""
+
+    def wants(self, *checks: str) -> bool:
+        return any(getattr(self.levels, check) != "off" for check in checks)
+
+    def report(self, check: str, message: str) -> None:
+        if getattr(self.levels, check) == "stop":
+            raise Stopped(f"{message}\nTo go on regardless, pass --set checks.{check}=warn.")
+        self.warn(check, message)
+
+    def warn(self, check: str, message: str) -> None:
+        """For what is too slight to stop for. A check warns once in a stage."""
+        self.count += 1
+        is_known = any(
+            each["message"] == message or (each["check"], each["stage"]) == (check, self.stage)
+            for each in self.warnings
+        )
+        if self.wants(check) and not is_known:
+            self.warnings.append({"check": check, "stage": self.stage, "message": message})
+            self.say(f"  Warning ({check}): " + message.replace("\n", "\n    "))
+
+
+def sample_answer(episode: Episode) -> str:
+    understood = f"\nThe game read it as: {episode.action:.500}" if episode.action else ""
+    return f"One answer: {episode.text!r:.500}{understood}"

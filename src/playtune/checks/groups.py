@@ -1,0 +1,239 @@
+"""The watchdog on rollouts. It judges raw rewards within groups; loss and gradient mislead."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from playtune.checks.findings import Findings, sample_answer
+from playtune.training.advantages import flat_groups
+from playtune.training.rollout import Rollout
+
+_MOSTLY = 0.9
+_MANY_CUT = 0.25
+_FEWEST_ANSWERS = 16
+_ANSWERS_FOR_A_SHARE = 64
+_FEWEST_GROUPS = 16
+# A drought this many times the usual wait for a useful group has odds of e^-20.
+_USUAL_WAITS = 20
+
+Seen = Counter[str]
+
+
+class AlreadySolved(Exception):
+    """Every trial answer of a stage had the game's best score."""
+
+
+class GroupWatch:
+    """A group is `useful` if it has different answers, with different rewards, that get loss."""
+
+    def __init__(self, findings: Findings, state: dict[str, Any]) -> None:
+        self._findings = findings
+        self._run: Seen = Counter(state.get("run", {}))
+        self._stage: Seen = Counter(state.get("stage", {}))
+        self._drought: Seen = Counter(state.get("drought", {}))
+        self._latest: Seen = Counter(state.get("latest", {}))
+        self._highest_reward: float = state.get("highest_reward", -np.inf)
+        self.best_score: float | None = None
+        self.responsive: frozenset[str] = frozenset()
+
+    def state(self) -> dict[str, Any]:
+        tallies = {
+            "run": self._run,
+            "stage": self._stage,
+            "drought": self._drought,
+            "latest": self._latest,
+        }
+        return {name: dict(seen) for name, seen in tallies.items()} | {
+            "highest_reward": self._highest_reward
+        }
+
+    def begin_stage(self, first: Rollout, collect: Callable[[int], Rollout]) -> None:
+        """Before any update. It samples on until a group is useful, or it is clear that none is."""
+        self._stage, self._drought, self._highest_reward = Counter(), Counter(), -np.inf
+        seen, rollout, stage = self._count(first), first, first.stage
+        is_wanted = self._findings.wants("flat_reward", "identical_samples", "truncation")
+        limit = stage.dead_group_limit if is_wanted else 0
+        while not seen["useful"] and seen["groups"] < limit and not _are_empty(seen):
+            rollout = collect(seen["groups"] // stage.groups)
+            seen += self._count(rollout)
+        self._findings.say(
+            f"  First {seen['groups']} groups: {seen['valid'] / seen['answers']:.0%} valid, "
+            f"{seen['distinct'] / seen['groups']:.1f} different answers in {stage.group_size}, "
+            f"rewards differ in {seen['rewards_differ'] / seen['groups']:.0%}"
+        )
+        if _are_empty(seen):
+            self._findings.report("empty_answers", _empty_answers(seen, rollout))
+        elif limit and not seen["useful"]:
+            if seen["solved"] == seen["groups"]:
+                raise AlreadySolved(f"all {seen['answers']} trial answers have the best score")
+            if seen["groups"] >= self._limit(first):
+                self._judge_drought(seen, rollout)
+
+    def watch(self, rollout: Rollout) -> None:
+        seen = self._count(rollout)
+        if seen["useful"]:
+            seen["waited"] = self._drought["groups"] + seen["groups"]
+        self._drought = Counter() if seen["useful"] else self._drought + seen
+        self._stage += seen
+        self._run += seen
+        if 0 < self._limit(rollout) <= self._drought["groups"]:
+            self._judge_drought(self._drought, rollout)
+        self._highest_reward = max(self._highest_reward, float(rollout.total.max()))
+        if _are_empty(seen):
+            self._findings.warn("empty_answers", _empty_answers(seen, rollout))
+        elif not self._run["valid"] and 0 < rollout.stage.dead_group_limit <= self._run["groups"]:
+            self._findings.warn(  # not a stop, since other rewards may yet teach the format
+                "flat_reward",
+                f"None of {self._run['answers']} answers so far was valid. Check the game's "
+                f"parser, or add a warm start.\n{sample_answer(rollout.episodes[0])}",
+            )
+        self._watch_truncation(rollout)
+        self._watch_rewards(rollout)
+
+    def _limit(self, rollout: Rollout) -> float:
+        """A task whose successes have been rare is given longer."""
+        limit, useful = rollout.stage.dead_group_limit, self._run["useful"]
+        usual_wait = self._run["waited"] / useful if useful else 0
+        return max(limit, _USUAL_WAITS * usual_wait) if limit else 0
+
+    def _count(self, rollout: Rollout) -> Seen:
+        stage, episodes = rollout.stage, rollout.episodes
+        scores = np.reshape([each.score for each in episodes], rollout.total.shape)
+        rewards_differ, scores_differ = ~flat_groups(rollout.total), ~flat_groups(scores)
+        centred = scores - scores.mean(axis=1, keepdims=True)
+        agreement = (centred * rollout.total).sum(axis=1)[rewards_differ & scores_differ]
+        turns = [turn for each in episodes for turn in each.turns]
+        best = np.inf if self.best_score is None else self.best_score
+        distinct = np.array(
+            [
+                len({tuple(t.answer_ids for t in each.turns) for each in own})
+                for own in rollout.groups
+            ]
+        )
+        counts = {
+            "groups": len(scores),
+            "answers": len(episodes),
+            "valid": sum(each.valid for each in episodes),
+            "turns": len(turns),
+            "cut": sum(turn.truncated for turn in turns),
+            "empty": sum(not turn.text.strip() for turn in turns),
+            "distinct": distinct.sum(),
+            "useful": (rollout.groups_with_advantages() & (distinct > 1)).sum(),
+            "solved": (scores >= best).all(axis=1).sum(),
+            "rewards_differ": rewards_differ.sum(),
+            "scores_differ": scores_differ.sum(),
+            "compared": len(agreement),
+            "agree": (agreement > 0).sum(),
+            "discarded": sum(turn.truncated for turn in turns) * stage.mask_truncated,
+        }
+        for name, table in rollout.rewards.items():
+            counts[f"varies/{name}"] = (~flat_groups(table)).sum()
+        return Counter({name: int(count) for name, count in counts.items()})
+
+    def _judge_drought(self, seen: Seen, rollout: Rollout) -> None:
+        if seen["solved"] == seen["groups"]:
+            if not self._stage["said_solved"]:
+                self._stage["said_solved"] = 1
+                self._findings.say(
+                    f"  Solved: {seen['answers']} answers in a row had the best score."
+                )
+            return
+        check, is_dead, cause = self._diagnose(seen, rollout)
+        tell = self._findings.report if is_dead else self._findings.warn
+        tell(
+            check,
+            f"{seen['groups']} groups in a row gave nothing to learn from. {cause}\n"
+            f"{sample_answer(rollout.episodes[0])}",
+        )
+
+    def _diagnose(self, seen: Seen, rollout: Rollout) -> tuple[str, bool, str]:
+        """The check, whether the run is dead rather than converged, and the likely cause."""
+        has_learned, names = bool(self._run["useful"]), ", ".join(rollout.rewards)
+        reward = float(rollout.total.mean())
+        cure = (
+            "Lower the learning rate." if has_learned else "Add a warm start, or raise sft.steps."
+        )
+        if _are_empty(seen):
+            return "empty_answers", True, f"The answers are empty. {cure}"
+        if seen["discarded"] > _MOSTLY * seen["turns"] or (
+            seen["discarded"] and seen["rewards_differ"]
+        ):
+            what = f"{seen['cut']} of {seen['turns']} answers hit the cap and were discarded."
+            return "truncation", True, f"{what} Raise max_answer_tokens. {cure}"
+        is_one_answer = seen["distinct"] == seen["groups"]
+        if is_one_answer and not has_learned:
+            cure = "Raise grpo.temperature, or shorten the warm start."
+            return "identical_samples", True, f"Sampling is effectively greedy. {cure}"
+        if not seen["valid"]:
+            what = f"No answer was valid, and they earned {reward:+.3f}."
+            return "flat_reward", True, f"{what} Check the game's parser. {cure}"
+        if seen["scores_differ"] and not is_one_answer:
+            is_blind = not any(map(self._responds, rollout.rewards))
+            with_highest = np.array([[rollout.total.max(), max(reward, self._highest_reward)]])
+            has_fallen = not np.ptp(rollout.total) and not flat_groups(with_highest)[0]
+            what = f"Answers with different scores all earn the same ({reward:+.3f} on average)."
+            return (
+                "flat_reward",
+                not has_learned or is_blind or has_fallen,
+                f"{what} Check {names}.",
+            )
+        if has_learned:
+            cure = "If it could play better, raise grpo.temperature or kl_weight."
+            return "identical_samples", False, f"The model has settled on its moves. {cure}"
+        return (
+            "flat_reward",
+            True,
+            f"Different answers all earn the same ({reward:+.3f} on average) from {names}. If the "
+            "task is too hard, add a warm start or partial credit; if successes are only rare, "
+            "raise grpo.dead_group_limit; if it is solved, give the game a `best_score`.",
+        )
+
+    def _responds(self, reward: str) -> bool:
+        return reward in self.responsive or bool(self._run[f"varies/{reward}"])
+
+    def _watch_truncation(self, rollout: Rollout) -> None:
+        """The latest answers only, since they can grow long late in a stage."""
+        cut = [each for each in rollout.episodes if any(turn.truncated for turn in each.turns)]
+        self._latest += Counter(answers=len(rollout.episodes), cut=len(cut))
+        if self._latest["answers"] >= _ANSWERS_FOR_A_SHARE:
+            share, self._latest = self._latest["cut"] / self._latest["answers"], Counter()
+            if cut and share > _MANY_CUT and rollout.stage.mask_truncated:
+                self._findings.warn(
+                    "truncation",
+                    f"{share:.0%} of answers hit the cap and were discarded. Raise "
+                    f"max_answer_tokens.\n{sample_answer(cut[0])}",
+                )
+
+    def _watch_rewards(self, rollout: Rollout) -> None:
+        seen = self._stage
+        idle = [name for name in rollout.rewards if not self._responds(name)]
+        if idle and seen["useful"] >= min(_FEWEST_GROUPS, rollout.stage.groups * 2):
+            self._findings.report(
+                "flat_component",
+                f"{', '.join(idle)} gave one value to all the answers of each group, and to the "
+                "trial answers, so it teaches nothing so far. Check that it reads the answer.",
+            )
+        # Four standard deviations below the agreement of a noisy but honest reward.
+        count, agree = seen["compared"], seen["agree"]
+        if count >= 8 and agree < min(0.6 * count, 0.8 * count - 4 * (0.16 * count) ** 0.5):
+            self._findings.report(
+                "reward_hacking",
+                f"The rewards favour the better-playing answers in only {agree} of {count} groups, "
+                f"so they can climb while the game's score does not. Check "
+                f"{', '.join(rollout.rewards)}, and go by the verdict.",
+            )
+
+
+def _are_empty(seen: Seen) -> bool:
+    return seen["turns"] >= _FEWEST_ANSWERS and seen["empty"] > _MOSTLY * seen["turns"]
+
+
+def _empty_answers(seen: Seen, rollout: Rollout) -> str:
+    turn = next(turn for each in rollout.episodes for turn in each.turns)
+    return (
+        f"{seen['empty']} of {seen['turns']} answers are empty. The last message ends with "
+        f"{turn.messages[-1]['content'][-80:]!r}. Check that it asks for an answer, and the "
+        "model's chat template and end tokens; or add a warm start."
+    )

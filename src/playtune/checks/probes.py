@@ -1,0 +1,141 @@
+"""Tries the game and its rewards on good, empty and junk answers, with no model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+
+import numpy as np
+
+from playtune.checks.findings import Findings, sample_answer
+from playtune.games.loop import Decision, Player, ScriptedPlayer, play
+from playtune.games.types import Episode, Game, Messages, Split, Turn
+from playtune.model.chat import Chat
+from playtune.runs.plan import PlannedStage
+from playtune.traces.forms import Trace
+from playtune.training.advantages import flat_groups
+
+_MATCHES = 8
+_MOST_REPEATS = 50
+_TRACES = 256
+_MATCHES_A_TRACE = 3
+_BAD_ANSWERS = {"An empty answer": "", "Junk": 'zq} {"x": [1e9, \u00e9 </end> ...'}
+
+
+@dataclass(frozen=True)
+class Probed:
+    """What the other checks need to know of a stage's game."""
+
+    conversations: list[list[Messages]] = field(default_factory=list)
+    """For each match, what the model is shown at each of its turns."""
+    responsive: frozenset[str] = frozenset()
+    """The rewards that told some of the answers apart."""
+
+
+def probe_stage(planned: PlannedStage, chat: Chat, findings: Findings) -> Probed:
+    game = planned.game
+    played = {
+        name: episodes
+        for name, text in _BAD_ANSWERS.items()
+        if (episodes := _recite(game, "train", range(_MATCHES), _Reciting(chat, [], text)))
+    }
+    good = _teachers_episodes(game, chat)
+    if not (rows := [*played.values(), *([good] if good else [])]):
+        return Probed()
+    conversations = [[turn.messages for turn in each.turns] for each in rows[-1]]
+    if not planned.rewards:
+        return Probed(conversations)
+    # In groups, as a step would hand them over.
+    episodes = [episode for group in zip(*rows, strict=True) for episode in group]
+    tables = {each.name: np.reshape(each(episodes), (_MATCHES, -1)) for each in planned.rewards}
+    means = np.sum([each.weight * tables[each.name] for each in planned.rewards], axis=0).mean(0)
+    for (name, bad), reward in zip(played.items(), means, strict=False):
+        plays_worse = sum(each.score for each in bad) < sum(each.score for each in good)
+        if good and plays_worse and reward >= means[-1]:
+            findings.report(
+                "reward_hacking",
+                f"{name} earns as much as the teacher's answer ({reward:+.3f} against "
+                f"{means[-1]:+.3f}) from {', '.join(tables)}, though it plays worse. "
+                "Give invalid answers the lowest reward.",
+            )
+    responsive = (name for name, table in tables.items() if not flat_groups(table).all())
+    return Probed(conversations, frozenset(responsive))
+
+
+def probe_evaluation(game: Game) -> None:
+    """What would otherwise first be called after the training."""
+    for control in game.controls():
+        if control.script:
+            play(control.game or game, "validation", range(2), [ScriptedPlayer(control.script)], 0)
+        elif control.game:
+            _recite(control.game, "validation", range(2), _Reciting(None, [], ""))
+    if episodes := _recite(game, "validation", range(2), _Reciting(None, [], "")):
+        game.metrics(episodes)
+
+
+def probe_traces(game: Game, traces: Sequence[Trace], findings: Findings) -> None:
+    """A trace does not say which match it is from, so it has a few to be accepted in."""
+    distinct = {each.origin: each.content for each in traces if not isinstance(each.content, str)}
+    tried = list(distinct.items())[:_TRACES]
+    rejected = []
+    for origin, messages in tried:
+        for seed in range(_MATCHES_A_TRACE):
+            found = _recite(game, "train", [seed], _Reciting(None, [], messages[-1]["content"]))
+            if not found or found[0].valid or len(found[0].turns) > 1:
+                break
+        else:
+            rejected.append((origin, found[0]))
+    if rejected:
+        findings.report(
+            "rejected_traces",
+            f"The game rejects the answers of {len(rejected)} of {len(tried)} traces tried, such "
+            f"as {rejected[0][0]}. The warm start would teach them.\n"
+            f"{sample_answer(rejected[0][1])}",
+        )
+
+
+def _teachers_episodes(game: Game, chat: Chat) -> list[Episode]:
+    episodes = []
+    for seed in range(_MATCHES):
+        taught = game.demonstration(seed) or ()
+        if not (answers := [each["content"] for each in taught if each["role"] == "assistant"]):
+            return []
+        episodes += _recite(game, "train", [seed], _Reciting(chat, answers, answers[-1]))
+    return episodes if len(episodes) == _MATCHES else []
+
+
+def _recite(game: Game, split: Split, seeds: Sequence[int], player: Player) -> list[Episode]:
+    """None, if the game goes on asking, as one may after an illegal move."""
+    try:
+        return play(game, split, seeds, [player], 0)
+    except _Endless:
+        return []
+
+
+class _Endless(Exception):
+    pass
+
+
+@dataclass
+class _Reciting:
+    """Gives its answers in turn, then the last one for good. With ids, which rewards may read."""
+
+    chat: Chat | None
+    answers: list[str]
+    last: str
+    repeats: int = 0
+
+    def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
+        self.repeats += not self.answers
+        if self.repeats > _MOST_REPEATS:
+            raise _Endless
+        text = self.answers.pop(0) if self.answers else self.last
+        return list(map(self._turn, decisions, repeat(text)))
+
+    def _turn(self, decision: Decision, text: str) -> Turn:
+        turn = Turn(decision.messages, text)
+        if not self.chat:
+            return turn
+        prompt, answer = self.chat.prompt_ids(turn.messages), self.chat.answer_ids(text)
+        return replace(
+            turn, prompt_ids=prompt, answer_ids=answer, sampler_logprobs=(0.0,) * len(answer)
+        )

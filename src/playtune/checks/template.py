@@ -1,0 +1,85 @@
+"""Whether the model is asked, taught and stopped in its own chat format."""
+
+from collections.abc import Sequence
+
+from playtune.backends.base import Backend
+from playtune.checks.findings import Findings
+from playtune.config.settings import SFT
+from playtune.games.loop import Decision
+from playtune.games.types import Messages
+from playtune.model.chat import TEMPLATE_OPTIONS, Chat
+from playtune.model.rows import Ids, common_length
+from playtune.traces.forms import Trace
+from playtune.traces.rows import trace_rows
+
+_QUESTION, _ANSWER = "QUESTION", "ANSWER"
+_FIX = "Mend the chat template in the model's folder, or pass another --model."
+
+
+def check_template(backend: Backend, messages: Messages, findings: Findings) -> None:
+    if fault := _fault_in_template(backend.chat) or _fault_in_paths(backend, messages):
+        findings.report("template", fault)
+
+
+def _fault_in_template(chat: Chat) -> str | None:
+    question = [{"role": "user", "content": _QUESTION}]
+    exchange = [*question, {"role": "assistant", "content": _ANSWER}]
+    asked = chat.render(question, add_generation_prompt=True)
+    _, found, tail = asked.rpartition(_QUESTION)
+    before, _, ending = chat.render(exchange, add_generation_prompt=False).rpartition(_ANSWER)
+    between = before.rpartition(_QUESTION)[2]
+    if not found:
+        return f"The chat template leaves out the user's message: it gives {asked!r:.200}. {_FIX}"
+    # Mistral's `[/INST]` both closes the question and opens the answer.
+    if not tail.strip() or (not chat.answer_header() and between.strip() != tail.strip()):
+        return (
+            f"The chat template does not open an answer: a prompt ends with {asked[-60:]!r}. The "
+            f"model would end the user's turn and say nothing. {_FIX}"
+        )
+    closing = [each for each in chat.encode(ending) if each in chat.tokenizer.added_tokens_decoder]
+    if closing and chat.stop_ids.isdisjoint(closing):
+        return (
+            f"The chat template ends an answer with {_shown(chat, closing[:1])}, but sampling "
+            f"stops only at {_shown(chat, sorted(chat.stop_ids))}. Set eos_token in the model's "
+            "tokenizer_config.json."
+        )
+    return None
+
+
+def _fault_in_paths(backend: Backend, messages: Messages) -> str | None:
+    """Rollouts and evaluation share a player. It and SFT are held against the tokenizer itself."""
+    chat, tokenizer = backend.chat, backend.chat.tokenizer
+    with backend.player(1.0, max_tokens=1) as player:
+        [turn] = player.answer([Decision(messages, 0)])
+    expected = tuple(
+        tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False, **TEMPLATE_OPTIONS
+        )
+    )
+    if turn.prompt_ids[:2] == (tokenizer.bos_token_id,) * 2:
+        return f"Prompts start with {tokenizer.bos_token!r} twice. {_FIX}"
+    if turn.prompt_ids != expected:
+        return _difference(chat, "Sampling", turn.prompt_ids, expected)
+    if any(isinstance(each, SFT) and each.steps for each in backend.settings.stages):
+        lesson = Trace("the game's prompt", [*messages, {"role": "assistant", "content": _ANSWER}])
+        row = trace_rows(lesson, chat, context=len(expected) + 100)[-1]
+        if row.prompt != expected:
+            return _difference(chat, "SFT", row.prompt, expected)
+        if row.answer[-1] not in chat.stop_ids:
+            return f"SFT would not teach the model to stop: its answers lack an end token. {_FIX}"
+    return None
+
+
+def _difference(chat: Chat, path: str, ids: Ids, expected: Ids) -> str:
+    first = common_length(ids, expected)
+    is_bare = not chat.tokenizer.decode(list(ids)).endswith(chat.answer_header())
+    what = "lack the chat template" if is_bare else "differ from the chat template"
+    return (
+        f"{path} prompts {what}: from token {first} they have {_shown(chat, ids[first:])}, and "
+        f"the template has {_shown(chat, expected[first:])}. The model would be trained on "
+        "prompts that it is never given in use. Remove any code that alters the tokenizer."
+    )
+
+
+def _shown(chat: Chat, ids: Sequence[int]) -> str:
+    return repr(chat.tokenizer.decode(list(ids[:8])))

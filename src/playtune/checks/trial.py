@@ -1,0 +1,179 @@
+"""Trial steps at the longest lengths, and a trial of the sampler. The adapter is put back."""
+
+import math
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from playtune.backends.base import Backend, Weights, adapter_distance
+from playtune.backends.device import device_arguments
+from playtune.backends.scorer import Scorer
+from playtune.checks.findings import Findings
+from playtune.config.settings import GRPO, SFT
+from playtune.games.types import Episode, Turn
+from playtune.model.rows import Answer, Ids, Request, Row
+from playtune.sharing.tree import tree_size
+from playtune.training.grpo import GameTrainer
+from playtune.training.loss import Objective
+from playtune.training.rollout import Rollout
+from playtune.training.sft import WarmStartTrainer
+from playtune.training.trainer import OwnSteps, Scalars
+
+_SAMPLED_TOKENS = 12
+_COMPARED_ANSWERS = 4
+_NUDGES = (0.2, 0.8, 3.2)
+_NUDGED_LAYERS = 4
+_MOST_FP16_STEPS = 12
+_CLEAR_SHIFT = 0.2  # nats a token; 16-bit kernels differ by about a tenth of it
+_LARGEST_GAP = 0.5
+
+
+@dataclass(frozen=True)
+class SamplerPace:
+    """Seconds for a step's requests."""
+
+    first_token: float
+    later_token: float
+
+
+class Trial:
+    def __init__(self, backend: Backend, folder: Path, findings: Findings) -> None:
+        self._backend, self._folder, self._findings = backend, folder, findings
+        self._before = backend.snapshot()
+        # A GPU's first step compiles kernels, and fp16 skips steps until its scale has settled.
+        self._fewest_steps = 2 if backend.settings.backend == "gpu" else 1
+        is_fp16 = device_arguments(backend.model).get("fp16")
+        self._steps = _MOST_FP16_STEPS if is_fp16 else self._fewest_steps
+        self._logged: list[Scalars] = []
+
+    def sft_step(self, stage: SFT, rows: list[Row]) -> float:
+        """Returns the seconds for each distinct token."""
+        stage = stage.model_copy(update={"steps": self._steps, "warmup_steps": 0})
+        batches = [rows] * self._steps
+        return self._train(
+            WarmStartTrainer(self._backend, stage, batches, self._folder, self._note), rows
+        )
+
+    def grpo_step(self, stage: GRPO, prompt: Ids) -> float:
+        """On enough of the longest answers to fill a pass. Returns the seconds for each token."""
+        settings, dice = self._backend.settings, random.Random(0)
+        length = settings.max_answer_tokens
+        count = min(settings.token_budget // length + 2, stage.groups * stage.group_size)
+        words = sorted(set(prompt) - self._backend.chat.tokenizer.added_tokens_decoder.keys())
+        rows = [Row(prompt, tuple(dice.choices(words, k=length))) for _ in range(count)]
+        episodes = [
+            Episode(
+                score=0, split="train", seed=0, seat=0, turns=(Turn([], "", prompt, row.answer),)
+            )
+            for row in rows
+        ]
+        stage = stage.model_copy(
+            update={"steps": self._steps, "warmup_steps": 0, "updates_per_rollout": 1}
+        )
+        rollout = Rollout(stage, episodes, {}, np.arange(count, dtype=float)[None] ** 2)
+        return self._train(
+            GameTrainer(self._backend, stage, lambda _: rollout, self._folder, self._note), rows
+        )
+
+    def sampler(self, stage: GRPO, prompts: Sequence[Ids]) -> SamplerPace:
+        """A fresh LoRA equals its base, so it is nudged until the model plainly differs.
+
+        It comes after `grpo_step`, whose scorer it uses.
+        """
+        requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
+        # First as it is, so that a sampler that keeps old work has some to keep.
+        _, first_token = self._sample(stage, requests, self._before, 1)
+        scorer = self._trainer.scorer
+        for nudge in _NUDGES:
+            nudged = _nudged(self._before, nudge)
+            answers, seconds = self._sample(stage, requests, nudged, _SAMPLED_TOKENS)
+            rows = [Row(*each) for each in zip(prompts, (ids for ids, _ in answers), strict=True)]
+            new, old = (
+                self._logprobs(scorer, stage, rows[:_COMPARED_ANSWERS], weights)
+                for weights in (nudged, self._before)
+            )
+            if _gap(new, old) > _CLEAR_SHIFT:
+                sampled = [value for each in answers[:_COMPARED_ANSWERS] for value in each.logprobs]
+                self._judge_sampler(_gap(sampled, new), _gap(sampled, old))
+                break
+        else:
+            message = "The sampler could not be tried: no trial change altered the model clearly."
+            self._findings.warn("sampler", f"{message} Watch train/mismatch/k3_kl.")
+        longest = max(len(answer.ids) for answer in answers)
+        return SamplerPace(first_token, max(seconds - first_token, 0) / max(longest - 1, 1))
+
+    def _judge_sampler(self, from_new: float, from_old: float) -> None:
+        if not from_new < min(from_old / 2, _LARGEST_GAP):
+            fault = (
+                "is ignoring adapter updates" if from_old < from_new / 2 else "is another policy"
+            )
+            self._findings.report(
+                "sampler",
+                f"The sampler {fault}: after a trial change, its log-probabilities are "
+                f"{from_new:.3f} from the changed adapter's and {from_old:.3f} from the old one's. "
+                "Run doctor; on a GPU, try --set sampler=model.",
+            )
+
+    def _sample(
+        self, stage: GRPO, requests: list[Request], weights: Weights, max_tokens: int
+    ) -> tuple[list[Answer], float]:
+        began = time.perf_counter()
+        limit = min(max_tokens, self._backend.settings.max_answer_tokens)
+        with self._backend.player(stage.temperature, weights, limit) as player:
+            answers = player.sample(requests)
+        return answers, time.perf_counter() - began
+
+    def _logprobs(
+        self, scorer: Scorer, stage: GRPO, rows: list[Row], weights: Weights
+    ) -> list[float]:
+        self._backend.train_mode()
+        with self._backend.using(weights):
+            scored = scorer.logprobs(Objective(stage, 1), rows)
+        return [value for index in sorted(scored) for value in scored[index].tolist()]
+
+    def _note(self, step: int, scalars: Scalars) -> None:
+        self._logged.append(scalars)
+        if step >= self._fewest_steps and scalars["train/accepted"]:
+            self._trainer.control.should_training_stop = True
+
+    def _train(self, trainer: OwnSteps, rows: list[Row]) -> float:
+        self._trainer = trainer
+        try:
+            trainer.take_steps()
+            moved = adapter_distance(self._backend.snapshot(), self._before)
+        finally:
+            self._backend.restore(self._before)
+        last = self._logged[-1]
+        if not math.isfinite(last["grad_norm"]):
+            message = (
+                "A trial step's gradient was not finite. If a real one is skipped too, run doctor."
+            )
+            self._findings.warn("non_finite", message)
+        elif not (moved and last["grad_norm"]):
+            self._findings.report(
+                "no_update",
+                f"A trial step did not train the adapter: its gradient was {last['grad_norm']:g} "
+                f"and it moved by {moved:g}. Check learning_rate, then run doctor.",
+            )
+        return last["step_time_ms"] / 1000 / tree_size([row.inputs for row in rows])
+
+
+def _nudged(weights: Weights, size: float) -> Weights:
+    """Few matrices, since Unsloth keeps a copy of each weight that it cannot fold in exactly."""
+    dice = torch.Generator().manual_seed(0)
+    names = [name for name in weights if "o_proj.lora_B" in name] or list(weights)
+    chosen = names[:: -max(len(names) // _NUDGED_LAYERS, 1)][:_NUDGED_LAYERS]
+    return weights | {
+        name: weights[name] + size * torch.randn(weights[name].shape, generator=dice)
+        for name in chosen
+    }
+
+
+def _gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return fmean(abs(one - other) for one, other in zip(ours, theirs, strict=True))

@@ -1,0 +1,109 @@
+"""Writes the merged model, and keeps it only if it reloads with the training in it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from playtune.backends.base import Backend, Weights, adapter_distance
+from playtune.checks import reloading
+from playtune.checks.findings import Findings
+from playtune.games.loop import play
+from playtune.games.types import Game
+from playtune.runs.directory import RunDirectory
+
+_EXAMPLES, _ANSWER_TOKENS = 2, 32
+# An erased adapter leaves the export about as far away as the base, on either side by chance.
+_LARGEST_SHARE = 0.5
+_LARGEST_ROUNDING = 0.1
+
+
+def export(
+    backend: Backend, game: Game, start: Weights, directory: RunDirectory, findings: Findings
+) -> dict[str, Any]:
+    """Returns its entry in summary.json."""
+    result: dict[str, Any] = {"precision": backend.settings.export_precision, "distances": None}
+    with directory.replacing("final_merged") as draft:
+        backend.export(draft)
+        if findings.wants("export"):
+            with findings.stopwatch.part("export"):
+                found = _measure(backend, game, start, draft, directory.scratch)
+            result["distances"] = _judge(found, backend, directory, findings)
+    directory.say(f"The merged model is in {directory.path / 'final_merged'}")
+    return result
+
+
+def _measure(
+    backend: Backend, game: Game, start: Weights, merged: Path, scratch: Path
+) -> dict[str, Any]:
+    limit = min(_ANSWER_TOKENS, backend.settings.max_answer_tokens)
+    with backend.player(0.0, max_tokens=limit) as player:
+        episodes = play(game, "train", range(_EXAMPLES), [player], 0)
+    final = backend.snapshot()
+    adapters = {"final": final}
+    if adapter_distance(start, final) and adapter_distance(start, backend.base_weights):
+        adapters["start"] = start
+    for name, weights in adapters.items():
+        backend.save_adapter(scratch / name, weights)
+    job: dict[str, Any] = {
+        "merged": str(merged),
+        "base": backend.settings.model,
+        "adapters": {name: str(scratch / name) for name in adapters},
+        "examples": [(each.turns[0].prompt_ids, each.turns[0].answer_ids) for each in episodes],
+        "device": backend.model.device.type,
+    }
+    if backend.settings.backend == "cpu":
+        return reloading.distances(**job)
+    backend.release_memory()
+    found = _in_another_process(job, scratch / "reloading.json")
+    if "unverified" in found and job["device"] != "cpu":  # this process may have the card to itself
+        return _in_another_process(job | {"device": "cpu"}, scratch / "reloading.json")
+    return found
+
+
+def _in_another_process(job: dict[str, Any], file: Path) -> dict[str, Any]:
+    file.write_text(json.dumps(job))
+    command = [sys.executable, "-P", reloading.__file__, str(file)]
+    if status := subprocess.run(command, check=False).returncode:
+        return {"unverified": f"the process that loads it ended with status {status}"}
+    found: dict[str, Any] = json.loads(file.read_text())
+    return found
+
+
+def _judge(
+    found: dict[str, Any], backend: Backend, directory: RunDirectory, findings: Findings
+) -> dict[str, float] | None:
+    if "broken" in found:
+        findings.report(
+            "export",
+            f"The merged model does not load ({found['broken']}). The adapters are sound: "
+            "use one of those, and run doctor.",
+        )
+        return None
+    if "unverified" in found:
+        findings.warn("export", f"The merged model could not be verified: {found['unverified']}.")
+        return None
+    merged, base = found["merged"], found["base"]
+    seen = f"its predictions are {merged:.2g} from the adapter's, and the base model's {base:.2g}"
+    is_rounded = backend.settings.export_precision == "16bit"
+    fix = f"Use the adapter, or run: playtune export {directory.quoted} --precision fp32"
+    if not base:
+        directory.say("The adapter changes nothing, so the merged model is the base model.")
+    elif not merged < _LARGEST_SHARE * base:
+        is_erased = is_rounded and merged < _LARGEST_ROUNDING
+        findings.report(
+            "export",
+            f"Rounding to 16 bits erased the training from the merged model: {seen}. {fix}"
+            if is_erased
+            else f"The merged model is not the trained one: {seen}. Use the adapter; run doctor.",
+        )
+    elif is_rounded and merged > _LARGEST_SHARE * found.get("start", base):
+        findings.warn(
+            "export",
+            f"Rounding to 16 bits moved the merged model's predictions by {merged:.2g}, and all "
+            f"the training since the start by only {found['start']:.2g}. {fix}",
+        )
+    else:
+        directory.say(f"Reloaded the merged model: {seen}.")
+    return found

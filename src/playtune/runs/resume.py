@@ -1,0 +1,95 @@
+"""What `--resume` takes from the earlier attempt, and what it refuses to change."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from playtune.config.settings import Settings
+from playtune.errors import BadInput
+from playtune.runs.directory import FORMAT, as_json, checkpoint_folders
+
+Flags = Sequence[tuple[str, Any]]
+
+# What a stop may ask the user to change. None alters what is learned, beyond rounding.
+MAY_CHANGE = {
+    *("checks", "dead_group_limit", "code_timeout", "token_budget", "prefix_sharing", "sampler"),
+    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "export", "export_precision"),
+}
+
+
+def read_stored(run: Path, name: str) -> dict[str, Any] | None:
+    try:
+        document: dict[str, Any] = json.loads((run / name).read_text(encoding="utf-8-sig"))
+        version = document["format"]
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise BadInput(
+            f"{run / name} is damaged or not playtune's ({error!r}). Restore it, or check --out."
+        ) from error
+    if version != FORMAT:
+        raise BadInput(f"{run} has format {version}, and this is {FORMAT}. Upgrade playtune.")
+    return document
+
+
+def begun_run(run: Path) -> dict[str, Any] | None:
+    """Its config.json, if it got past the preflight. Before that, anything may be mended."""
+    config = read_stored(run, "config.json")
+    has_begun = checkpoint_folders(run) or (run / "metrics.jsonl").exists() or is_finished(run)
+    return config if has_begun else None
+
+
+def is_finished(run: Path) -> bool:
+    return (read_stored(run, "summary.json") or {}).get("status") == "finished"
+
+
+def with_earlier_flags(config: Mapping[str, Any], flags: Flags) -> Flags:
+    """So that they need not be typed again. Removing a reward twice would be an error."""
+    earlier = [(key, value) for key, value in config["flags"]]
+    new = [each for each in flags if not (each in earlier and each[0].endswith("rewards"))]
+    return [*(each for each in earlier if each not in new), *new]
+
+
+def check_unchanged(
+    config: Mapping[str, Any], settings: Settings, fingerprints: Mapping[str, str]
+) -> list[str]:
+    """Returns the changes that are allowed, in words."""
+    then, now = (
+        dict(_flat(config["settings"])),
+        dict(_flat(json.loads(as_json(settings.model_dump())))),
+    )
+    allowed: list[str] = []
+    refused: list[str] = []
+    for key in then | now:
+        if then.get(key) != now.get(key):
+            is_allowed = "game" not in key.split(".") and MAY_CHANGE & set(key.split("."))
+            change = f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
+            (allowed if is_allowed else refused).append(change)
+    # By name rather than path, since a checkout may move.
+    known = {(Path(path).name, digest) for path, digest in config["fingerprints"].items()}
+    refused = refused or [
+        f"{path} has changed"
+        for path, digest in fingerprints.items()
+        if (Path(path).name, digest) not in known
+    ]
+    if refused:
+        more = f", and {len(refused) - 5} more" if refused[5:] else ""
+        raise BadInput(
+            f"This is not the run that was begun: {'; '.join(refused[:5])}{more}. Restore that to "
+            "resume, or start another run, from a checkpoint of this one with --adapter."
+        )
+    return allowed
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """With keys as for `--set`."""
+    for key, value in values.items():
+        if key == "stages" and not prefix:
+            yield key, [stage["name"] for stage in value]
+            for stage in value:
+                yield from _flat(stage, f"{stage['name']}.")
+        elif isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
