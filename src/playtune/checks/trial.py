@@ -25,9 +25,9 @@ from playtune.training.rollout import Rollout
 from playtune.training.sft import WarmStartTrainer
 from playtune.training.trainer import OwnSteps, Scalars
 
-_SAMPLED_TOKENS = 12
+_SAMPLED_TOKENS = 8
 _COMPARED_ANSWERS = 4
-_NUDGES = (0.2, 0.8, 3.2)
+_NUDGES = (0.7, 2.8)
 _NUDGED_LAYERS = 4
 _MOST_FP16_STEPS = 12
 _CLEAR_SHIFT = 0.2  # nats a token; 16-bit kernels differ by about a tenth of it
@@ -64,7 +64,7 @@ class Trial:
         """On enough of the longest answers to fill a pass. Returns the seconds for each token."""
         settings, dice = self._backend.settings, random.Random(0)
         length = settings.max_answer_tokens
-        count = min(settings.token_budget // length + 2, stage.groups * stage.group_size)
+        count = min(max(settings.token_budget // length, 2), stage.groups * stage.group_size)
         words = sorted(set(prompt) - self._backend.chat.tokenizer.added_tokens_decoder.keys())
         rows = [Row(prompt, tuple(dice.choices(words, k=length))) for _ in range(count)]
         episodes = [
