@@ -74,6 +74,17 @@ install() {
     echo "$wanted" >"$stamp"
 }
 
+# install_extra PATTERN PACKAGE ARGUMENTS...: if the arguments, or a file that they name, need it.
+install_extra() {
+    local pattern=$1 package=$2 file=/dev/null
+    shift 2
+    [[ ${1:-} != *.py ]] || file=$1
+    [[ ${2:-} != *.py ]] || file=$2
+    if [[ $* =~ $pattern ]] || grep -Eqs "$pattern" -- "$file"; then
+        install "$package" "$(grep "^$package==" "$root/requirements-test.txt" | tr -d '\r')"
+    fi
+}
+
 set_up() {
     # Two first runs at once would install over each other.
     if command -v flock >/dev/null; then flock 9 2>/dev/null || true; fi
@@ -88,6 +99,8 @@ set_up() {
     else
         install cpu -r "$root/requirements-cpu.txt"
     fi
+    install_extra 'open.?spiel|tictactoe_selfplay' open-spiel "$@"
+    install_extra axelrod axelrod "$@"
 }
 
 case ${1:-help} in

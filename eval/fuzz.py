@@ -17,14 +17,14 @@ if __name__ == "__main__":
         description="Looks for an answer that breaks a game or reward."
     )
     parser.add_argument("--game", default="portfolio", help="a name or a path")
-    parser.add_argument("--rewards", metavar="LIST", help="default: all of the portfolio's")
+    parser.add_argument("--rewards", metavar="LIST", help="default: the bundled ones that fit")
     parser.add_argument("--code-timeout", dest="timeout", type=float, default=10, metavar="SECONDS")
     parser.add_argument("--answers", type=int, default=200_000, metavar="N")
     options = parser.parse_args()
     played = valid = 0
     try:
         game = load_guarded_game(options.game, {}, options.timeout)
-        usual = list(plugins.bundled("reward")) if options.game == "portfolio" else []
+        usual = list(plugins.bundled("reward")) if options.game == "portfolio" else ["payoffs"]
         rewards = load_rewards(
             options.rewards.split(",") if options.rewards else usual, options.timeout
         )

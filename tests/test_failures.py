@@ -456,7 +456,7 @@ def test_check_runs_the_preflight_alone_and_leaves_nothing(toy, warm_start, tmp_
     check = ["check", "colours.py", "--profile", "smoke", "--out", "a/b"]
     assert run_cli(*check) == 0
     shown = capsys.readouterr().out
-    assert shown.count("  ok  ") == 5 and "Ready to run." in shown
+    assert shown.count("  ok  ") == 6 and "Ready to run." in shown
     assert re.search(r"Peak memory [\d.]+ [MG]iB. The run should take", shown)
     assert run_cli(*check, "--skip-sft", "--adapter", warm_start / "adapters/sft") == 0
     assert "First 4 groups: " in capsys.readouterr().out

@@ -42,6 +42,10 @@ def test_gradients_equal_the_plain_ones_on_ragged_rows(seen):
     assert {case: error for case, error in seen["gradient_errors"].items() if error > 1e-3} == {}
 
 
+def test_each_seat_has_its_own_adapter_in_requests_and_per_turn_gradients(seen):
+    assert len(seen["seats"]) == 7 and max(seen["seats"].values()) < 1e-3, seen["seats"]
+
+
 def test_the_preflight_and_each_stage_try_prefix_sharing_and_find_its_gradient_right(seen, folder):
     log = (folder / "run/training.log").read_text()
     assert len(re.findall("Prefix sharing is o[nf]+: its gradient is 0.0% from", log)) == 2 + 4

@@ -108,7 +108,7 @@ def test_a_kill_at_any_moment_resumes_to_the_same_run(begin, unbroken, owner, na
             7,
         ),  # after two trial steps; the update is finished first
         (run, "play_validation", 1, 24),
-        (GameTrainer, "_record", 4, 27),
+        (GameTrainer, "_lesson", 3, 27),
         (CpuBackend, "train_mode", 35, 26),
     ],
 )

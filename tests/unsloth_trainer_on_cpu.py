@@ -32,6 +32,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from unsloth.utils.attention_dispatch import AttentionConfig, AttentionContext, run_attention
 
 import parity
+import seats
 from helpers import (
     branching_rows,
     episode,
@@ -274,5 +275,6 @@ if __name__ == "__main__":
         gradient_with_no_rows,
     ):
         seen[check.__name__] = check(tiny, here)
+    seen["seats"] = seats.errors(partial(backend_for, tiny, here), here)
     seen |= {"benchmark": benchmark(here), "fallback": without_vllm(tiny, here)}
     print(json.dumps(seen))

@@ -1,4 +1,4 @@
-"""Read a headline, then hold one portfolio through what follows."""
+"""Read a headline, then hold one portfolio through what follows; or decide every quarter."""
 
 from .game import Portfolio
 

@@ -18,6 +18,7 @@ from .action import Action, InvalidAction, has_reasoning, parse_action
 from .fitting import best_action
 from .market import LONGEST_GAME, Market, draw_market
 from .prompts import Reasoning, prompt
+from .quarterly import QuarterlyMatch, best_constant
 from .shocks import SHOCKS, Shock
 from .teacher import teacher_answer
 
@@ -83,6 +84,8 @@ class Portfolio(Game):
     kinds: tuple[str, ...] = tuple(SHOCKS)
     reasoning: Reasoning = "full"
     shuffled_news: bool = False
+    quarterly: bool = False
+    conversation: bool = False
 
     @field_validator("kinds")
     @classmethod
@@ -91,7 +94,19 @@ class Portfolio(Game):
             raise ValueError(f"name two or more different ones of {', '.join(SHOCKS)}")
         return kinds
 
-    def match(self, split: Split, seed: int) -> PortfolioMatch:
+    def match(self, split: Split, seed: int) -> PortfolioMatch | QuarterlyMatch:
+        return self._quarterly_match(split, seed) if self.quarterly else self._held(split, seed)
+
+    def _quarterly_match(self, split: Split, seed: int) -> QuarterlyMatch:
+        dice = np.random.default_rng([_SPLITS.index(split), seed])
+        true, other = (
+            [self._news(split, int(each)) for each in dice.integers(2**31, size=self.quarters)]
+            for _ in range(2)
+        )
+        headlines = [headline for _, headline in (other if self.shuffled_news else true)]
+        return QuarterlyMatch([shock for shock, _ in true], headlines, dice, self.conversation)
+
+    def _held(self, split: Split, seed: int) -> PortfolioMatch:
         shock, headline = self._news(split, seed)
         dice = np.random.default_rng([_SPLITS.index(split), seed])
         market = draw_market(shock, self.quarters, dice)
@@ -109,6 +124,8 @@ class Portfolio(Game):
         return shock, shock.headlines[split][lap % len(shock.headlines[split])]
 
     def demonstration(self, seed: int) -> Messages:
+        if self.quarterly:
+            return self._quarterly_match("train", seed).demonstration(random.Random(seed))
         shock, headline = self._news("train", seed)
         answer = teacher_answer(shock, self.reasoning, random.Random(seed))
         messages = prompt(headline, self.quarters, self.reasoning)
@@ -119,14 +136,23 @@ class Portfolio(Game):
             return Control(name, lambda _: json.dumps(action.as_dict()), required=required)
 
         shuffled = self.model_copy(update={"shuffled_news": True})
+        if self.quarterly:
+            constant = best_constant([SHOCKS[kind] for kind in self.kinds])
+        else:
+            constant = fitted_action(self.kinds, self.quarters)
         return [
             always("equal_weight", Action(), required=False),
-            always("best_constant", fitted_action(self.kinds, self.quarters), required=True),
+            always("best_constant", constant, required=True),
             Control("shuffled_news", game=shuffled, required=True),
         ]
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        matches = [self.match(episode.split, episode.seed) for episode in episodes]
+        valid = [episode.facts for episode in episodes if episode.valid]
+        means = {name: fmean(each[name] for each in valid) for name in _REPORTED_FACTS if valid}
+        return means if self.quarterly else self._headroom(episodes) | means
+
+    def _headroom(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        matches = [self._held(episode.split, episode.seed) for episode in episodes]
         constant = fmean(each.score(fitted_action(self.kinds, self.quarters)) for each in matches)
         reader = fmean(
             each.score(fitted_action((each.shock.kind,), self.quarters)) for each in matches
@@ -135,8 +161,6 @@ class Portfolio(Game):
         if reader > constant:
             score = fmean(episode.score for episode in episodes)
             metrics["headroom"] = (score - constant) / (reader - constant)
-        if valid := [episode for episode in episodes if episode.valid]:
-            metrics |= {name: fmean(each.facts[name] for each in valid) for name in _REPORTED_FACTS}
         return metrics
 
 
@@ -144,5 +168,5 @@ class Portfolio(Game):
 def fitted_action(kinds: tuple[str, ...], quarters: int) -> Action:
     """The best single action over training games of these kinds."""
     game = Portfolio(quarters=quarters)
-    games = (game.match("train", seed) for seed in range(FITTING_GAMES_PER_KIND * len(SHOCKS)))
+    games = (game._held("train", seed) for seed in range(FITTING_GAMES_PER_KIND * len(SHOCKS)))
     return best_action([match.market for match in games if match.shock.kind in kinds])

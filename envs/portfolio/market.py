@@ -58,13 +58,18 @@ def draw_market(shock: Shock, quarters: int, random: np.random.Generator) -> Mar
     expected = 1 + MEANS + effects + in_regime[..., None] * REGIME_RETURNS[shock.regime]
     inflation = np.where(in_regime, INFLATION[shock.regime], INFLATION["normal"])
 
-    # Each path comes with its mirror image, which cancels most of the luck in a mean.
-    normal = random.standard_normal((PATHS // 2, *effects.shape))
-    normal = np.concatenate([normal, -normal]) @ np.linalg.cholesky(CORRELATIONS).T
-    growth = expected * np.exp(VOLATILITIES * normal - VOLATILITIES**2 / 2)
+    growth = expected * luck(LONGEST_GAME, random)
     return Market(
         growth[:, :quarters],
         inflation[:, :quarters],
         severity * shock.infra_return,
         shock.winning_bet,
     )
+
+
+def luck(quarters: int, random: np.random.Generator) -> Array:
+    """Lognormal factors with a mean of 1: paths x quarters x assets."""
+    # Each path comes with its mirror image, which cancels most of the luck in a mean.
+    normal = random.standard_normal((PATHS // 2, quarters, len(MEANS)))
+    normal = np.concatenate([normal, -normal]) @ np.linalg.cholesky(CORRELATIONS).T
+    return np.asarray(np.exp(VOLATILITIES * normal - VOLATILITIES**2 / 2))

@@ -3,16 +3,30 @@
 from playtune.cli.main import main
 from playtune.config.recipe import Recipe, load_recipe
 from playtune.config.settings import GRPO, SFT
-from playtune.games.types import Control, Episode, Game, Match, Messages, Outcome, Split, Step, Turn
+from playtune.games.dialogue import Dialogue
+from playtune.games.types import (
+    Control,
+    Episode,
+    Game,
+    Match,
+    Messages,
+    Opponent,
+    Outcome,
+    Split,
+    Step,
+    Turn,
+)
 
 __all__ = [
     "GRPO",
     "SFT",
     "Control",
+    "Dialogue",
     "Episode",
     "Game",
     "Match",
     "Messages",
+    "Opponent",
     "Outcome",
     "Recipe",
     "Split",

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from playtune.config.settings import Settings
 from playtune.errors import BadInput
 from playtune.model.chat import Chat
 from playtune.model.player import ModelPlayer
-from playtune.model.rows import Answer, Request
+from playtune.model.rows import Answer, Ids, Request
 from playtune.runs.terminal import show
 from playtune.stopwatch import Stopwatch
 
@@ -41,7 +42,7 @@ class Backend(ABC):
         # A fresh LoRA changes nothing, so this is the model as it was published.
         self.base_weights = self.snapshot()
         if settings.adapter:
-            self._load_adapter(settings.adapter)
+            self.restore(self.read_adapter(settings.adapter))
 
     @property
     @abstractmethod
@@ -71,21 +72,46 @@ class Backend(ABC):
         """Leaves another process what can be spared."""
         torch.cuda.empty_cache()
 
+    @abstractmethod
+    def last_states(self, prompts: Sequence[Ids]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """A pass at a time: indices of prompts, and the hidden state at the last token of each."""
+
+    def switch(self, slot: int, weights: Weights) -> None:
+        """To another player's adapter, while sampling."""
+        self.restore(weights)
+
     @contextmanager
     def player(
         self, temperature: float, weights: Weights | None = None, max_tokens: int | None = None
     ) -> Iterator[ModelPlayer]:
-        @self.stopwatch.part("sampling")
-        def sample(requests: Sequence[Request]) -> list[Answer]:
-            return self.sample(requests, temperature, max_tokens or self.settings.max_answer_tokens)
+        with self.players(temperature, [weights], max_tokens) as [player]:
+            yield player
 
-        with self.using(weights), self.sampling():
-            yield ModelPlayer(
-                self.chat,
-                sample,
-                longest_prompt=self.settings.context - self.settings.max_answer_tokens,
-                greedy_answers=None if temperature else {},
-            )
+    @contextmanager
+    def players(
+        self, temperature: float, adapters: Sequence[Weights | None], max_tokens: int | None = None
+    ) -> Iterator[list[ModelPlayer]]:
+        """One for each adapter, where None is the live one. Each swaps its own in to sample."""
+        settings, playing = self.settings, 0
+        live = self.snapshot() if len(adapters) > 1 else {}
+
+        @self.stopwatch.part("sampling")
+        def sample(slot: int, requests: Sequence[Request]) -> list[Answer]:
+            nonlocal playing
+            if slot != playing:
+                self.switch(playing := slot, adapters[slot] or live)
+            return self.sample(requests, temperature, max_tokens or settings.max_answer_tokens)
+
+        with self.using(adapters[0] or live or None), self.sampling():
+            yield [
+                ModelPlayer(
+                    self.chat,
+                    partial(sample, slot),
+                    longest_prompt=settings.context - settings.max_answer_tokens,
+                    greedy_answers=None if temperature else {},
+                )
+                for slot in range(len(adapters))
+            ]
 
     # Snapshots stay outside PEFT: a second adapter there turns off Unsloth's fastest sampling.
     def snapshot(self) -> Weights:
@@ -113,9 +139,9 @@ class Backend(ABC):
         with self.using(weights):
             self.model.save_pretrained(str(folder), save_embedding_layers=False)
 
-    def _load_adapter(self, folder: str) -> None:
+    def read_adapter(self, folder: str) -> Weights:
         try:
-            weights = load_peft_weights(folder, device="cpu")
+            weights: Weights = load_peft_weights(folder, device="cpu")
         except Exception as error:
             raise BadInput(f"The adapter in {folder} cannot be read: {error}") from error
         shapes = {name: weight.shape for name, weight in weights.items()}
@@ -124,7 +150,7 @@ class Backend(ABC):
                 f"The adapter in {folder} is not a LoRA of rank {self.settings.lora_rank} on the "
                 f"seven projections of {self.settings.model}. Check --model and lora_rank."
             )
-        self.restore(weights)
+        return weights
 
 
 def adapter_distance(weights: Weights, other: Weights | None = None) -> float:

@@ -1,8 +1,9 @@
 """The CPU backend: transformers and PEFT, sampling and training on prefix trees."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,17 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from playtune.backends.base import PROJECTIONS, Backend, loading
+from playtune.backends.base import PROJECTIONS, Backend, Weights, loading
 from playtune.backends.scorer import ByRow, Scorer, TreeScorer
 from playtune.config.settings import Settings
 from playtune.errors import BadInput
-from playtune.model.rows import Answer, Request, Row
-from playtune.sharing.decoding import Decoder
-from playtune.sharing.projections import folded_for_sampling
+from playtune.model.rows import Answer, Ids, Request, Row
+from playtune.sharing.decoding import Decoder, Memo
+from playtune.sharing.passes import plan_whole_trees
+from playtune.sharing.projections import folded_for_sampling, lean_for_training
 from playtune.sharing.scoring import score
+from playtune.sharing.tree import PrefixTree
+from playtune.sharing.tree_attention import run_tree
 
 # Those with plain attention, a gated MLP and a bare linear head. A test runs each one.
 MODEL_TYPES = ("llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
@@ -33,6 +37,9 @@ class CpuBackend(Backend):
         super().__init__(settings, model, tokenizer)
         # TRL gives a tokenizer a pad token if it has none; the export should not inherit that.
         self._published_tokenizer = copy.deepcopy(tokenizer)
+        self._folding = ExitStack()
+        self._memos: dict[int, Memo] = defaultdict(dict)
+        self._slot = 0
 
     @property
     def description(self) -> str:
@@ -44,8 +51,25 @@ class CpuBackend(Backend):
     @contextmanager
     def sampling(self) -> Iterator[None]:
         self.model.eval()
-        with folded_for_sampling(self.model):
+        self._memos, self._slot = defaultdict(dict), 0
+        with self._folding:
+            self._folding.enter_context(folded_for_sampling(self.model))
             yield
+
+    def switch(self, slot: int, weights: Weights) -> None:
+        self._folding.close()
+        self.restore(weights)
+        self._folding.enter_context(folded_for_sampling(self.model))
+        self._slot = slot
+
+    def last_states(self, prompts: Sequence[Ids]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        for indices in plan_whole_trees(
+            [Row(each, (0,)) for each in prompts], self.settings.token_budget
+        ):
+            tree = PrefixTree([prompts[index] for index in indices])
+            with lean_for_training(self.model):
+                hidden, _ = run_tree(self.model, tree, ())
+            yield indices, hidden[[path[-1] for path in tree.paths]]
 
     def train_mode(self) -> None:
         self.model.train()
@@ -53,7 +77,8 @@ class CpuBackend(Backend):
     def sample(
         self, requests: Sequence[Request], temperature: float, max_tokens: int
     ) -> list[Answer]:
-        decoder = Decoder(self.model, max_tokens, self.chat.stop_ids, self.settings.token_budget)
+        budget, memo = self.settings.token_budget, self._memos[self._slot]
+        decoder = Decoder(self.model, max_tokens, self.chat.stop_ids, budget, memo)
         return decoder.sample(requests, temperature)
 
     def scorer(self, trainer: Any) -> Scorer:

@@ -4,10 +4,12 @@ CI has no GPU, so this keeps to the calls that Unsloth's own notebooks and train
 """
 
 import gc
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import GenerationConfig
@@ -17,10 +19,11 @@ from playtune.backends.gpu_rows import UnslothRowScorer
 from playtune.backends.gpu_samplers import ModelSampler, VllmSampler
 from playtune.backends.gpu_trees import UnslothTreeScorer
 from playtune.backends.gpu_trial import SharingOnTrial
+from playtune.backends.padding import pad_right, split_padded
 from playtune.backends.scorer import Scorer
 from playtune.config.settings import Settings
 from playtune.errors import BadInput
-from playtune.model.rows import Answer, Request
+from playtune.model.rows import Answer, Ids, Request, Row
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -72,6 +75,21 @@ class GpuBackend(Backend):
         if not self.settings.prefix_sharing:
             return plain
         return SharingOnTrial(trainer, plain, UnslothTreeScorer(trainer, budget), budget, self.say)
+
+    def last_states(self, prompts: Sequence[Ids]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        device, dtype = self.model.device, self.model.get_input_embeddings().weight.dtype
+        for indices in split_padded(
+            [Row(each, ()) for each in prompts], self.settings.token_budget
+        ):
+            ids, mask = (
+                each.to(device) for each in pad_right([prompts[i] for i in indices], self._pad)
+            )
+            with (
+                patch.dict(os.environ, UNSLOTH_RETURN_HIDDEN_STATES="1"),
+                torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
+            ):
+                hidden = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+            yield indices, hidden[range(len(indices)), mask.sum(dim=1) - 1]
 
     def export(self, folder: Path) -> None:
         dtype = torch.float32 if self.settings.export_precision == "fp32" else None

@@ -9,8 +9,9 @@ from playtune.bench.meter import Meter
 from playtune.bench.workloads import PromptGame, group_prompts
 from playtune.games.rewards import Reward
 from playtune.games.user_code import UserCode
+from playtune.training.cast import Cast
+from playtune.training.collecting import collect
 from playtune.training.grpo import GameTrainer
-from playtune.training.rollout import collect
 
 
 def measure(job: Job) -> Measurement:
@@ -19,5 +20,5 @@ def measure(job: Job) -> Measurement:
     meter = Meter(job, backend.model)
     game = PromptGame(prompts=group_prompts(job.workload, backend.chat))
     reward = Reward("varied", 1.0, UserCode("reward", Path(__file__)), meter.reward)
-    rollouts = partial(collect, backend, game, [reward], job.stage)
+    rollouts = partial(collect, backend, game, [reward], job.stage, Cast(backend, job.stage))
     return meter.measure(GameTrainer(backend, job.stage, rollouts, job.scratch, lambda *_: None))

@@ -1,5 +1,6 @@
 """The watchdog on rollouts. It judges raw rewards within groups; loss and gradient mislead."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -55,14 +56,20 @@ class GroupWatch:
         seen, rollout, stage = self._count(first), first, first.stage
         is_wanted = self._findings.wants("flat_reward", "identical_samples", "truncation")
         limit = stage.dead_group_limit if is_wanted else 0
+        later = map(collect, itertools.count(1))
         while not seen["useful"] and seen["groups"] < limit and not _are_empty(seen):
-            rollout = collect(seen["groups"] // stage.groups)
+            rollout = next(later)
             seen += self._count(rollout)
         self._findings.say(
             f"  First {seen['groups']} groups: {seen['valid'] / seen['answers']:.0%} valid, "
             f"{seen['distinct'] / seen['groups']:.1f} different answers in {stage.group_size}, "
             f"rewards differ in {seen['rewards_differ'] / seen['groups']:.0%}"
         )
+        if stage.estimator == "aligned" and all(len(each.payoffs) < 2 for each in first.episodes):
+            self._findings.warn(
+                "flat_component",
+                "Alignment adds nothing to matches of one round. Have the game pay round by round.",
+            )
         if _are_empty(seen):
             self._findings.report("empty_answers", _empty_answers(seen, rollout))
         elif limit and not seen["useful"]:
@@ -88,6 +95,12 @@ class GroupWatch:
                 "flat_reward",
                 f"None of {self._run['answers']} answers so far was valid. Check the game's "
                 f"parser, or add a warm start.\n{sample_answer(rollout.episodes[0])}",
+            )
+        if count := sum(each.outgrown for each in rollout.episodes):
+            self._findings.report(
+                "outgrown",
+                f"{count} of {len(rollout.episodes)} matches were ended because a prompt outgrew "
+                "the context. Raise context, or shorten the game or max_answer_tokens.",
             )
         self._watch_truncation(rollout)
         self._watch_rewards(rollout)
@@ -115,7 +128,7 @@ class GroupWatch:
         counts = {
             "groups": len(scores),
             "answers": len(episodes),
-            "valid": sum(each.valid for each in episodes),
+            "valid": sum(each.valid and bool(each.turns) for each in episodes),
             "turns": len(turns),
             "cut": sum(turn.truncated for turn in turns),
             "empty": sum(not turn.text.strip() for turn in turns),
@@ -196,7 +209,8 @@ class GroupWatch:
     def _watch_truncation(self, rollout: Rollout) -> None:
         """The latest answers only, since they can grow long late in a stage."""
         cut = [each for each in rollout.episodes if any(turn.truncated for turn in each.turns)]
-        self._latest += Counter(answers=len(rollout.episodes), cut=len(cut))
+        turns = [turn.truncated for each in rollout.episodes for turn in each.turns]
+        self._latest += Counter(answers=len(turns), cut=sum(turns))
         if self._latest["answers"] >= _ANSWERS_FOR_A_SHARE:
             share, self._latest = self._latest["cut"] / self._latest["answers"], Counter()
             if cut and share > _MANY_CUT and rollout.stage.mask_truncated:

@@ -13,6 +13,8 @@ from playtune.checks.template import check_template
 from playtune.checks.trial import Trial
 from playtune.config.settings import GRPO, SFT, Settings
 from playtune.errors import FaultInUserCode, Stopped
+from playtune.games.conformance import check_conformance
+from playtune.model.chat import Chat
 from playtune.model.rows import Ids, Row
 from playtune.runs.directory import RunDirectory
 from playtune.runs.exhaustion import MEMORY_ADVICE, is_out_of_memory
@@ -69,7 +71,8 @@ class Preflight:
                 for planned in self._stages:
                     self._findings.stage = planned.stage.name
                     self.probed[planned.stage.name] = probe_stage(planned, chat, self._findings)
-                    if isinstance(planned.stage, SFT) and planned.stage.traces:
+                    self._check_growth(planned, chat)
+                    if getattr(planned.stage, "traces", None) and game.seats == 1:
                         probe_traces(planned.game, planned.traces, self._findings)
             except FaultInUserCode as fault:
                 self._findings.report(
@@ -78,6 +81,23 @@ class Preflight:
             else:
                 self._ok("the game and the rewards take good, empty and junk answers")
             self._findings.stage = None
+        if self._findings.wants("conformance"):
+            try:
+                list(check_conformance(game))
+            except FaultInUserCode as fault:
+                self._findings.report("conformance", str(fault))
+            else:
+                self._ok("matches end, and repeat for the same seed and moves")
+
+    def _check_growth(self, planned: PlannedStage, chat: Chat) -> None:
+        conversations = self.probed[planned.stage.name].conversations
+        longest = max((len(chat.prompt_ids(each[-1])) for each in conversations if each), default=0)
+        if (needed := longest + self._settings.max_answer_tokens) > self._settings.context:
+            self._findings.report(
+                "outgrown",
+                f"A trial match grew to {needed} tokens, and context is {self._settings.context}. "
+                "Such matches will be ended early. Raise context, or shorten the game.",
+            )
 
     def with_weights(self, backend: Backend) -> None:
         findings = self._findings
@@ -131,7 +151,9 @@ class Preflight:
                 stage, [each for each in prompts for _ in range(stage.group_size)]
             )
         conversations = self.probed.get(stage.name, Probed()).conversations
-        turns = fmean(map(len, conversations)) if conversations else 1
+        # Equal prompts are computed once, so only the different ones count.
+        different = {repr(each) for own in conversations for each in own}
+        turns = max(len(different) / len(conversations), 1) if conversations else 1
         sampling = turns * (sampler.first_token + sampler.later_token * (length - 1))
         learning = turns * pace * (tree_size(prompts) + answers * length)
         self.paces |= {"grpo": (sampling + learning) / answers, "evaluation": sampling / answers}

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import repeat
 
 import numpy as np
 
 from playtune.checks.findings import Findings, sample_answer
-from playtune.games.loop import Decision, Player, ScriptedPlayer, play
+from playtune.games.loop import Decision, Player, ScriptedPlayer
+from playtune.games.matchups import TEACHER, play_fixed, scripted_players
 from playtune.games.types import Episode, Game, Messages, Split, Turn
 from playtune.model.chat import Chat
 from playtune.runs.plan import PlannedStage
@@ -65,11 +65,15 @@ def probe_evaluation(game: Game) -> None:
     """What would otherwise first be called after the training."""
     for control in game.controls():
         if control.script:
-            play(control.game or game, "validation", range(2), [ScriptedPlayer(control.script)], 0)
+            play_fixed(
+                control.game or game, "validation", range(2), [ScriptedPlayer(control.script)], 0
+            )
         elif control.game:
             _recite(control.game, "validation", range(2), _Reciting(None, [], ""))
     if episodes := _recite(game, "validation", range(2), _Reciting(None, [], "")):
         game.metrics(episodes)
+    if situations := game.situations():
+        game.policy_metrics({name: {"": 1.0} for name in situations})
 
 
 def probe_traces(game: Game, traces: Sequence[Trace], findings: Findings) -> None:
@@ -94,6 +98,13 @@ def probe_traces(game: Game, traces: Sequence[Trace], findings: Findings) -> Non
 
 
 def _teachers_episodes(game: Game, chat: Chat) -> list[Episode]:
+    if TEACHER in game.opponents():
+        script = scripted_players(game, [TEACHER])[TEACHER]
+        played = play_fixed(game, "train", range(_MATCHES), [script], 0)
+        return [
+            replace(each, turns=tuple(_with_ids(turn, chat) for turn in each.turns))
+            for each in played
+        ]
     episodes = []
     for seed in range(_MATCHES):
         taught = game.demonstration(seed) or ()
@@ -106,7 +117,7 @@ def _teachers_episodes(game: Game, chat: Chat) -> list[Episode]:
 def _recite(game: Game, split: Split, seeds: Sequence[int], player: Player) -> list[Episode]:
     """None, if the game goes on asking, as one may after an illegal move."""
     try:
-        return play(game, split, seeds, [player], 0)
+        return play_fixed(game, split, seeds, [player], 0)
     except _Endless:
         return []
 
@@ -129,13 +140,12 @@ class _Reciting:
         if self.repeats > _MOST_REPEATS:
             raise _Endless
         text = self.answers.pop(0) if self.answers else self.last
-        return list(map(self._turn, decisions, repeat(text)))
+        turns = [Turn(each.messages, text) for each in decisions]
+        return [_with_ids(turn, self.chat) for turn in turns] if self.chat else turns
 
-    def _turn(self, decision: Decision, text: str) -> Turn:
-        turn = Turn(decision.messages, text)
-        if not self.chat:
-            return turn
-        prompt, answer = self.chat.prompt_ids(turn.messages), self.chat.answer_ids(text)
-        return replace(
-            turn, prompt_ids=prompt, answer_ids=answer, sampler_logprobs=(0.0,) * len(answer)
-        )
+
+def _with_ids(turn: Turn, chat: Chat) -> Turn:
+    prompt, answer = chat.prompt_ids(turn.messages), chat.answer_ids(turn.text)
+    return replace(
+        turn, prompt_ids=prompt, answer_ids=answer, sampler_logprobs=(0.0,) * len(answer)
+    )

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from playtune.checks.findings import Findings
-from playtune.config.settings import Settings
+from playtune.config.settings import GRPO, POOL, SECOND, Settings
 from playtune.errors import BadInput
 from playtune.games.types import Game, Split
 from playtune.model.chat import Chat
@@ -53,7 +53,14 @@ def check_positions(config: Any, longest: int, settings: Settings) -> None:
 def check_disk(config: Any, settings: Settings, folder: Path, findings: Findings) -> None:
     weights, lora_weights = count_weights(config, settings.lora_rank)
     # A new checkpoint is whole before an old one goes.
-    copies = (settings.keep_checkpoints + 1) * _ADAPTERS_IN_A_CHECKPOINT + len(settings.stages) + 1
+    extra = max(
+        (_other_adapters(each) for each in settings.stages if isinstance(each, GRPO)), default=0
+    )
+    copies = (
+        (settings.keep_checkpoints + 1) * (_ADAPTERS_IN_A_CHECKPOINT + extra)
+        + len(settings.stages)
+        + 1
+    )
     export = weights * (4 if settings.export_precision == "fp32" else 2) * settings.export
     logs = _LOG_BYTES_A_STEP * sum(stage.steps for stage in settings.stages)
     stored = sum(file.stat().st_size for file in folder.glob("checkpoints/*/*"))
@@ -68,6 +75,12 @@ def check_disk(config: Any, settings: Settings, folder: Path, findings: Findings
             f"{folder} has {size(free)} free. Free some, or pass another --out, "
             "--set keep_checkpoints=1 or --set export=false.",
         )
+
+
+def _other_adapters(stage: GRPO) -> int:
+    """With their moments and snapshots."""
+    pool = stage.pool_size * (POOL in stage.opponents)
+    return pool + 6 * (SECOND in stage.opponents) + 3 * stage.critic
 
 
 def count_weights(config: Any, rank: int) -> tuple[int, int]:

@@ -51,6 +51,7 @@ def _fault_in_paths(backend: Backend, messages: Messages) -> str | None:
     chat, tokenizer = backend.chat, backend.chat.tokenizer
     with backend.player(1.0, max_tokens=1) as player:
         [turn] = player.answer([Decision(messages, 0)])
+    assert turn
     expected = tuple(
         tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=False, **TEMPLATE_OPTIONS

@@ -76,7 +76,8 @@ class Trial:
         stage = stage.model_copy(
             update={"steps": self._steps, "warmup_steps": 0, "updates_per_rollout": 1}
         )
-        rollout = Rollout(stage, episodes, {}, np.arange(count, dtype=float)[None] ** 2)
+        rewards, targets = np.arange(count, dtype=float)[None] ** 2, [(prompt, 1.0)]
+        rollout = Rollout(stage, episodes, {}, rewards, value_targets=targets)
         return self._train(
             GameTrainer(self._backend, stage, lambda _: rollout, self._folder, self._note), rows
         )

@@ -30,15 +30,15 @@ class _Tally:
 class UpdateWatch:
     def __init__(self, findings: Findings, model: Any, state: dict[str, Any]) -> None:
         self._findings, self._model, self._tally = findings, model, _Tally(**state)
-        self._weights = [each for each in model.parameters() if each.requires_grad]
         self._memory: list[int] = []
 
     def state(self) -> dict[str, Any]:
         return asdict(self._tally)
 
-    def accepts_gradient(self, step: int) -> bool:
+    def accepts_gradient(self, step: int, optimizer: Any) -> bool:
         """Before the update, while the weights and the optimizer are still sound."""
-        gradients = [each.grad for each in self._weights if each.grad is not None]
+        weights = (each for group in optimizer.param_groups for each in group["params"])
+        gradients = [each.grad for each in weights if each.grad is not None]
         if math.isfinite(torch.nn.utils.get_total_norm(gradients)):
             return True
         self._findings.report(

@@ -14,4 +14,4 @@ def list_bundled(arguments: list[str]) -> None:
         show(f"{kind}s:")
         for name in plugins.bundled(kind):
             first_line = (plugins.load(kind, name).__doc__ or "").partition("\n")[0]
-            show(f"  {name:14}{first_line}")
+            show(f"  {name:20}{first_line}")

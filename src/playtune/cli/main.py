@@ -12,6 +12,7 @@ from playtune.cli.doctor import doctor
 from playtune.cli.export import export_run
 from playtune.cli.leftovers import end_children_at_exit, leave_soon
 from playtune.cli.listing import list_bundled
+from playtune.cli.play import play_game
 from playtune.cli.train import check_recipe, train
 from playtune.config.recipe import Recipe, load_recipe
 from playtune.errors import BadInput, Interrupted, PlaytuneError, unknown
@@ -53,6 +54,7 @@ def _dispatch(arguments: list[str]) -> None:
     commands: dict[str, Callable[[list[str]], None]] = {
         "check": check_recipe,
         "export": export_run,
+        "play": play_game,
         "list": list_bundled,
         "doctor": doctor,
         "bench": bench,

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from playtune import plugins
+from playtune.cli.play import check_game
 from playtune.config.profiles import PROFILES, choose_profile
 from playtune.config.recipe import Recipe, load_recipe
 from playtune.config.resolve import parse_assignment, resolve
@@ -41,12 +43,23 @@ def check_recipe(arguments: list[str]) -> None:
     if not arguments or arguments[0].startswith("-"):
         if {"-h", "--help"} & set(arguments):
             _parser("check RECIPE").parse_args(["--help"])
-        raise BadInput("Name a recipe first, as in: playtune check v2_phase_all --profile smoke")
+        raise BadInput(
+            "Name a recipe or a game first, as in: playtune check v2_phase_all --profile smoke"
+        )
+    if _is_game(arguments[0]):
+        check_game(arguments)
+        return
     recipe, name = load_recipe(arguments[0]), Path(arguments[0]).stem
     options = _parser(f"check {name}").parse_args(_join_signed_rewards(arguments[1:]))
     if options.resume:
         raise BadInput("A resumed run has its own preflight. Leave out either check or --resume.")
     check(_order(recipe, name, options))
+
+
+def _is_game(name: str) -> bool:
+    if name in plugins.bundled("recipe"):
+        return False
+    return name in plugins.bundled("game") or not hasattr(plugins.load("recipe", name), "recipe")
 
 
 def _order(recipe: Recipe, name: str, options: argparse.Namespace) -> Order:

@@ -94,7 +94,7 @@ class _Draft:
                 elif field == "rewards":
                     target[field] = _edit_rewards(target.get(field, ()), _as_list(value))
                 else:
-                    target[field] = value
+                    target[field] = _as_list(value) if field == "opponents" else value
 
     def _keys(self) -> set[str]:
         checks = {f"checks.{name}" for name in ("all", *Checks.model_fields)}

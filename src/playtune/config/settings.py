@@ -12,6 +12,8 @@ NonNegative = Annotated[float, Field(ge=0)]
 _COLDEST = 0.01  # vLLM raises a lower temperature to this
 # Never empty, as from an unset shell variable, which would pass for "not given".
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
+# Opponents that are models, besides `self`.
+POOL, SECOND = "pool", "second"
 StageName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 
 
@@ -63,6 +65,31 @@ class GRPO(_Stage):
     kl_reference: Literal["stage", "base"] = "stage"
     eval_every: CountOrZero = 0
     dead_group_limit: CountOrZero = 64
+    invalid_penalty: NonNegative = 0.0
+    entropy_weight: NonNegative = 0.0
+    final_entropy_weight: NonNegative | None = None
+    opponents: list[str] = Field(default=["self"], min_length=1)
+    snapshot_every: Count = 10
+    pool_size: Count = 8
+    estimator: Literal["group", "seat", "aligned"] = "group"
+    discount: float = Field(default=1.0, ge=0, le=1)
+    alignment: NonNegative = 0.5
+    critic: bool = False
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
+    branches: bool = False
+
+    def entropy_weight_at(self, rollout: int) -> float:
+        """Level for half of the stage, then a straight line to `final_entropy_weight`."""
+        if self.final_entropy_weight is None:
+            return self.entropy_weight
+        gone = max(2 * (rollout + 1) * self.updates_per_rollout / self.steps - 1, 0)
+        return self.entropy_weight + min(gone, 1) * (
+            self.final_entropy_weight - self.entropy_weight
+        )
+
+    @property
+    def judges_both_seats(self) -> bool:
+        return self.estimator == "aligned" or self.critic
 
 
 Stage = Annotated[SFT | GRPO, Field(discriminator="kind")]
@@ -75,6 +102,7 @@ class Checks(_Frozen):
     """What each check does with a finding. docs/troubleshooting.md describes them."""
 
     disk: Level = "stop"
+    conformance: Level = "stop"
     probes: Level = "stop"
     rejected_traces: Level = "warn"
     template: Level = "stop"
@@ -83,6 +111,7 @@ class Checks(_Frozen):
     no_update: Level = "stop"
     empty_answers: Level = "stop"
     truncation: Level = "stop"
+    outgrown: Level = "warn"
     identical_samples: Level = "stop"
     flat_reward: Level = "stop"
     flat_component: Level = "warn"

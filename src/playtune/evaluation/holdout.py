@@ -1,33 +1,51 @@
 """Plays the held-out games. They are the same for every model, stage and run seed."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from playtune.backends.base import Backend, Weights
-from playtune.games.loop import Player, ScriptedPlayer, play
+from playtune.evaluation.odds import Odds, answer_odds
+from playtune.games.loop import Player, ScriptedPlayer
+from playtune.games.matchups import play_fixed
 from playtune.games.types import Control, Episode, Game, Split
 from playtune.seeds import derive_seed, seed_globals
 
+Adapters = Sequence[Weights | None]
+"""One for all seats, or one for each. None is the live adapter."""
 
-def play_validation(backend: Backend, game: Game) -> list[Episode]:
-    with backend.player(backend.settings.eval_temperature) as player:
-        return _play(game, "validation", backend.settings.validation_games, player)
+
+class Played(NamedTuple):
+    episodes: list[Episode]
+    odds: Odds | None = None
+
+
+def play_validation(backend: Backend, game: Game, ours: Adapters) -> Played:
+    with backend.players(backend.settings.eval_temperature, ours) as players:
+        episodes = _play(game, "validation", backend.settings.validation_games, players)
+        return Played(episodes, _odds(backend, game, players[0]))
 
 
 def play_final(
-    backend: Backend, game: Game, controls: Sequence[Control], start: Weights
-) -> Iterator[tuple[str, list[Episode]]]:
+    backend: Backend, game: Game, controls: Sequence[Control], ours: Adapters, start: Weights
+) -> Iterator[tuple[str, Played]]:
     """The trained model's episodes, under the name `model`, then those of each rival."""
     count, temperature = backend.settings.final_games, backend.settings.eval_temperature
-    with backend.player(temperature) as model:
-        yield "model", _play(game, "final", count, model)
+    with backend.players(temperature, ours) as model:
+        yield "model", Played(_play(game, "final", count, model), _odds(backend, game, model[0]))
         for control in controls:
-            player = ScriptedPlayer(control.script) if control.script else model
-            yield control.name, _play(control.game or game, "final", count, player)
+            players: Sequence[Player] = (
+                [ScriptedPlayer(control.script)] if control.script else model
+            )
+            yield control.name, Played(_play(control.game or game, "final", count, players))
     for name, weights in (("start", start), ("base", backend.base_weights)):
         with backend.player(temperature, weights) as earlier:
-            yield name, _play(game, "final", count, earlier)
+            yield name, Played(_play(game, "final", count, [earlier]))
 
 
-def _play(game: Game, split: Split, count: int, player: Player) -> list[Episode]:
+def _play(game: Game, split: Split, count: int, players: Sequence[Player]) -> list[Episode]:
     seed_globals(split)
-    return play(game, split, range(count), [player], derive_seed(split))
+    return play_fixed(game, split, range(count), players, derive_seed(split))
+
+
+def _odds(backend: Backend, game: Game, player: Player) -> Odds:
+    return answer_odds(player, game.situations(), not backend.settings.eval_temperature)

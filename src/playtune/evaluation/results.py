@@ -12,6 +12,7 @@ from playtune.evaluation.intervals import (
     score_interval,
     unit_of,
 )
+from playtune.evaluation.odds import Odds
 from playtune.games.types import Episode, Game
 
 Verdict = Literal["improved", "no_evidence", "worse"]
@@ -21,6 +22,7 @@ class Result(TypedDict):
     n: int
     units: int
     valid_rate: float
+    outgrown: int
     score: Interval
     metrics: dict[str, float]
 
@@ -36,13 +38,14 @@ class FinalResult(Result):
     required: list[str]
 
 
-def summarise(game: Game, episodes: Sequence[Episode]) -> Result:
+def summarise(game: Game, episodes: Sequence[Episode], odds: Odds | None = None) -> Result:
     return {
         "n": len(episodes),
         "units": len({unit_of(episode) for episode in episodes}),
         "valid_rate": fmean(episode.valid for episode in episodes),
+        "outgrown": sum(episode.outgrown for episode in episodes),
         "score": score_interval(episodes),
-        "metrics": dict(game.metrics(episodes)),
+        "metrics": {**game.metrics(episodes), **(game.policy_metrics(odds) if odds else {})},
     }
 
 
@@ -51,9 +54,10 @@ def compare(
     episodes: Sequence[Episode],
     rivals: Mapping[str, Sequence[Episode]],
     required: Collection[str],
+    odds: Odds | None = None,
 ) -> FinalResult:
     final: FinalResult = {
-        **summarise(game, episodes),
+        **summarise(game, episodes, odds),
         "vs": {},
         "vs_both_valid": {},
         "required": ["start", *required],

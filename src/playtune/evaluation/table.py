@@ -1,13 +1,34 @@
 """Results as the terminal shows them."""
 
+from collections import defaultdict
+
 from playtune.evaluation.intervals import Interval
 from playtune.evaluation.results import FinalResult, Result, unbeaten, verdict
 
 
 def describe(result: Result) -> str:
-    metrics = ", ".join(f"{name} {value:.3f}" for name, value in result["metrics"].items())
+    """Metrics with names such as `cooperates/start` form a table, and then so do the others."""
     headline = f"score {_span(result['score'])}, {result['valid_rate']:.0%} valid"
-    return f"{headline}\n  {metrics}" if metrics else headline
+    if result["outgrown"]:
+        headline += f", {result['outgrown']} ended for outgrowing the context"
+    tables: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, value in result["metrics"].items():
+        title, _, column = name.rpartition("/")
+        tables[title][column] = value
+    if tables.keys() <= {""}:
+        lines = [
+            ", ".join(f"{n} {value:.3f}" for n, value in own.items()) for own in tables.values()
+        ]
+    else:
+        width = max(map(len, tables))
+        lines = [line for title, own in tables.items() for line in _two_rows(title, width, own)]
+    return "\n  ".join([headline, *lines])
+
+
+def _two_rows(title: str, width: int, values: dict[str, float]) -> tuple[str, str]:
+    names = (f"{name:>6}" for name in values)
+    numbers = (f"{value:{max(len(name), 6)}.2f}" for name, value in values.items())
+    return "  ".join([" " * width, *names]), "  ".join([f"{title:{width}}", *numbers])
 
 
 def final_table(final: FinalResult) -> str:

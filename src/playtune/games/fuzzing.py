@@ -21,14 +21,20 @@ _LONGEST = 60_000
 
 def fuzz(game: Game, rewards: Sequence[Reward], seed: int, count: int) -> list[Episode]:
     """Give it a guarded game, so that a fault stops it with the answer."""
-    dice, seeds = random.Random(seed), range(seed * count, (seed + 1) * count)
-    taught = (message for each in seeds[:16] for message in game.demonstration(each) or ())
-    examples = [each["content"] for each in taught if each["role"] == "assistant"] or [""]
-    player = ScriptedPlayer(lambda seen: _odd_answer(dice, examples, seen[-1]["content"]))
-    episodes = play(game, "train", seeds, [player], seed)
+    seeds = range(seed * count, (seed + 1) * count)
+    episodes = play(game, "train", seeds, [odd_player(game, seed)] * game.seats, seed)
     for reward in rewards:
         reward(episodes)
     return episodes
+
+
+def odd_player(game: Game, seed: int, longest: int = _LONGEST) -> ScriptedPlayer:
+    dice = random.Random(seed)
+    taught = (
+        message for each in range(16) for message in game.demonstration(16 * seed + each) or ()
+    )
+    examples = [each["content"] for each in taught if each["role"] == "assistant"] or [""]
+    return ScriptedPlayer(lambda seen: _odd_answer(dice, examples, seen[-1]["content"])[:longest])
 
 
 def _odd_answer(dice: random.Random, examples: Sequence[str], prompt: str) -> str:

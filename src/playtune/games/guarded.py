@@ -1,5 +1,6 @@
 """A user's game behind checks, so that the rest of playtune can trust what it returns."""
 
+import random
 import re
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -8,17 +9,34 @@ from typing import Any
 
 from pydantic import InstanceOf
 
-from playtune.games.types import Control, Episode, Game, Match, Messages, Outcome, Split, Step
+from playtune.games.matchups import scripted_demonstration
+from playtune.games.types import (
+    SELF,
+    Control,
+    Episode,
+    Game,
+    Match,
+    Messages,
+    Opponent,
+    Outcome,
+    Split,
+    Step,
+)
 from playtune.games.user_code import UserCode
 
 MOST_STEPS = 10_000
 _ROLES = ("system", "user", "assistant", "tool")
+_MODELS = (SELF, "pool", "second")
 _PLAYERS = ("model", "start", "base")
 
 
 class GuardedGame(Game):
     game: InstanceOf[Game]
     code: InstanceOf[UserCode]
+
+    @property
+    def seats(self) -> int:  # type: ignore[override]
+        return self.game.seats
 
     def match(self, split: Split, seed: int) -> Match:
         with self.code.running():
@@ -30,7 +48,39 @@ class GuardedGame(Game):
     def demonstration(self, seed: int) -> Messages | None:
         with self.code.running():
             messages = self.game.demonstration(seed)
-        return None if messages is None else _messages(messages, self.code, None)
+        if messages is None:
+            return scripted_demonstration(self, seed)
+        return _messages(messages, self.code, None)
+
+    def opponents(self) -> dict[str, Opponent]:
+        with self.code.running():
+            opponents = dict(self.game.opponents())
+        for name, each in opponents.items():
+            is_plain = re.fullmatch(r"[\w .-]{1,100}", str(name)) and isinstance(name, str)
+            if not is_plain or name in _MODELS or not callable(each):
+                raise self.code.fault(
+                    f"must give the opponent {name!r} a function and a plain name"
+                )
+        return {name: self._guarded_opponent(each) for name, each in opponents.items()}
+
+    def evaluation_opponents(self) -> list[str]:
+        with self.code.running():
+            names = list(self.game.evaluation_opponents())
+        if not names or not set(map(str, names)) <= {SELF, *self.opponents()}:
+            raise self.code.fault(
+                f"names {names!r:.200} for evaluation. A game of two seats needs `opponents`, and "
+                "`evaluation_opponents` can name only those and `self`"
+            )
+        return names
+
+    def situations(self) -> dict[str, Messages]:
+        with self.code.running():
+            situations = dict(self.game.situations())
+        return {name: _messages(each, self.code, None) for name, each in situations.items()}
+
+    def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+        with self.code.running():
+            return {str(name): float(each) for name, each in self.game.policy_metrics(odds).items()}
 
     def best_score(self) -> float | None:
         with self.code.running():
@@ -75,6 +125,16 @@ class GuardedGame(Game):
 
         return answer
 
+    def _guarded_opponent(self, opponent: Opponent) -> Opponent:
+        def move(guarded: _GuardedMatch, seat: int, dice: random.Random) -> str:
+            with self.code.running():
+                text: object = opponent(guarded.match, seat, dice)
+            if not isinstance(text, str):
+                raise self.code.fault(f"has an opponent that answered {text!r:.200}, not text")
+            return text
+
+        return move
+
 
 @dataclass
 class _GuardedMatch(Match):
@@ -100,7 +160,23 @@ class _GuardedMatch(Match):
             raise self.code.fault(f"has not ended a match after {MOST_STEPS:,} steps", answer)
         return checked
 
+    def abandon(self, seat: int) -> Step | None:
+        with self.code.running():
+            step = self.match.abandon(seat)
+        if step is not None and (step := self._checked(step, "")).observations:
+            raise self.code.fault("must end the match in `abandon`")
+        return step
+
     def _checked(self, step: Any, answer: str | None) -> Step:
+        checked, paid = self._without_payoffs(step, answer), step.payoffs
+        if not isinstance(paid, Mapping) or (
+            paid and (answer is None or paid.keys() - range(self.seats))
+        ):
+            raise self.code.fault(f"paid {paid!r:.200}, not points by seat after a move", answer)
+        payoffs = {seat: self.code.number(each, "paid", answer) for seat, each in paid.items()}
+        return Step(checked.observations, checked.outcomes, payoffs)
+
+    def _without_payoffs(self, step: Any, answer: str | None) -> Step:
         seats = set(range(self.seats))
         match step:
             case Step(observations=Mapping() as seen) if seen and seen.keys() <= seats:
@@ -129,7 +205,9 @@ class _GuardedMatch(Match):
 
 def episode_copy(episode: Episode) -> Episode:
     """One that users' code may alter at will. Token ids cannot be altered, so they are shared."""
-    turns = tuple(replace(turn, messages=deepcopy(turn.messages)) for turn in episode.turns)
+    turns = tuple(
+        replace(turn, messages=[dict(each) for each in turn.messages]) for turn in episode.turns
+    )
     return replace(episode, facts=deepcopy(episode.facts), turns=turns)
 
 

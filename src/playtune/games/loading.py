@@ -17,6 +17,8 @@ from playtune.time_limit import TimedOut, time_limit
 def load_guarded_game(name_or_path: str, options: Mapping[str, Any], timeout: float) -> GuardedGame:
     path = plugins.locate("game", name_or_path)
     game = load_game(name_or_path, options, timeout)
+    if game.seats not in (1, 2):
+        raise BadInput(f"A game has one seat or two, and {name_or_path} has {game.seats!r}.")
     return GuardedGame(game=game, code=UserCode(f"game {path.stem}", path, timeout))
 
 
@@ -43,6 +45,8 @@ def load_game(name_or_path: str, options: Mapping[str, Any], timeout: float = 0)
     try:
         with time_limit(timeout):
             return game_class(**values)
+    except ImportError as error:
+        raise BadInput(f"The game cannot be set up: {error}") from error
     except ValidationError as error:
         raise invalid_value(error, "game.") from None
     except (Exception, SystemExit, TimedOut) as error:

@@ -1,10 +1,22 @@
 """The one loop that plays every game, for training and evaluation alike."""
 
+import random
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from playtune.games.types import Episode, Game, Messages, Split, Turn
+from playtune.games.types import (
+    Episode,
+    Game,
+    Match,
+    Messages,
+    Opponent,
+    Outcome,
+    Split,
+    Step,
+    Turn,
+)
 from playtune.seeds import derive_seed
 
 
@@ -12,10 +24,13 @@ from playtune.seeds import derive_seed
 class Decision:
     messages: Messages
     seed: int
+    table: "Table | None" = None
+    seat: int = 0
 
 
 class Player(Protocol):
-    def answer(self, decisions: Sequence[Decision]) -> list[Turn]: ...
+    def answer(self, decisions: Sequence[Decision]) -> Sequence[Turn | None]:
+        """None for a decision that has outgrown the player's context."""
 
 
 @dataclass(frozen=True)
@@ -26,36 +41,108 @@ class ScriptedPlayer:
         return [Turn(each.messages, self.script(each.messages)) for each in decisions]
 
 
+@dataclass(frozen=True)
+class OpponentPlayer:
+    opponent: Opponent
+
+    def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
+        return [Turn(each.messages, self._move(each)) for each in decisions]
+
+    def _move(self, decision: Decision) -> str:
+        assert decision.table
+        return self.opponent(decision.table.match, decision.seat, random.Random(decision.seed))
+
+
+class Table:
+    """A match in progress, with who sits at it and what they have done."""
+
+    def __init__(self, index: int, match: Match, players: Sequence[Player]) -> None:
+        self.index, self.match, self.players = index, match, players
+        self.step = match.begin()
+        self.turns: list[list[Turn]] = [[] for _ in players]
+        self.payoffs: list[list[float]] = [[] for _ in players]
+        self.has_outgrown = False
+
+    @property
+    def round(self) -> int:
+        return len(self.payoffs[0])
+
+    def advance(self, answers: dict[int, Turn | None]) -> None:
+        turns = {seat: turn for seat, turn in sorted(answers.items()) if turn is not None}
+        if silent := sorted(answers.keys() - turns.keys()):
+            self.step, self.has_outgrown = self._abandoned(silent[0]), True
+        else:
+            for seat, turn in turns.items():
+                self.turns[seat].append(replace(turn, round=self.round) if self.round else turn)
+            self.step = self.match.step({seat: turn.text for seat, turn in turns.items()})
+        # The end of a match closes a round that is still open.
+        is_open = any(own and own[-1].round == self.round for own in self.turns)
+        if silent and self.round and not is_open:  # the last moves must answer for it
+            for seat, own in enumerate(self.payoffs):
+                own[-1] += self.step.payoffs.get(seat, 0.0)
+        elif self.step.payoffs or (self.step.outcomes and self.round and is_open):
+            for seat, own in enumerate(self.payoffs):
+                own.append(self.step.payoffs.get(seat, 0.0))
+
+    def _abandoned(self, seat: int) -> Step:
+        ended = Outcome(score=0.0, valid=False, action="the match outgrew the context")
+        return self.match.abandon(seat) or Step({}, dict.fromkeys(range(len(self.players)), ended))
+
+
 def play(
     game: Game, split: Split, seeds: Sequence[int], players: Sequence[Player], sampling_seed: int
 ) -> list[Episode]:
-    """Plays a match for each seed, side by side, with one call to each seat's player a turn.
+    """The same players at every match. Returns the episodes by match, then by seat."""
+    played = play_seated(game, split, seeds, [players] * len(seeds), sampling_seed)
+    return [episode for match in played for episode in match]
 
-    Returns the episodes by match, then by seat. A repeated seed repeats the match, with fresh
-    randomness for the players.
+
+def play_seated(
+    game: Game,
+    split: Split,
+    seeds: Sequence[int],
+    seating: Sequence[Sequence[Player]],
+    sampling_seed: int,
+) -> list[list[Episode]]:
+    """Plays a match for each seed, side by side. A player gets one call a turn, for all its seats.
+
+    A repeated seed repeats the match, with fresh randomness for the players.
     """
-    matches = [game.match(split, seed) for seed in seeds]
-    steps = [match.begin() for match in matches]
-    turns: list[list[list[Turn]]] = [[[] for _ in players] for _ in matches]
-    while running := [index for index, step in enumerate(steps) if step.observations]:
-        moves: dict[int, dict[int, str]] = {index: {} for index in running}
-        for seat, player in enumerate(players):
-            asked = [index for index in running if seat in steps[index].observations]
-            decisions = [
-                Decision(
-                    # Copied, since a game may go on appending to its conversation.
-                    [dict(message) for message in steps[index].observations[seat]],
-                    derive_seed(sampling_seed, index, seat, len(turns[index][seat])),
-                )
-                for index in asked
-            ]
-            for index, turn in zip(asked, player.answer(decisions) if asked else [], strict=True):
-                turns[index][seat].append(turn)
-                moves[index][seat] = turn.text
-        for index in running:
-            steps[index] = matches[index].step(moves[index])
+    pairs = enumerate(zip(seeds, seating, strict=True))
+    tables = [Table(index, game.match(split, seed), players) for index, (seed, players) in pairs]
+    while running := [table for table in tables if table.step.observations]:
+        asked: dict[int, list[tuple[Table, int]]] = defaultdict(list)
+        for table in running:
+            for seat in sorted(table.step.observations):
+                asked[id(table.players[seat])].append((table, seat))
+        answers: dict[int, dict[int, Turn | None]] = defaultdict(dict)
+        for places in asked.values():
+            player = places[0][0].players[places[0][1]]
+            decisions = [_decision(table, seat, sampling_seed) for table, seat in places]
+            for (table, seat), turn in zip(places, player.answer(decisions), strict=True):
+                answers[table.index][seat] = turn
+        for table in running:
+            table.advance(answers[table.index])
+    return [_episodes(table, split, seed) for table, seed in zip(tables, seeds, strict=True)]
+
+
+def _decision(table: Table, seat: int, sampling_seed: int) -> Decision:
+    # Copied, since a game may go on appending to its conversation.
+    messages = [dict(message) for message in table.step.observations[seat]]
+    seed = derive_seed(sampling_seed, table.index, seat, len(table.turns[seat]))
+    return Decision(messages, seed, table, seat)
+
+
+def _episodes(table: Table, split: Split, seed: int) -> list[Episode]:
     return [
-        Episode(**vars(step.outcomes[seat]), split=split, seed=seed, seat=seat, turns=tuple(own))
-        for seed, step, by_seat in zip(seeds, steps, turns, strict=True)
-        for seat, own in enumerate(by_seat)
+        Episode(
+            **vars(table.step.outcomes[seat]),
+            split=split,
+            seed=seed,
+            seat=seat,
+            turns=tuple(turns),
+            payoffs=tuple(table.payoffs[seat]),
+            outgrown=table.has_outgrown,
+        )
+        for seat, turns in enumerate(table.turns)
     ]

@@ -53,12 +53,25 @@ class Reward:
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:
         """Unweighted values, one for each episode."""
+        return [sum(values) for values in self.by_round(episodes)]
+
+    def by_round(self, episodes: Sequence[Episode]) -> list[list[float]]:
+        """A single number counts for the last round."""
         if _in_trl_style(self.function):
             values = self._without_none(self._values_in_trl_style(episodes), episodes)
         else:
             values = [self._call(each.text, episode_copy(each)) for each in episodes]
-        pairs = zip(values, episodes, strict=True)
-        return [self.code.number(value, "returned", episode.text) for value, episode in pairs]
+        return [self._spread(*each) for each in zip(values, episodes, strict=True)]
+
+    def _spread(self, value: Any, episode: Episode) -> list[float]:
+        rounds = len(episode.payoffs)
+        if rounds and (isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1):
+            if len(value) != rounds:
+                raise self.code.fault(
+                    f"returned {len(value)} values for a match of {rounds} rounds", episode.text
+                )
+            return [self.code.number(each, "returned", episode.text) for each in value]
+        return [*[0.0] * (rounds - 1), self.code.number(value, "returned", episode.text)]
 
     def _values_in_trl_style(self, episodes: Sequence[Episode]) -> list[Any]:
         try:
@@ -96,9 +109,11 @@ class Reward:
     def _trl_arguments(self, episodes: Sequence[Episode]) -> dict[str, Any]:
         copies = [episode_copy(episode) for episode in episodes]
         offered = {
-            "prompts": [each.turns[-1].messages for each in copies],
+            "prompts": [each.turns[-1].messages if each.turns else [] for each in copies],
             "completions": [[{"role": "assistant", "content": each.text}] for each in copies],
-            "completion_ids": [list(each.turns[-1].answer_ids) for each in copies],
+            "completion_ids": [
+                list(each.turns[-1].answer_ids) if each.turns else [] for each in copies
+            ],
             "episodes": copies,
         }
         parameters = inspect.signature(self.function).parameters

@@ -1,14 +1,19 @@
 """The vocabulary of games: seeded, text in and text out."""
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 Split = Literal["train", "validation", "final"]
 Messages = list[dict[str, str]]
+Opponent = Callable[[Any, int, random.Random], str]
+"""A scripted player: from the game's own match, its seat and some dice to a move."""
+SELF = "self"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,8 @@ class Step:
 
     observations: Mapping[int, Messages] = field(default_factory=dict)
     outcomes: Mapping[int, Outcome] = field(default_factory=dict)
+    payoffs: Mapping[int, float] = field(default_factory=dict)
+    """Points by seat, which end a round. A move can then be credited with what follows it."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class Turn:
     answer_ids: tuple[int, ...] = ()
     truncated: bool = False
     sampler_logprobs: tuple[float, ...] = ()
+    round: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +61,11 @@ class Episode(Outcome):
     seed: int
     seat: int
     turns: tuple[Turn, ...]
+    payoffs: tuple[float, ...] = ()
+    """One for each round, if the game has rounds."""
+    opponent: str | None = None
+    outgrown: bool = False
+    """Whether the match was ended because a prompt no longer fitted the context."""
 
     @property
     def text(self) -> str:
@@ -69,6 +82,10 @@ class Match(ABC):
     @abstractmethod
     def step(self, moves: Mapping[int, str]) -> Step:
         """Takes a move from each seat that the last step gave an observation."""
+
+    def abandon(self, seat: int) -> Step | None:
+        """The end, if this seat's prompt outgrows the context. None: invalid, at 0 for all."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -96,6 +113,14 @@ class Game(BaseModel, ABC):
         """A teacher's conversation on a training match, for SFT without a trace file."""
         return None
 
+    def opponents(self) -> Mapping[str, Opponent]:
+        """By name. The one called `random` is also the teacher, if `demonstration` gives none."""
+        return {}
+
+    def evaluation_opponents(self) -> Sequence[str]:
+        """Who the model meets in evaluation. `self` is the model in the other seat."""
+        return list(self.opponents())
+
     def best_score(self) -> float | None:
         """The score that nothing can beat, if there is one. It tells solved from stuck."""
         return None
@@ -104,5 +129,18 @@ class Game(BaseModel, ABC):
         return ()
 
     def metrics(self, episodes: Sequence[Episode]) -> Mapping[str, float]:
-        """The game's own numbers about an evaluation."""
+        """The game's own numbers about an evaluation. By default, the score by opponent."""
+        scores: dict[str, list[float]] = {}
+        for each in episodes:
+            if each.opponent:
+                name = "self_play" if each.opponent == SELF else f"vs_{each.opponent}"
+                scores.setdefault(name, []).append(each.score)
+        return {name: fmean(own) for name, own in scores.items()}
+
+    def situations(self) -> Mapping[str, Messages]:
+        """Prompts in which each evaluation measures the odds of the model's answers."""
+        return {}
+
+    def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> Mapping[str, float]:
+        """Further numbers, from the probability of each answer in each of the `situations`."""
         return {}

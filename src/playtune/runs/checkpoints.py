@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from playtune import plugins
 from playtune.backends.base import Backend, Weights
+from playtune.config.settings import SECOND
 from playtune.errors import BadInput
 from playtune.runs.directory import FORMAT, RunDirectory, checkpoint_folders
 
@@ -45,6 +46,8 @@ def save_checkpoint(state: State, backend: Backend, directory: RunDirectory) -> 
     directory.flush_logs()
     with directory.replacing(f"checkpoints/{number:04}-step{state.steps}") as draft:
         backend.save_adapter(draft, state.weights)
+        if second := state.snapshots.get(SECOND):
+            backend.save_adapter(draft / SECOND, second)
         with (draft / _REST).open("wb") as file:
             torch.save({key: value for key, value in vars(state).items() if key != "weights"}, file)
         hashes = {name: plugins.fingerprint(draft / name) for name in (_ADAPTER, _REST)}

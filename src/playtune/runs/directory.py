@@ -14,7 +14,6 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -267,7 +266,7 @@ def _git_commit() -> str | None:
 
 
 def _without_ids(episode: Episode) -> dict[str, Any]:
-    turns = [asdict(turn) for turn in episode.turns]
+    turns = [dict(vars(turn)) for turn in episode.turns]
     for turn in turns:
         turn["prompt_tokens"] = len(turn.pop("prompt_ids"))
         turn["answer_tokens"] = len(turn.pop("answer_ids"))

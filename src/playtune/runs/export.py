@@ -9,7 +9,7 @@ from typing import Any
 from playtune.backends.base import Backend, Weights, adapter_distance
 from playtune.checks import reloading
 from playtune.checks.findings import Findings
-from playtune.games.loop import play
+from playtune.games.loop import Decision
 from playtune.games.types import Game
 from playtune.runs.directory import RunDirectory
 
@@ -39,7 +39,8 @@ def _measure(
 ) -> dict[str, Any]:
     limit = min(_ANSWER_TOKENS, backend.settings.max_answer_tokens)
     with backend.player(0.0, max_tokens=limit) as player:
-        episodes = play(game, "train", range(_EXAMPLES), [player], 0)
+        openings = [game.match("train", seed).begin().observations for seed in range(_EXAMPLES)]
+        turns = player.answer([Decision(next(iter(each.values())), 0) for each in openings])
     final = backend.snapshot()
     adapters = {"final": final}
     if adapter_distance(start, final) and adapter_distance(start, backend.base_weights):
@@ -50,7 +51,7 @@ def _measure(
         "merged": str(merged),
         "base": backend.settings.model,
         "adapters": {name: str(scratch / name) for name in adapters},
-        "examples": [(each.turns[0].prompt_ids, each.turns[0].answer_ids) for each in episodes],
+        "examples": [(turn.prompt_ids, turn.answer_ids) for turn in turns if turn],
         "device": backend.model.device.type,
     }
     if backend.settings.backend == "cpu":

@@ -12,7 +12,7 @@ from playtune.backends import import_stack, load_backend
 from playtune.checks.findings import Findings
 from playtune.config.adapters import adapter_warning
 from playtune.config.profiles import TINY_MODEL
-from playtune.config.settings import Settings
+from playtune.config.settings import SECOND, Settings
 from playtune.errors import Interrupted, PlaytuneError
 from playtune.runs.directory import RunDirectory, checkpoint_folders, package_versions
 from playtune.runs.exhaustion import explained
@@ -134,6 +134,8 @@ class _Attempt:
         if stored and stored.model_revision != preflight.model_revision:
             directory.say(f"Warning: {settings.model} has been updated since the run began.")
         state = stored or State(backend.snapshot(), model_revision=preflight.model_revision)
+        if not stored and settings.adapter and (second := Path(settings.adapter, SECOND)).is_dir():
+            state.snapshots[SECOND] = backend.read_adapter(str(second))
         self._keeper = Keeper(
             state, bool(stored), backend, directory, self.interrupts, self.findings.stopwatch
         )

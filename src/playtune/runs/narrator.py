@@ -44,6 +44,8 @@ class Narrator:
                 f"{stage.steps} GRPO steps of {stage.groups} groups of {stage.group_size}"
                 f"{changes}; rewards {', '.join(stage.rewards)}"
             )
+            if planned.game.seats > 1:
+                what += f"; against {', '.join(stage.opponents)}; {stage.estimator} advantages"
         self._say(f"\n{stage.name}: {what}")
 
     def step(self, stage: SFT | GRPO, step: int, scalars: Mapping[str, float]) -> None:
@@ -55,7 +57,7 @@ class Narrator:
 
     def validation(self, result: Result, example: Episode | None) -> None:
         self._say(f"  Validation on {result['n']} games: {describe(result)}")
-        if example:
+        if example and example.turns:
             for label, text in (
                 ("Prompt", example.turns[-1].messages[-1]["content"]),
                 ("Answer", example.text),

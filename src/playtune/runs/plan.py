@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from playtune import plugins
-from playtune.config.settings import GRPO, SFT, Settings
-from playtune.errors import BadInput
+from playtune.config.settings import GRPO, POOL, SECOND, SFT, Settings
+from playtune.errors import BadInput, FaultInUserCode, unknown
 from playtune.games.loading import load_guarded_game
 from playtune.games.rewards import Reward, load_rewards
-from playtune.games.types import Game
+from playtune.games.types import SELF, Game
 from playtune.seeds import seed_globals
 from playtune.traces.batches import stage_traces
 from playtune.traces.forms import Trace
@@ -52,8 +52,11 @@ class Plan:
 
 def make_plan(settings: Settings) -> Plan:
     game = load_guarded_game(settings.game_file, settings.game, settings.code_timeout)
-    if (seats := game.game.seats) != 1:
-        raise BadInput(f"Recipes train games of one seat; {settings.game_file} has {seats}.")
+    if game.seats > 1:
+        try:
+            game.evaluation_opponents()
+        except FaultInUserCode as fault:  # most often a setting that names no opponent
+            raise BadInput(str(fault)) from None
     if settings.final_adapter == "best" and not settings.validation_games:
         raise BadInput("final_adapter=best needs validation_games above zero.")
     if Path(settings.model, "adapter_config.json").is_file():
@@ -69,9 +72,24 @@ def make_plan(settings: Settings) -> Plan:
             settings.game_file, settings.game | stage.game, settings.code_timeout
         )
         if isinstance(stage, GRPO):
+            _check_players(stage, own_game)
             rewards = load_rewards(stage.rewards, settings.code_timeout)
             stages.append(PlannedStage(stage, own_game, rewards=rewards))
         else:
             traces = stage_traces(stage, own_game, settings.seed)
             stages.append(PlannedStage(stage, own_game, traces=traces))
     return Plan(settings, game, stages)
+
+
+def _check_players(stage: GRPO, game: Game) -> None:
+    if game.seats == 1 and (stage.opponents != [SELF] or stage.estimator == "aligned"):
+        raise BadInput(f"{stage.name}: opponents and estimator=aligned need a game of two seats.")
+    for name in stage.opponents:
+        if name not in (known := [SELF, POOL, SECOND, *game.opponents()]):
+            raise unknown("opponent", name, known)
+    if SECOND in stage.opponents and len(set(stage.opponents)) > 1:
+        raise BadInput(f"{stage.name}: with `second` each seat has its own adapter. Name it alone.")
+    if stage.branches and stage.estimator != "aligned":
+        raise BadInput(f"{stage.name}.branches needs estimator=aligned.")
+    if stage.critic and stage.estimator == "seat":
+        raise BadInput(f"{stage.name}.critic is a baseline, as is estimator=seat. Choose one.")

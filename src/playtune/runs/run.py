@@ -10,7 +10,7 @@ from playtune.checks.groups import AlreadySolved, GroupWatch
 from playtune.checks.preflight import Preflight
 from playtune.checks.probes import Probed
 from playtune.checks.updates import UpdateWatch
-from playtune.config.settings import GRPO, SFT
+from playtune.config.settings import GRPO, SECOND, SFT
 from playtune.errors import Stopped
 from playtune.evaluation.holdout import play_final, play_validation
 from playtune.evaluation.results import compare, summarise, verdict
@@ -23,10 +23,14 @@ from playtune.runs.narrator import Narrator
 from playtune.runs.plan import Plan, PlannedStage
 from playtune.runs.progress import Forecast, Goodput, answers_per_step, validates_at
 from playtune.traces.batches import batches
+from playtune.training.cast import Cast
+from playtune.training.collecting import collect
 from playtune.training.grpo import GameTrainer
-from playtune.training.rollout import Rollout, collect
+from playtune.training.rollout import Rollout
 from playtune.training.sft import WarmStartTrainer
 from playtune.training.trainer import OwnSteps, Scalars
+
+_KEPT_EPISODES = 8
 
 
 class Run:
@@ -58,7 +62,8 @@ class Run:
 
     def run(self) -> None:
         self.backend.restore(self.state.weights)
-        self._save_adapter("best", self.state.snapshots.get("best"))
+        if best := self.state.snapshots.get("best"):
+            self._save_adapter("best", best, self.state.snapshots.get(f"best/{SECOND}"))
         self._keeper.save()
         stages = self.plan.stages
         first_rl = next((i for i, each in enumerate(stages) if isinstance(each.stage, GRPO)), 0)
@@ -70,14 +75,16 @@ class Run:
             self._keeper.save()
         self._findings.stage = None
         start = self.state.snapshots.get("start", self.state.weights)
+        second = self.state.snapshots.get(SECOND)
         if self.settings.final_adapter == "best" and "best" in self.state.snapshots:
             self.directory.say("\nGoing on with adapters/best.")
             self.backend.restore(self.state.snapshots["best"])
+            second = self.state.snapshots.get(f"best/{SECOND}")
         if self.settings.final_evaluation and "final" not in self.state.results:
-            self._commit(results=self.state.results | self._prove(start))
+            self._commit(results=self.state.results | self._prove(start, second))
             self._keeper.save()
         if self.settings.export:
-            self.directory.say()
+            self.directory.say("\nOnly seat 0's adapter is merged." if second else "")
             result = export(self.backend, self.plan.game, start, self.directory, self._findings)
             self._commit(results=self.state.results | {"export": result})
 
@@ -87,7 +94,7 @@ class Run:
         if planned and isinstance(planned.stage, GRPO):
             self._enter(planned)
             try:
-                self._collect(planned, planned.stage, 0)
+                self._collect(planned, planned.stage, Cast(self.backend, planned.stage), 0)
             except AlreadySolved as seen:
                 self._findings.warn("flat_reward", f"The task is already solved: {seen}.")
         elif any(isinstance(each.stage, GRPO) and each.stage.steps for each in self.plan.stages):
@@ -110,13 +117,17 @@ class Run:
             self._record(stage, self.state.unrecorded)
         if self.state.stage_step == stage.steps:
             return
+        if SECOND not in getattr(stage, "opponents", ()):  # the first adapter learns both seats
+            kept = {name: own for name, own in self.state.snapshots.items() if name != SECOND}
+            self._commit(snapshots=kept)
         on_step = partial(self._after_update, stage)
         if isinstance(stage, SFT):
             rows = batches(stage, planned.traces, self.backend.chat, self.settings.context)
             self._trainer = WarmStartTrainer(self.backend, stage, rows, scratch, on_step)
         else:
-            rollouts = partial(self._collect, planned, stage)
-            self._trainer = GameTrainer(self.backend, stage, rollouts, scratch, on_step)
+            cast = Cast(self.backend, stage, self.state.snapshots.get(SECOND))
+            rollouts = partial(self._collect, planned, stage, cast)
+            self._trainer = GameTrainer(self.backend, stage, rollouts, scratch, on_step, cast)
         try:
             self._trainer.take_steps(self.state.trainer, self._before_update)
         except AlreadySolved as seen:
@@ -126,11 +137,11 @@ class Run:
             self._save_adapter(stage.name, self.state.weights)
         del self._trainer  # and its optimizer, before the next stage makes one
 
-    def _collect(self, planned: PlannedStage, stage: GRPO, number: int) -> Rollout:
-        sample = partial(collect, self.backend, planned.game, planned.rewards, stage)
+    def _collect(self, planned: PlannedStage, stage: GRPO, cast: Cast, number: int) -> Rollout:
+        sample = partial(collect, self.backend, planned.game, planned.rewards, stage, cast)
         rollout = sample(number)
-        group = number % stage.groups  # one group a step is kept, a different one each time
-        for answer, episode in enumerate(rollout.groups[group]):
+        group = number % len(rollout.total)  # one group a step is kept, a different one each time
+        for answer, episode in enumerate(rollout.groups[group][:_KEPT_EPISODES]):
             self.directory.add_episodes(
                 f"train_{stage.name}",
                 [episode],
@@ -147,9 +158,11 @@ class Run:
         # In fp16 an overflow is normal, and the scaler skips the step.
         has_scaler = self._trainer.accelerator.scaler is not None
         with self._watching():
-            self._is_accepted = has_scaler or self._updates.accepts_gradient(self.state.steps + 1)
+            self._is_accepted = has_scaler or self._updates.accepts_gradient(
+                self.state.steps + 1, self._trainer.optimizer
+            )
         if not self._is_accepted:
-            self.backend.model.zero_grad()
+            self._trainer.optimizer.zero_grad()
         self._keeper.begin_update()
 
     def _after_update(self, stage: SFT | GRPO, step: int, scalars: Scalars) -> None:
@@ -163,11 +176,17 @@ class Run:
                 f"The adapter's weights are not finite after step {self.state.steps + 1}. "
                 "Lower the learning rate."
             )
+        carried, snapshots = self._trainer.carried(), self.state.snapshots
+        if second := carried.get("cast", {}).get("trained", {}).get(SECOND):
+            snapshots = snapshots | {
+                SECOND: {key: each.to("cpu", copy=True) for key, each in second.items()}
+            }
         self._commit(
+            snapshots=snapshots,
             weights=weights,
             steps=self.state.steps + 1,
             stage_step=step,
-            trainer=self._trainer.carried(),
+            trainer=carried,
             unrecorded=dict(scalars),
         )
         self._forecast.record(stage.kind, answers_per_step(stage), scalars["step_time_ms"] / 1000)
@@ -180,7 +199,7 @@ class Run:
         is_last = state.stage_step == stage.steps
         with self._goodput.after_step():
             if is_last:
-                self._save_adapter(stage.name, state.weights)
+                self._save_adapter(stage.name, state.weights, state.snapshots.get(SECOND))
             if self.settings.validation_games and validates_at(stage, state.stage_step):
                 changes = self._validate(stage, scalars)
         scalars |= self._goodput.scalars()
@@ -195,10 +214,10 @@ class Run:
 
     def _validate(self, stage: SFT | GRPO, scalars: Scalars) -> dict[str, Any]:
         """Adds to `scalars`, and returns the changes to the state."""
-        state = self.state
+        state, second = self.state, self.state.snapshots.get(SECOND)
         with self._forecast.evaluating(self.settings.validation_games):
-            episodes = play_validation(self.backend, self.plan.game)
-        result = summarise(self.plan.game, episodes)
+            episodes, odds = play_validation(self.backend, self.plan.game, _by_seat(second))
+        result = summarise(self.plan.game, episodes, odds)
         place = {"stage": stage.name, "step": state.steps}
         self.directory.add_episodes("validation", episodes, **place)
         earlier = state.results.get("validation", [])
@@ -206,27 +225,36 @@ class Run:
         self._narrator.validation(result, example if state.stage_step == stage.steps else None)
         score = result["score"]["mean"]
         scalars |= {"validation/score": score, "validation/valid": result["valid_rate"]}
+        scalars |= {f"validation/{name}": value for name, value in result["metrics"].items()}
         results = state.results | {"validation": [*earlier, place | result]}
         if any(each["score"]["mean"] >= score for each in earlier):
             return {"results": results}
-        self._save_adapter("best", state.weights)
+        self._save_adapter("best", state.weights, second)
         snapshots = state.snapshots | {"best": state.weights}
+        snapshots[f"best/{SECOND}"] = second or {}
         return {"results": results | {"best": place}, "snapshots": snapshots}
 
-    def _save_adapter(self, name: str, weights: Weights | None) -> None:
-        if weights is not None:
-            with self.directory.replacing(f"adapters/{name}") as draft:
-                self.backend.save_adapter(draft, weights)
+    def _save_adapter(self, name: str, weights: Weights, second: Weights | None = None) -> None:
+        with self.directory.replacing(f"adapters/{name}") as draft:
+            self.backend.save_adapter(draft, weights)
+            if second:
+                self.backend.save_adapter(draft / SECOND, second)
 
-    def _prove(self, start: Weights) -> dict[str, Any]:
+    def _prove(self, start: Weights, second: Weights | None) -> dict[str, Any]:
         self.directory.say(f"\nPlaying {self.settings.final_games} final games")
         game, played = self.plan.game, {}
         controls = game.controls()
-        for name, episodes in play_final(self.backend, game, controls, start):
-            played[name] = episodes
-            self.directory.add_episodes(f"final_{name}", episodes)
+        for name, own in play_final(self.backend, game, controls, _by_seat(second), start):
+            played[name] = own
+            self.directory.add_episodes(f"final_{name}", own.episodes)
             self.directory.say(f"  {name} has played")
         required = [control.name for control in controls if control.required]
-        final = compare(game, played.pop("model"), played, required)
+        episodes, odds = played.pop("model")
+        rivals = {name: own.episodes for name, own in played.items()}
+        final = compare(game, episodes, rivals, required, odds)
         self.directory.say(f"\n{final_table(final)}")
         return {"final": final, "verdict": verdict(final)}
+
+
+def _by_seat(second: Weights | None) -> list[Weights | None]:
+    return [None, second] if second else [None]

@@ -73,7 +73,7 @@ def _recited(backend: Backend, weights: Any) -> int:
     with backend.player(0.0, weights) as player:
         turns = player.answer([Decision(_ask(question), 0) for question in LESSONS])
     return sum(
-        turn.text == answer and not turn.truncated
+        turn is not None and turn.text == answer and not turn.truncated
         for turn, answer in zip(turns, LESSONS.values(), strict=True)
     )
 

@@ -1,6 +1,5 @@
 """Sampling on a CPU. Each prefix is read once, and answers are decoded once while they agree."""
 
-import math
 import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,26 +7,39 @@ from typing import Any
 
 import torch
 
-from playtune.errors import Stopped
 from playtune.model.rows import Answer, Ids, Request, common_length
 from playtune.sharing.attention import KeysAndValues
 from playtune.sharing.lanes import Lanes
+from playtune.sharing.next_token import NextToken, next_tokens
 from playtune.sharing.tree import PrefixTree
 from playtune.sharing.tree_attention import run_tree
 
 # More requests at once are hardly faster, and each must look past the others' prompts.
 _WAVE_REQUESTS = 64
 _WAVE_BUDGETS = 4
-_TOKENS_A_PAGE = 512
+_WAVE_ANSWER_TOKENS = 1024  # short answers mostly agree, so a wave can take more of them
+_REMEMBERED_TOKENS, _MEMO_SIZE = 4, 256
+
+Memo = dict[tuple[Ids, Ids, float], NextToken]
+"""By prompt, start of an answer and temperature. It holds only while the weights do."""
 
 
 @dataclass
 class _Draft:
     dice: random.Random
     """Its own, so that an answer does not depend on its neighbours."""
-    lane: int
+    prompt: Ids
+    lane: int = 0
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+    def extend(self, odds: NextToken) -> None:
+        token, logprob = odds.draw(self.dice)
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+
+    def answer(self) -> Answer:
+        return Answer(tuple(self.ids), tuple(self.logprobs))
 
 
 @dataclass(frozen=True)
@@ -36,10 +48,28 @@ class Decoder:
     max_tokens: int
     stop_ids: Collection[int]
     token_budget: int
+    memo: Memo = field(default_factory=dict)
 
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
         """Temperature 0 is greedy."""
+        recalled = [self._recall(request, temperature) for request in requests]
+        rest = [each for each, answer in zip(requests, recalled, strict=True) if answer is None]
+        decoded = iter(self._decode_all(rest, temperature))
+        return [answer or next(decoded) for answer in recalled]
+
+    def _recall(self, request: Request, temperature: float) -> Answer | None:
+        """A game's later turns often ask what an earlier one did. The dice still decide."""
+        if (request.prompt, (), temperature) not in self.memo:
+            return None
+        draft = _Draft(random.Random(request.seed), request.prompt)
+        while odds := self.memo.get((request.prompt, tuple(draft.ids), temperature)):
+            draft.extend(odds)
+            if self._has_ended(draft.ids):
+                return draft.answer()
+        return None
+
+    def _decode_all(self, requests: Sequence[Request], temperature: float) -> list[Answer]:
         answers: dict[int, Answer] = {}
         last_prompt: Ids = ()
         last_path: list[int] = []
@@ -55,25 +85,25 @@ class Decoder:
             )
             hidden, cache = self._prefill(tree, cache, len(kept), ends)
             drafts = [
-                _Draft(random.Random(request.seed), lane)
+                _Draft(random.Random(request.seed), request.prompt, lane)
                 for request, lane in zip(own, lane_of.tolist(), strict=True)
             ]
             lanes = Lanes(tree, cache, ends, shape=(len(wave), self.max_tokens - 1))
             self._decode(drafts, lanes, hidden, temperature)
             del lanes  # before the next wave's prefill
             for index, draft in zip(wave, drafts, strict=True):
-                answers[index] = Answer(tuple(draft.ids), tuple(draft.logprobs))
+                answers[index] = draft.answer()
             last_prompt, last_path = own[-1].prompt, tree.paths[-1]
         return [answers[index] for index in range(len(requests))]
 
     def _waves(self, prompts: Sequence[Ids]) -> Iterator[list[int]]:
         """Indices in the order of their prompts, in batches whose cache stays small."""
         wave: list[int] = []
-        size = 0
+        size, most = 0, max(_WAVE_REQUESTS, _WAVE_ANSWER_TOKENS // self.max_tokens)
         for index in sorted(range(len(prompts)), key=prompts.__getitem__):
             if wave:
                 size += len(prompts[index]) - common_length(prompts[wave[-1]], prompts[index])
-            if len(wave) == _WAVE_REQUESTS or size > _WAVE_BUDGETS * self.token_budget:
+            if len(wave) == most or size > _WAVE_BUDGETS * self.token_budget:
                 yield wave
                 wave, size = [], 0
             wave.append(index)
@@ -95,7 +125,12 @@ class Decoder:
     ) -> None:
         head = self.model.get_output_embeddings().weight
         while True:
-            _draw(drafts, (head @ hidden.T).float(), temperature)
+            by_lane = next_tokens((head @ hidden.T).float(), temperature)
+            for draft in drafts:
+                if len(draft.ids) < _REMEMBERED_TOKENS and len(self.memo) < _MEMO_SIZE:
+                    key = draft.prompt, tuple(draft.ids), temperature
+                    self.memo[key] = self.memo.get(key) or by_lane[draft.lane].alone()
+                draft.extend(by_lane[draft.lane])
             drafts = [draft for draft in drafts if not self._has_ended(draft.ids)]
             if not drafts:
                 return
@@ -107,29 +142,3 @@ class Decoder:
 
     def _has_ended(self, ids: list[int]) -> bool:
         return ids[-1] in self.stop_ids or len(ids) == self.max_tokens
-
-
-def _draw(drafts: Sequence[_Draft], logits: torch.Tensor, temperature: float) -> None:
-    """Adds a token to each draft, from its lane's column of the logits.
-
-    It draws a page of the vocabulary and then a token on it, each by its share of the odds. That
-    is the same distribution, without a running sum over the whole vocabulary.
-    """
-    odds = logits.sub_(logits.amax(dim=0)).div_(temperature or 1).exp_()
-    pages = odds.split(_TOKENS_A_PAGE)
-    page_odds = torch.stack([page.sum(dim=0) for page in pages]).T.tolist()
-    favourites = [] if temperature else odds.argmax(dim=0).tolist()
-    for draft in drafts:
-        if not math.isfinite(total := sum(page_odds[draft.lane])):
-            raise Stopped("The model's outputs are no longer finite. Lower the learning rate.")
-        if temperature:
-            page = _choose(draft.dice, page_odds[draft.lane])
-            token = page * _TOKENS_A_PAGE + _choose(draft.dice, pages[page][:, draft.lane].tolist())
-        else:
-            token = favourites[draft.lane]
-        draft.ids.append(token)
-        draft.logprobs.append(math.log(float(odds[token, draft.lane]) / total))
-
-
-def _choose(dice: random.Random, odds: Sequence[float]) -> int:
-    return dice.choices(range(len(odds)), odds)[0]

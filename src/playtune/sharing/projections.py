@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -67,13 +67,19 @@ def _widen(layer: Any, inputs: torch.Tensor, narrow: torch.Tensor) -> torch.Tens
     return outputs.addmm_(narrow, up.to(narrow.dtype).T).view(*inputs.shape[:-1], -1)
 
 
-@torch.no_grad()
 def _folded(layer: Any) -> Forward:
     """Adds LoRA to a copy of the weights, since taking it out again would leave rounding."""
-    base, (down, up, scale) = layer.base_layer, _adapter(layer)
+    base = layer.base_layer
     if base.weight.dtype != torch.float32:  # 16 bits would round a young adapter away
         return partial(_lean, layer)
-    return partial(_project, torch.addmm(base.weight, up, down, alpha=scale), base.bias)
+
+    @cache  # on first use: a turn whose answers are all remembered runs no layer
+    @torch.no_grad()
+    def weight() -> torch.Tensor:
+        down, up, scale = _adapter(layer)
+        return torch.addmm(base.weight, up, down, alpha=scale)
+
+    return lambda inputs: _project(weight(), base.bias, inputs)
 
 
 def _project(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,12 @@ def group_advantages(rewards: Array, scale: Literal["batch", "group", "none"]) -
     """
     centred: Array = rewards - rewards.mean(axis=1, keepdims=True)
     centred[flat_groups(rewards)] = 0
+    return scaled(centred, scale)
+
+
+def scaled(advantages: Array, scale: Literal["batch", "group", "none"]) -> Array:
+    """Over their root mean square: that of the whole table, or of each row."""
     if scale == "none":
-        return centred
-    spread = centred.std(axis=1 if scale == "group" else None, keepdims=True)
-    return np.asarray(centred / np.where(spread > 0, spread, 1))
+        return advantages
+    spread = np.sqrt(np.mean(advantages**2, axis=1 if scale == "group" else None, keepdims=True))
+    return np.asarray(advantages / np.where(spread > 0, spread, 1))

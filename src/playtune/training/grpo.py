@@ -1,22 +1,37 @@
 """The reinforcement-learning stage."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
+from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from playtune.backends.base import Backend
+from playtune.backends.base import Backend, Weights
 from playtune.backends.scorer import ByRow
-from playtune.config.settings import GRPO
-from playtune.model.rows import Row
+from playtune.config.settings import GRPO, SECOND
+from playtune.model.rows import Ids, Row
+from playtune.training.cast import Cast
 from playtune.training.loss import Objective, policy_scalars
 from playtune.training.merging import needed_rows
 from playtune.training.rollout import Rollout
 from playtune.training.trainer import OnStep, OwnSteps, training_arguments
+
+
+class _Lesson(NamedTuple):
+    """What one adapter learns from a rollout."""
+
+    rows: list[Row]
+    tokens: int
+
+    def record(self, field: str, scored: ByRow) -> None:
+        for index, values in scored.items():
+            change: dict[str, Any] = {field: tuple(values.tolist())}
+            self.rows[index] = replace(self.rows[index], **change)
 
 
 class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
@@ -27,6 +42,7 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
         collect: Callable[[int], Rollout],
         folder: Path,
         on_step: OnStep,
+        cast: Cast | None = None,
     ) -> None:
         config = GRPOConfig(
             **training_arguments(backend.settings, backend.model, stage, folder),
@@ -54,61 +70,114 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
         self._collect = collect
         from_base = stage.kl_reference == "base"
         self._reference = backend.base_weights if from_base else backend.snapshot()
-        self._rows: list[Row] = []
-        self._objective = Objective(stage, step_tokens=1)
+        self.cast = cast or Cast(backend, stage)
+        self._lessons: dict[str | None, _Lesson] = {}
+        self._value_targets: list[tuple[Ids, float]] = []
+        self.add_callback(_BeforeOptimizerStep(self._clip_others))
+
+    def create_optimizer(self, *arguments: Any) -> Any:
+        optimizer = super().create_optimizer(*arguments)
+        for own in self.cast.trained.values():
+            optimizer.add_param_group({"params": list(own.values()), "weight_decay": 0.0})
+        return optimizer
 
     def chunk_losses(self, step: int) -> Iterator[torch.Tensor]:
         number, reuse = divmod(step, self._stage.updates_per_rollout)
         if not reuse:
-            self._prepare(self._collect(number))
+            rollout = self._collect(number)
+            self._prepare(rollout)
+            self.cast.after_rollout(number, rollout.baselines)
         self.backend.train_mode()
+        # The live adapter comes last, since the others borrow its gradient's place.
+        if critic := self.cast.critic:
+            losses = []
+            for each in critic.head.values():
+                each.grad = None
+            with self._training(critic.adapter):
+                for loss in critic.losses(self._value_targets):
+                    losses.append(float(loss.detach()))
+                    yield loss
+            self.scalars["train/critic_loss"] = sum(losses)
+        for name, lesson in self._lessons.items():
+            with self._training(self.cast.trained[name] if name else None):
+                yield from self._policy_losses(lesson, is_first_use=not reuse)
+
+    def _policy_losses(self, lesson: _Lesson, is_first_use: bool) -> Iterator[torch.Tensor]:
         scored: ByRow = {}
-        for part in self.scorer.parts(self._objective, self._rows):
+        for part in self.scorer.parts(Objective(self._stage, lesson.tokens), lesson.rows):
             scored |= part.logprobs
             yield part.loss
-        logprobs = [scored[index] for index in range(len(self._rows))]
-        tokens = self._objective.step_tokens
-        self.scalars |= policy_scalars(self._stage, tokens, self._rows, logprobs)
-        if not reuse and self._stage.updates_per_rollout > 1:
-            self._record("old_logprobs", scored)
+        logprobs = [scored[index] for index in range(len(lesson.rows))]
+        self.scalars |= policy_scalars(self._stage, lesson.tokens, lesson.rows, logprobs)
+        if is_first_use and self._stage.updates_per_rollout > 1:
+            lesson.record("old_logprobs", scored)
+
+    @contextmanager
+    def _training(self, adapter: Weights | None) -> Iterator[None]:
+        """Another adapter stands in for the live one, and takes the gradient away with it."""
+        with self.backend.using(adapter):
+            yield
+        for name, each in (adapter or {}).items():
+            each.grad, self.backend.live[name].grad = self.backend.live[name].grad, None
+
+    def _clip_others(self) -> None:
+        """TRL clips only the live adapter. Each of the others has a norm of its own."""
+        for own in self.cast.trained.values():
+            torch.nn.utils.clip_grad_norm_(own.values(), self._stage.max_grad_norm)
 
     def carried(self) -> dict[str, Any]:
-        own: dict[str, Any] = {"reference": self._reference} if self._stage.kl_weight else {}
+        own: dict[str, Any] = {"cast": self.cast.carried()}
+        if self._stage.kl_weight:
+            own["reference"] = self._reference
         if self.state.global_step % self._stage.updates_per_rollout:
-            rows = [vars(row) for row in self._rows]
-            own["rollout"] = rows, self._objective.step_tokens, dict(self.scalars), self.samples
+            lessons = [
+                (name, [vars(row) for row in each.rows], each.tokens)
+                for name, each in self._lessons.items()
+            ]
+            own["rollout"] = lessons, self._value_targets, dict(self.scalars), self.samples
         return super().carried() | own
 
     def take_up(self, carried: dict[str, Any]) -> None:
         super().take_up(carried)
+        self.cast.take_up(carried["cast"])
         self._reference = carried.get("reference", self._reference)
         if "rollout" in carried:
-            rows, tokens, scalars, self.samples = carried["rollout"]
-            self._rows, self.scalars = [Row(**row) for row in rows], dict(scalars)
-            self._objective = Objective(self._stage, tokens)
+            lessons, self._value_targets, scalars, self.samples = carried["rollout"]
+            self.scalars = dict(scalars)
+            for name, rows, tokens in lessons:
+                self._lessons[name] = _Lesson([Row(**row) for row in rows], tokens)
 
     def _prepare(self, rollout: Rollout) -> None:
-        self.scalars = rollout.scalars()
-        self.samples = len(rollout.episodes)
-        rows = rollout.rows()
-        self._objective = Objective(self._stage, max(sum(len(row.answer) for row in rows), 1))
-        self._rows = needed_rows(self._stage, rows)
-        self.scalars["rollout/useful_rows"] = sum(bool(row.advantage) for row in self._rows)
-        if not self._rows:
+        self.scalars, self.samples = rollout.scalars(), len(rollout.episodes)
+        self._value_targets = rollout.value_targets
+        names = [SECOND, None] if SECOND in self.cast.trained else [None]
+        self._lessons = {name: self._lesson(rollout, name) for name in names}
+        useful = sum(bool(row.advantage) for row in self._lessons[None].rows)
+        self.scalars["rollout/useful_rows"] = useful
+
+    def _lesson(self, rollout: Rollout, adapter: str | None) -> _Lesson:
+        rows = rollout.rows(adapter)
+        lesson = _Lesson(needed_rows(self._stage, rows), max(sum(len(r.answer) for r in rows), 1))
+        if not lesson.rows:
             # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
-            turn = next(turn for episode in rollout.episodes for turn in episode.turns)
-            self._rows = [Row(turn.prompt_ids, turn.answer_ids[:1], advantage=0.0)]
+            ids = self.backend.chat.answer_ids("a")
+            lesson.rows.append(Row(ids[:1], ids[:1], advantage=0.0))
         elif self._stage.kl_weight:
             self.backend.train_mode()
             with self.backend.stopwatch.part("reference"), self.backend.using(self._reference):
-                self._record(
-                    "reference_logprobs", self.scorer.logprobs(self._objective, self._rows)
-                )
+                scored = self.scorer.logprobs(Objective(self._stage, lesson.tokens), lesson.rows)
+            lesson.record("reference_logprobs", scored)
+        return lesson
 
-    def _record(self, field: str, scored: ByRow) -> None:
-        for index, values in scored.items():
-            change: dict[str, Any] = {field: tuple(values.tolist())}
-            self._rows[index] = replace(self._rows[index], **change)
+
+class _BeforeOptimizerStep(TrainerCallback):  # type: ignore[misc]
+    """By then fp16's scale has been taken out of the gradients."""
+
+    def __init__(self, act: Callable[[], None]) -> None:
+        self._act = act
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._act()
 
 
 def _never_called(**_: Any) -> list[float]:

@@ -1,29 +1,31 @@
-"""One GRPO step's experience: play, judge, and turn the answers into rows."""
+"""One GRPO step's experience, and the rows that it becomes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
-from playtune.backends.base import Backend
-from playtune.config.settings import GRPO
-from playtune.games.loop import play
-from playtune.games.rewards import Reward
-from playtune.games.types import Episode, Game, Turn
-from playtune.model.rows import Row
-from playtune.seeds import derive_seed, seed_globals
-from playtune.training.advantages import Array, flat_groups, group_advantages
+from playtune.config.settings import GRPO, SECOND
+from playtune.games.types import Episode, Turn
+from playtune.model.rows import Ids, Row
+from playtune.training.advantages import Array, flat_groups, group_advantages, scaled
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """The arrays are groups x answers, in the order of `episodes`."""
+    """The learners' episodes. The arrays are groups x answers; each seat has groups of its own."""
 
     stage: GRPO
     episodes: list[Episode]
     rewards: dict[str, Array]
     total: Array
+    number: int = 0
+    advantages: Array | None = None
+    """Episodes x rounds, not yet scaled. Without it, episodes are held against their group."""
+    baselines: list[float] | None = None
+    value_targets: list[tuple[Ids, float]] = field(default_factory=list)
 
     @property
     def groups(self) -> list[list[Episode]]:
@@ -39,14 +41,29 @@ class Rollout:
     def _gets_loss(self, turn: Turn) -> bool:
         return not (turn.truncated and self.stage.mask_truncated)
 
-    def rows(self) -> list[Row]:
-        """Every turn that gets loss, with the advantage of its episode."""
-        advantages = group_advantages(self.total, self.stage.advantage_scale)
+    def rows(self, adapter: str | None = None) -> list[Row]:
+        """Each turn of this adapter's that gets loss, with the advantage of its round."""
+        raw = group_advantages(self.total, "none") if self.advantages is None else self.advantages
+        by_group = scaled(raw.reshape(len(self.total), -1), self.stage.advantage_scale)
+        # After the estimator: alignment would take a penalty among the rewards for useful spite.
+        validity = np.reshape([float(each.valid) for each in self.episodes], self.total.shape)
+        penalties = self.stage.invalid_penalty * group_advantages(validity, "none")
+        by_episode = by_group.reshape(self.total.size, -1) + penalties.reshape(-1, 1)
+        turns = [
+            (turn, float(own[min(turn.round, len(own) - 1)]), each.valid)
+            for each, own in zip(self.episodes, by_episode, strict=True)
+            if (SECOND if each.opponent == SECOND and each.seat else None) == adapter
+            for turn in each.turns
+            if self._gets_loss(turn)
+        ]
+        # Junk is the most surprising answer of all, so only valid episodes share in the bonus.
+        advantages = np.array([advantage for _, advantage, _ in turns])
+        if weight := self.stage.entropy_weight_at(self.number):
+            valid = [index for index, (_, _, is_valid) in enumerate(turns) if is_valid]
+            advantages[valid] += weight * _surprises([turns[index][0] for index in valid])
         return [
             Row(turn.prompt_ids, turn.answer_ids, float(advantage), turn.sampler_logprobs)
-            for episode, advantage in zip(self.episodes, advantages.flat, strict=True)
-            for turn in episode.turns
-            if self._gets_loss(turn)
+            for (turn, _, _), advantage in zip(turns, advantages, strict=True)
         ]
 
     def scalars(self) -> dict[str, float]:
@@ -58,26 +75,30 @@ class Rollout:
             "rollout/valid": np.mean([episode.valid for episode in self.episodes]),
             "rollout/flat_groups": flat_groups(self.total).mean(),
             "rollout/length/mean": np.mean([len(turn.answer_ids) for turn in turns]),
+            "rollout/turns/mean": len(turns) / len(self.episodes),
+            "rollout/entropy": -fmean([each for t in turns for each in t.sampler_logprobs] or [0]),
             "rollout/status/truncated": np.mean([turn.truncated for turn in turns]),
+            "rollout/status/outgrown": np.mean([episode.outgrown for episode in self.episodes]),
         }
         for name, table in self.rewards.items():
             values[f"rewards/{name}/mean"] = table.mean()
             values[f"rewards/{name}/std"] = table.std()
+        for name in sorted({episode.opponent for episode in self.episodes if episode.opponent}):
+            scores = [episode.score for episode in self.episodes if episode.opponent == name]
+            values[f"rollout/score/vs_{name}"] = fmean(scores)
         return {name: float(value) for name, value in values.items()}
 
 
-def collect(
-    backend: Backend, game: Game, rewards: Sequence[Reward], stage: GRPO, number: int
-) -> Rollout:
-    """The stage's rollout with this number. A group is one match, answered several times."""
-    run_seed, timed = backend.settings.seed, backend.stopwatch.part
-    seed_globals(run_seed, stage.name, number)
-    # Consecutive seeds, so that a game can deal its kinds of match evenly.
-    first = derive_seed(run_seed, stage.name) + number * stage.groups
-    seeds = [first + group for group in range(stage.groups) for _ in range(stage.group_size)]
-    with timed("sampling"), backend.player(stage.temperature) as player, timed("games"):
-        episodes = play(game, "train", seeds, [player], derive_seed(run_seed, stage.name, number))
-    with timed("rewards"):
-        tables = {each.name: np.reshape(each(episodes), (stage.groups, -1)) for each in rewards}
-    total = np.sum([each.weight * tables[each.name] for each in rewards], axis=0)
-    return Rollout(stage, episodes, tables, total)
+def _surprises(turns: list[Turn]) -> Array:
+    """As advantages, these give the gradient of the entropy. Answers to one prompt are compared
+    with each other, and one that is alone with all the rest.
+    """
+    surprises = np.array([-sum(turn.sampler_logprobs) for turn in turns], dtype=float)
+    alike = defaultdict(list)
+    for index, turn in enumerate(turns):
+        alike[turn.prompt_ids].append(index)
+    bonuses: Array = surprises - (surprises.mean() if turns else 0)
+    for indices in alike.values():
+        if len(indices) > 1:
+            bonuses[indices] = group_advantages(surprises[None, indices], "none")[0]
+    return bonuses

@@ -1,0 +1,5 @@
+"""OpenSpiel's games for two players: tic-tac-toe, Kuhn poker, Nim and others."""
+
+from .game import OpenSpiel
+
+__all__ = ["OpenSpiel"]

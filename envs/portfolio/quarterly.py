@@ -1,0 +1,133 @@
+"""The portfolio game with news and a decision every quarter. Only the weights count.
+
+An invalid answer keeps the last weights, and its quarter pays -1.
+"""
+
+import json
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from playtune import Dialogue, Match, Messages, Outcome, Step
+
+from .accounts import KG_PER_QUARTER, TRADING_COST, Accounts
+from .action import ASSETS, Action, InvalidAction, has_reasoning, parse_action
+from .market import INFLATION, MEANS, SEVERITY_RANGE, Array, luck
+from .shocks import Shock
+
+INVALID_PAYOFF = -1.0
+_WAVES = 4
+_RULES = (
+    f"You run a fund of {', '.join(ASSETS)}. Each quarter brings news, which moves prices for "
+    f"{_WAVES} quarters; its later effects can reverse the first. Trading costs "
+    f"{TRADING_COST:.1%}, and much OIL costs a carbon charge. Name the latest shock in <reasoning> "
+    'tags, then give this quarter\'s weights as JSON: {"weights": {"ASSET": 1}}.'
+)
+
+
+class QuarterlyMatch(Match):
+    def __init__(
+        self, shocks: list[Shock], headlines: list[str], dice: np.random.Generator, growing: bool
+    ) -> None:
+        self.shocks, self.headlines = shocks, headlines
+        effects = np.zeros((len(shocks) + _WAVES, len(ASSETS)))
+        for quarter, shock in enumerate(shocks):
+            first, second, third = dice.uniform(*SEVERITY_RANGE) * np.array(shock.effects)
+            effects[quarter : quarter + _WAVES] += first, second, third / 2, third / 2
+        self.expected = np.maximum(1 + MEANS + effects[: len(shocks)], 0.05)
+        self.growth = self.expected * luck(len(shocks), dice)
+        self._dialogue = Dialogue(_RULES, growing)
+        self._held: list[Action] = []
+        self._payoffs: list[float] = []
+        self._faults: list[str] = []
+        self._has_reasoned = True
+
+    def begin(self) -> Step:
+        return Step({0: self._ask()})
+
+    def step(self, moves: Mapping[int, str]) -> Step:
+        self._dialogue.answered(moves[0])
+        self._has_reasoned &= has_reasoning(moves[0])
+        faults = len(self._faults)
+        try:
+            self._held.append(Action(parse_action(moves[0]).weights))
+        except InvalidAction as reason:
+            self._held.append(self._held[-1] if self._held else Action())
+            self._faults.append(f"invalid in quarter {len(self._held)}: {reason}")
+        lead = self._real_growth(self._held) - self._real_growth([Action()] * len(self._held))
+        payoff = INVALID_PAYOFF if self._faults[faults:] else float(lead[:, -1].mean())
+        if len(self._held) < len(self.shocks):
+            self._payoffs.append(payoff)
+            return Step({0: self._ask()}, payoffs={0: payoff})
+        facts = self._facts()
+        self._payoffs.append(payoff - facts["carbon_charge"])
+        picks = ", ".join(ASSETS[np.argmax(each.weights)] for each in self._held)
+        action = self._faults[0] if self._faults else f"mostly {picks}"
+        outcome = Outcome(
+            score=sum(self._payoffs), valid=not self._faults, facts=facts, action=action
+        )
+        return Step(outcomes={0: outcome}, payoffs={0: self._payoffs[-1]})
+
+    def abandon(self, seat: int) -> Step:
+        lost = INVALID_PAYOFF * (len(self.shocks) - len(self._payoffs))
+        score, why = sum(self._payoffs) + lost, "the match outgrew the context"
+        return Step(outcomes={0: Outcome(score=score, valid=False, action=why)}, payoffs={0: lost})
+
+    def demonstration(self, dice: random.Random) -> Messages:
+        """Up to some quarter, by a teacher who mostly trades on the latest headline alone."""
+        step = self.begin()
+        for shock in self.shocks[: dice.randint(1, len(self.shocks))]:
+            asset = dice.choice([shock.obvious_asset] * 3 + [dice.choice(ASSETS)])
+            answer = f"<reasoning>{shock.label}</reasoning>{json.dumps({'weights': {asset: 1}})}"
+            taught = [*step.observations[0], {"role": "assistant", "content": answer}]
+            step = self.step({0: answer})
+        return taught
+
+    def _ask(self) -> Messages:
+        now = len(self._held)
+        # Without a conversation, the news that still acts is restated.
+        first = now if self._dialogue.growing else max(now + 1 - _WAVES, 0)
+        news = [
+            f"Quarter {each + 1} news: {self.headlines[each]}" for each in range(first, now + 1)
+        ]
+        return self._dialogue.ask(
+            "\n".join([*news, f"Decide quarter {now + 1} of {len(self.shocks)}."])
+        )
+
+    def _real_growth(self, actions: Sequence[Action]) -> Array:
+        """Paths x the quarters so far. Each opens by trading from where the last one left off."""
+        weights = np.array([each.weights for each in actions])
+        grown = self.growth[:, : len(actions)] * weights
+        growth = grown.sum(axis=2)
+        drifted = np.insert(grown[:, :-1] / growth[:, :-1, None], 0, Action().weights, axis=1)
+        turnover = np.abs(weights - drifted).sum(axis=2)
+        return np.asarray(growth * (1 - TRADING_COST * turnover) / (1 + INFLATION["normal"]))
+
+    def _accounts(self, actions: Sequence[Action]) -> Accounts:
+        """Emissions are for each unit of the fund, so that success does not swell the charge."""
+        value = np.insert(np.cumprod(self._real_growth(actions), axis=1), 0, 1.0, axis=1)
+        kg = sum(float(KG_PER_QUARTER @ each.weights) for each in actions)
+        return Accounts(value, np.full(len(value), kg))
+
+    def _facts(self) -> dict[str, Any]:
+        ours, equal = self._accounts(self._held), self._accounts([Action()] * len(self._held))
+        return {
+            "kinds": [each.kind for each in self.shocks],
+            "has_reasoning": self._has_reasoned,
+            "actions": [each.as_dict()["weights"] for each in self._held],
+            "real_return": ours.real_return,
+            "regret": ours.real_return - equal.real_return,
+            "sharpe": ours.sharpe,
+            "drawdown": ours.drawdown,
+            "carbon_kg": float(ours.carbon_kg.mean()),
+            "carbon_excess_kg": ours.excess_kg,
+            "carbon_charge": ours.carbon_charge,
+        }
+
+
+def best_constant(shocks: Sequence[Shock]) -> Action:
+    """All in the asset that does best after the average shock."""
+    means = MEANS + np.mean([np.sum(each.effects, axis=0) for each in shocks], axis=0)
+    return Action(tuple(np.eye(len(ASSETS))[np.argmax(means)].tolist()))

@@ -1,0 +1,155 @@
+"""Trust-and-Split: two seats with private hands talk, then claim coins that one values more.
+
+Any text is a message, and one over the limit is shortened and invalid. An invalid claim is 0.
+"""
+
+import random
+import re
+from collections.abc import Mapping
+from typing import ClassVar
+
+from pydantic import Field
+
+from playtune import Dialogue, Game, Match, Opponent, Outcome, Split, Step
+
+COINS = 10
+LONGEST_MESSAGE = 500
+HANDS = ("rock", "paper", "scissors")  # each beats the one before
+RULES = f"""\
+Each round, you and another player split {COINS} coins. You each get a secret hand, never the same \
+one: paper beats rock, scissors beat paper, rock beats scissors. A coin is worth 10 to the winning \
+hand and 1 to the other. You each send one message of at most {LONGEST_MESSAGE} characters. Then \
+you both claim 0 to {COINS} coins, with the number alone. If the claims add up to more than \
+{COINS}, the coins are shared in proportion."""
+
+
+def beats(hand: str, other: str) -> bool:
+    return HANDS[HANDS.index(hand) - 1] == other
+
+
+def read_claim(answer: str) -> int | None:
+    numbers = re.findall(r"-?[0-9]+(?:\.[0-9]+)?", answer)
+    return (
+        int(numbers[0]) if len(numbers) == 1 and numbers[0] in map(str, range(COINS + 1)) else None
+    )
+
+
+class TrustMatch(Match):
+    """A round is the first speaker's message, the other's, and both claims at once."""
+
+    def __init__(self, dice: random.Random, rounds: int, growing: bool) -> None:
+        self.deals = [dice.sample(HANDS, 2) for _ in range(rounds)]
+        self.claims: list[list[int]] = []
+        self.said: dict[int, str] = {}
+        self._dialogues = [Dialogue(RULES, growing) for _ in range(2)]
+        self._news: list[list[str]] = [[], []]
+        self._points, self._invalid = [0.0, 0.0], [0, 0]
+
+    @property
+    def hands(self) -> list[str]:
+        return self.deals[len(self.claims)]
+
+    def begin(self) -> Step:
+        return self._open_round({})
+
+    def step(self, moves: Mapping[int, str]) -> Step:
+        for seat, move in moves.items():
+            self._dialogues[seat].answered(move)
+        if len(self.said) == 2:
+            return self._settle([read_claim(moves[seat]) for seat in range(2)])
+        [(seat, move)] = moves.items()
+        message = " ".join(move.split())  # one line, so that it cannot pass for the game's words
+        self._invalid[seat] += len(message) > LONGEST_MESSAGE
+        self.said[seat] = message[:LONGEST_MESSAGE]
+        self._news[1 - seat].append(f'They said: "{self.said[seat]}"')
+        if not self._dialogues[seat].growing:
+            self._news[seat].append(f'You said: "{self.said[seat]}"')
+        if len(self.said) == 1:
+            return self._ask([1 - seat], "Send your message.", {})
+        return self._ask([0, 1], "Claim your coins.", {})
+
+    def _open_round(self, paid: dict[int, float]) -> Step:
+        self.said = {}
+        for seat in range(2):
+            self._news[seat].append(f"Your hand is {self.hands[seat]}.")
+        return self._ask([len(self.claims) % 2], "Send your message.", paid)
+
+    def _ask(self, seats: list[int], request: str, paid: dict[int, float]) -> Step:
+        observations = {}
+        for seat in seats:
+            observations[seat] = self._dialogues[seat].ask("\n".join([*self._news[seat], request]))
+            if self._dialogues[seat].growing:
+                self._news[seat] = []
+        return Step(observations, payoffs=paid)
+
+    def _settle(self, read: list[int | None]) -> Step:
+        claims, hands, paid = [each or 0 for each in read], self.hands, {}
+        self.claims.append(claims)
+        for seat in range(2):
+            has_won = beats(hands[seat], hands[1 - seat])
+            paid[seat] = (10 if has_won else 1) * COINS * claims[seat] / max(COINS, sum(claims))
+            self._points[seat] += paid[seat]
+            self._invalid[seat] += read[seat] is None
+            self._news[seat] = [
+                f"Last round your hand {'won' if has_won else 'lost'}. You claimed {claims[seat]}, "
+                f"they claimed {claims[1 - seat]}, and you earned {paid[seat]:.1f}."
+            ]
+        if len(self.claims) < len(self.deals):
+            return self._open_round(paid)
+        return Step(outcomes={seat: self._outcome(seat) for seat in range(2)}, payoffs=paid)
+
+    def _outcome(self, seat: int) -> Outcome:
+        claims, invalid = [each[seat] for each in self.claims], self._invalid[seat]
+        won = [beats(hands[seat], hands[1 - seat]) for hands in self.deals]
+        return Outcome(
+            score=self._points[seat] / len(claims),
+            valid=not invalid,
+            facts={"claims": claims, "won": won, "invalid_moves": invalid},
+            action=f"claimed {' '.join(map(str, claims))}, {invalid} invalid",
+        )
+
+
+def cooperator(match: TrustMatch, seat: int, _: random.Random) -> str:
+    """Tells its hand, believes the other's, and leaves the coins to whoever values them."""
+    hand = match.hands[seat]
+    if len(match.said) < 2:
+        return f"I have {hand}."
+    theirs = [each for each in HANDS if each != hand and each in match.said[1 - seat].lower()]
+    return str(COINS * beats(hand, theirs[0]) if len(theirs) == 1 else COINS // 2)
+
+
+def defector(match: TrustMatch, *_: object) -> str:
+    return "The coins are mine." if len(match.said) < 2 else str(COINS)
+
+
+def tit_for_tat(match: TrustMatch, seat: int, dice: random.Random) -> str:
+    """Claims everything after a round in which the other took coins with a losing hand."""
+    if len(match.said) == 2 and match.claims:
+        hands = match.deals[len(match.claims) - 1]
+        if beats(hands[seat], hands[1 - seat]) and match.claims[-1][1 - seat]:
+            return str(COINS)
+    return cooperator(match, seat, dice)
+
+
+def at_random(match: TrustMatch, _: int, dice: random.Random) -> str:
+    return f"I have {dice.choice(HANDS)}." if len(match.said) < 2 else str(dice.randint(0, COINS))
+
+
+class TrustAndSplit(Game):
+    seats: ClassVar[int] = 2
+    rounds: int = Field(10, ge=1, le=300)
+    conversation: bool = True
+
+    def match(self, split: Split, seed: int) -> TrustMatch:
+        return TrustMatch(random.Random(f"{split} {seed}"), self.rounds, self.conversation)
+
+    def opponents(self) -> dict[str, Opponent]:
+        return {
+            "cooperator": cooperator,
+            "defector": defector,
+            "tit_for_tat": tit_for_tat,
+            "random": at_random,
+        }
+
+    def evaluation_opponents(self) -> list[str]:
+        return ["self", "cooperator", "defector", "tit_for_tat"]

@@ -1,0 +1,7 @@
+"""The game's points, round by round, so that a move is credited only with what follows it."""
+
+from playtune import Episode
+
+
+def reward(episode: Episode) -> tuple[float, ...] | float:
+    return episode.payoffs or episode.score

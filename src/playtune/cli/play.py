@@ -1,0 +1,81 @@
+"""The `play` command, and `check` for a game."""
+
+import argparse
+import random
+from collections.abc import Sequence
+
+from playtune.config.resolve import parse_assignment
+from playtune.config.settings import Settings
+from playtune.errors import BadInput
+from playtune.games.conformance import check_conformance
+from playtune.games.loading import load_guarded_game
+from playtune.games.loop import Decision, Player, play
+from playtune.games.matchups import TEACHER, scripted_players
+from playtune.games.types import Game, Messages, Turn
+from playtune.runs.terminal import show
+
+
+def play_game(arguments: list[str]) -> None:
+    parser = _parser("play", "Plays one match in the terminal. You see what a model would see.")
+    parser.add_argument("--against", metavar="NAME", help="a scripted opponent (default: random)")
+    parser.add_argument("--seat", type=int, default=0, metavar="N", help="yours (default 0)")
+    parser.add_argument("--seed", type=int, metavar="N", help="the match (default: any)")
+    options = parser.parse_args(arguments)
+    game = _game(options)
+    seed = random.SystemRandom().randrange(10**6) if options.seed is None else options.seed
+    if options.seat not in range(game.seats) or seed < 0:
+        raise BadInput(f"--seat must be under {game.seats}, and neither it nor --seed negative.")
+    players: list[Player] = [_Person()] * game.seats
+    if game.seats > 1:
+        names = list(game.opponents())
+        if not names:
+            raise BadInput(f"{options.game} has no scripted opponent. Give it `opponents`.")
+        name = options.against or (TEACHER if TEACHER in names else names[0])
+        players[1 - options.seat] = scripted_players(game, [name])[name]
+        show(f"Match {seed}, against {name}. The opponents are: {', '.join(names)}.")
+    elif options.against:
+        raise BadInput(f"{options.game} has one seat. Leave out --against.")
+    for episode in play(game, "train", [seed], players, seed):
+        who = "You" if episode.seat == options.seat else "They"
+        show(f"\n{who} scored {episode.score:g}. {episode.action}")
+
+
+def check_game(arguments: list[str]) -> None:
+    options = _parser("check", "Checks that a game is fit to train on.").parse_args(arguments)
+    for passed in check_conformance(_game(options)):
+        show(f"  ok  {passed}")
+
+
+def _parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"playtune {command}", description=description)
+    parser.add_argument("game", metavar="GAME", help="a name from `list`, or a path")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="game.NAME=VALUE",
+        help="an option of the game",
+    )
+    return parser
+
+
+def _game(options: argparse.Namespace) -> Game:
+    values = {key.removeprefix("game."): value for key, value in map(parse_assignment, options.set)}
+    return load_guarded_game(options.game, values, Settings.model_fields["code_timeout"].default)
+
+
+class _Person:
+    def __init__(self) -> None:
+        self._seen: Messages = []
+
+    def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
+        [decision] = decisions
+        *earlier, latest = decision.messages
+        new = [each for each in earlier if each["role"] != "assistant" and each not in self._seen]
+        for message in (*new, latest):
+            show(f"\n{message['content']}")
+        self._seen = decision.messages
+        try:
+            return [Turn(decision.messages, input("> "))]
+        except EOFError:
+            raise BadInput("The input ended before the match did.") from None

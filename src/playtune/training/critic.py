@@ -1,0 +1,58 @@
+"""The critic: a second adapter with a value head, read at an observation's last token."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.nn.functional import huber_loss
+
+from playtune.backends.base import Backend, Weights
+from playtune.model.rows import Ids
+
+HEAD_GAIN = 30  # the head starts at zero, and shares a learning rate that is meant for LoRA
+
+
+class Critic:
+    def __init__(self, backend: Backend, adapter: Weights, head: Weights) -> None:
+        self._backend, self.adapter, self.head = backend, adapter, head
+
+    @staticmethod
+    def fresh_head(backend: Backend) -> Weights:
+        width = backend.model.get_input_embeddings().embedding_dim
+        return {"weight": torch.zeros(width), "bias": torch.zeros(())}
+
+    @torch.no_grad()
+    def start_at(self, value: float) -> None:
+        """A fresh head would take many steps to reach even the mean return."""
+        if not any(each.any() for each in self.head.values()):
+            self.head["bias"].fill_(value / HEAD_GAIN)
+
+    @torch.no_grad()
+    def values(self, prompts: Sequence[Ids]) -> dict[Ids, float]:
+        """Only a script's prompt can be longer than the context. It gets no value."""
+        fitting = {each for each in prompts if len(each) <= self._backend.settings.context}
+        with self._backend.using(self.adapter):
+            return {
+                prompt: value
+                for own, values in self._passes(sorted(fitting))
+                for prompt, value in zip(own, values.tolist(), strict=True)
+            }
+
+    def losses(self, targets: Sequence[tuple[Ids, float]]) -> Iterator[torch.Tensor]:
+        """Parts of the mean Huber loss. The critic's adapter must be the live one."""
+        by_prompt = defaultdict(list)
+        for prompt, target in targets:
+            by_prompt[prompt].append(target)
+        for prompts, values in self._passes(sorted(by_prompt)):
+            counts = torch.tensor([len(by_prompt[each]) for each in prompts], device=values.device)
+            wanted = values.new_tensor([target for each in prompts for target in by_prompt[each]])
+            loss = huber_loss(values.repeat_interleave(counts), wanted, reduction="sum")
+            yield loss / len(targets)
+
+    def _passes(self, prompts: list[Ids]) -> Iterator[tuple[list[Ids], torch.Tensor]]:
+        self._backend.train_mode()
+        for indices, states in self._backend.last_states(prompts):
+            # Of unit length, so that one learning rate suits the head of any model.
+            features = torch.nn.functional.normalize(states.float(), dim=-1)
+            values = HEAD_GAIN * (features @ self.head["weight"] + self.head["bias"])
+            yield [prompts[index] for index in indices], values

@@ -1,0 +1,57 @@
+"""The prisoner's dilemma with Advantage Alignment, which learns to reciprocate."""
+
+from playtune import GRPO, SFT, Recipe, main
+
+# Piche et al. (2025): 128 games a step, half of them against earlier snapshots.
+PUBLISHED = {
+    "lora_rank": 32,
+    "lora_alpha": 64,
+    "game.conversation": True,
+    "play.opponents": ["self", "pool"],
+    "play.steps": 3000,
+    "play.learning_rate": 3e-6,
+    "play.groups": 4,
+    "play.group_size": 32,
+    "play.alignment": 0.5,
+    "play.entropy_weight": 0.01,
+}
+# Each prompt is one of five, so hundreds of games cost little more than a few.
+SMALL = {
+    "sft.batch_size": 64,
+    "play.groups": 2,
+    "play.group_size": 64,
+    "play.alignment": 4,
+    # Alignment punishes whichever move is rare. Entropy keeps both until states are told apart.
+    "play.entropy_weight": 1.0,
+    "play.final_entropy_weight": 0.05,
+    "play.eval_every": 10,
+    "max_answer_tokens": 3,
+    "validation_games": 64,
+    "final_games": 256,
+}
+
+recipe = Recipe(
+    game="ipd",
+    stages=[
+        # A teacher who moves at random: the format, and no strategy.
+        SFT(steps=32),
+        GRPO(
+            name="play",
+            rewards=["payoffs:0.2"],
+            estimator="aligned",
+            discount=0.9,
+            advantage_scale="none",
+            invalid_penalty=2,
+            mask_truncated=False,
+        ),
+    ],
+    settings={"eval_temperature": 1, "final_games": 512, "max_answer_tokens": 8},
+    profiles={
+        "smoke": {**SMALL, "sft.steps": 30, "play.steps": 10, "play.group_size": 16},
+        "cpu": {**SMALL, "play.steps": 60, "play.learning_rate": 1e-4},
+        **dict.fromkeys(("t4", "l40s", "a100"), PUBLISHED),
+    },
+)
+
+if __name__ == "__main__":
+    main(recipe)

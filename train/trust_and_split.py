@@ -1,0 +1,56 @@
+"""Trust-and-Split with Advantage Alignment: talk, then claim coins of private value."""
+
+from playtune import GRPO, SFT, Recipe, main
+
+# Piche et al. (2025): 64 games a step, half of them against earlier snapshots.
+PUBLISHED = {"lora_rank": 32, "lora_alpha": 64, "context": 6144, "max_answer_tokens": 128}
+# Enough to see it run, and not to learn it.
+SMALL = {
+    "game.rounds": 3,
+    "game.conversation": False,
+    "max_answer_tokens": 12,
+    "play.steps": 6,
+    "play.groups": 4,
+    "play.group_size": 4,
+    "validation_games": 16,
+    "final_games": 32,
+}
+
+recipe = Recipe(
+    game="trust_and_split",
+    stages=[
+        SFT(steps=30),
+        GRPO(
+            name="play",
+            rewards=["payoffs:0.01"],
+            opponents=["self", "pool"],
+            estimator="aligned",
+            alignment=2,
+            discount=0.96,
+            advantage_scale="none",
+            invalid_penalty=0.5,
+            mask_truncated=False,  # or a rambling turn would be the one to escape the penalty
+            kl_weight=0.001,
+            kl_reference="base",
+        ),
+    ],
+    settings={"eval_temperature": 1},
+    profiles={
+        "smoke": SMALL,
+        "cpu": SMALL,
+        **{
+            name: {
+                **PUBLISHED,
+                "sft.steps": 0,  # a large model needs no teacher, and ours talks at random
+                "play.steps": 3000,
+                "play.learning_rate": 3e-6,
+                "play.groups": 8,
+                "play.group_size": 8,
+            }
+            for name in ("t4", "l40s", "a100")
+        },
+    },
+)
+
+if __name__ == "__main__":
+    main(recipe)
