@@ -17,7 +17,6 @@ from helpers import (
 )
 from playtune.errors import Stopped
 from playtune.model.rows import Request
-from playtune.sharing import decoding
 
 
 def sample(backend, requests, temperature):
@@ -56,7 +55,9 @@ def test_every_token_is_drawn_at_the_plain_models_odds_as_answers_fork_and_end(t
 
 
 def test_samples_follow_the_models_distribution(tiny_model, monkeypatch):
-    monkeypatch.setattr(decoding, "_TOKENS_A_PAGE", 37)  # several pages, the last a short one
+    monkeypatch.setattr(
+        "playtune.sharing.next_token._TOKENS_A_PAGE", 37
+    )  # several pages, the last a short one
     backend, prompt, draws = shaken_backend(tiny_model, max_answer_tokens=2), (5, 6, 7), 6000
     answers = sample(backend, [Request(prompt, seed) for seed in range(draws)], 0.5)
     counts = Counter(answer.ids for answer in answers)

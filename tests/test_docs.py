@@ -51,6 +51,7 @@ def test_everything_that_a_run_stores_is_documented(smoke_run):
     summary = json.loads((smoke_run / "summary.json").read_text())
     scalars = read_lines(smoke_run / "metrics.jsonl")[-1]["scalars"]
     names = {re.sub("^rewards/[a-z]+", "rewards/<name>", name) for name in scalars}
+    names -= {f"validation/{name}" for name in summary["final"]["metrics"]}
     names |= summary.keys() - {"format"} | {f"final.{key}" for key in summary["final"]}
     assert [name for name in names if f"`{name}" not in page("run-directory.md")] == []
 

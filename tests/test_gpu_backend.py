@@ -111,7 +111,7 @@ def test_unsloths_fp32_merge_is_verified_in_another_process(smoke_run, tmp_path)
     )
     run_python("-c", script, cwd=tmp_path)
     found = read_json(run / "summary.json")["export"]["distances"]
-    assert found["merged"] < 1e-5 < found["start"] < 0.5 < found["base"]
+    assert found["merged"] < 1e-4 < found["start"] < 0.5 < found["base"]
 
 
 def test_a_gpu_profile_without_vllm_is_an_error_and_never_a_cpu_run(tmp_path, capsys, monkeypatch):

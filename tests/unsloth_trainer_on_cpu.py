@@ -178,7 +178,7 @@ def gradient_errors(tiny_model, folder):
     errors = {}
     for path, budget, rows in (
         ("rows", 30, random_rows(1, 11)),
-        ("rows", 1024, random_rows(1, 11)),
+        ("rows", 1024, [Row(row.prompt, (0, *row.answer)) for row in random_rows(1, 11)]),  # a pad
         ("trees", 200, branching_rows(1)),
         ("trees", 4096, branching_rows(2)),
     ):

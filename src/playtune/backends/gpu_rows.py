@@ -1,7 +1,9 @@
 """The plain way to score on a GPU: padded rows through the losses of Unsloth's trainers."""
 
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -35,13 +37,14 @@ class UnslothRowScorer(Scorer):
         found: ByRow = {}
         for indices in split_padded(rows, self._budget):
             own = [rows[index] for index in indices]
-            inputs = self._on_device(policy_inputs(own, self._pad))
-            table, *_ = self._trainer._get_per_token_logps_and_entropies(
-                self._trainer.model,
-                torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
-                torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1),
-                inputs["completion_ids"].shape[1],
-            )
+            with self._unused_pad(own) as pad:
+                inputs = self._on_device(policy_inputs(own, pad))
+                table, *_ = self._trainer._get_per_token_logps_and_entropies(
+                    self._trainer.model,
+                    torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
+                    torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1),
+                    inputs["completion_ids"].shape[1],
+                )
             found |= _by_row(indices, own, table)
         return found
 
@@ -49,7 +52,6 @@ class UnslothRowScorer(Scorer):
         """The loss, and the table of log-probabilities that it was taken from."""
         # The normaliser goes inside: Unsloth's backward pass can ignore a later scaling.
         weights = torch.tensor([row.copies / step_tokens for row in rows])
-        inputs = policy_inputs(rows, self._pad) | {"unsloth_sample_weight": weights}
         # Unsloth does not return the table, and a second forward pass for it would cost a third.
         function = inspect.unwrap(self._trainer.compute_loss).__globals__["UnslothEfficientGRPO"]
         apply, tables = function.apply, []
@@ -58,8 +60,23 @@ class UnslothRowScorer(Scorer):
             tables.append(table.detach())
             return apply(table, *rest)
 
-        with patch.object(function, "apply", watched):
+        with patch.object(function, "apply", watched), self._unused_pad(rows) as pad:
+            inputs = policy_inputs(rows, pad) | {"unsloth_sample_weight": weights}
             return self._loss(inputs), tables[0]
+
+    @contextmanager
+    def _unused_pad(self, rows: Sequence[Row]) -> Iterator[int]:
+        """Unsloth drops every token with the pad's id, even one that the model has sampled."""
+        used = {token for row in rows for token in row.ids}
+        if self._pad not in used:
+            yield self._pad
+            return
+        tokenizer = self._trainer.processing_class
+        tokenizer.pad_token_id = pad = next(each for each in itertools.count() if each not in used)
+        try:
+            yield pad
+        finally:
+            tokenizer.pad_token_id = self._pad
 
     def _loss(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         with self._trainer.compute_loss_context_manager():
