@@ -101,6 +101,7 @@ set_up() {
     fi
     install_extra 'open.?spiel|tictactoe_selfplay' open-spiel "$@"
     install_extra axelrod axelrod "$@"
+    install_extra 'check.{1,4}expression' math-verify "$@"
 }
 
 case ${1:-help} in

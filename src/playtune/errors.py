@@ -45,5 +45,8 @@ def unknown(what: str, name: str, known: Iterable[str]) -> BadInput:
 def invalid_value(error: ValidationError, prefix: str = "") -> BadInput:
     first = error.errors()[0]
     key = prefix + ".".join(map(str, first["loc"][: 2 if first["loc"][:1] == ("checks",) else 1]))
+    cause = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:  # it is about the options as a whole
+        return BadInput(f"{cause}.")
     given = "" if first["type"] == "missing" else f" cannot be {first['input']!r}"
-    return BadInput(f"{key}{given}: {first['msg'].removeprefix('Value error, ')}.")
+    return BadInput(f"{key}{given}: {cause}.")

@@ -18,6 +18,7 @@ from playtune.runs.resume import Flags, read_stored, with_earlier_flags
 _SHORTHANDS = [
     ("--model", "model", "NAME_OR_PATH", "an instruct model, in place of the profile's"),
     ("--adapter", "adapter", "DIR", "start from this adapter, such as RUN/adapters/sft"),
+    ("--data", "game.data", "FILE", "the questions, for a recipe such as gsm8k"),
     ("--seed", "seed", "N", "the training seed (default 0)"),
     ("--steps", "grpo.steps", "N", "steps of each GRPO stage"),
     (
@@ -81,7 +82,11 @@ def _flags(options: argparse.Namespace) -> Flags:
     flags: list[tuple[str, Any]] = [
         (key, value) for _, key, _, _ in _SHORTHANDS for value in vars(options)[key]
     ]
-    for flag, key in (("--traces", "sft.traces"), ("--adapter", "adapter")):
+    for flag, key in (
+        ("--traces", "sft.traces"),
+        ("--adapter", "adapter"),
+        ("--data", "game.data"),
+    ):
         if len(vars(options)[key]) > 1:
             raise BadInput(f"{flag} is given twice, and takes one path.")
     if options.skip_sft:

@@ -17,7 +17,7 @@ from playtune.games.rewards import RewardSpec
 _STAGE_TYPES: dict[str, type[SFT | GRPO]] = {"sft": SFT, "grpo": GRPO}
 _NOT_SETTABLE = {"recipe", "profile", "game_file", "game", "stages", "kind", "name", "checks"}
 _RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final", "checks"}
-_TEXT_FIELDS = {"model", "adapter", "traces"}
+_TEXT_FIELDS = {"model", "adapter", "traces", "data", "test_data"}
 
 
 def resolve(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import InstanceOf
@@ -86,6 +87,14 @@ class GuardedGame(Game):
         with self.code.running():
             score = self.game.best_score()
         return None if score is None else self.code.number(score, "gave the best score")
+
+    def files(self) -> list[Path]:
+        with self.code.running():
+            return [Path(each).resolve(strict=True) for each in self.game.files()]
+
+    def remarks(self) -> list[str]:
+        with self.code.running():
+            return list(map(str, self.game.remarks()))
 
     def controls(self) -> list[Control]:
         with self.code.running():

@@ -4,6 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Literal
 
@@ -124,6 +125,14 @@ class Game(BaseModel, ABC):
     def best_score(self) -> float | None:
         """The score that nothing can beat, if there is one. It tells solved from stuck."""
         return None
+
+    def files(self) -> Sequence[Path]:
+        """Data that the game reads. A run cannot be resumed once one has changed."""
+        return ()
+
+    def remarks(self) -> Sequence[str]:
+        """Lines to print when a run starts."""
+        return ()
 
     def controls(self) -> Sequence[Control]:
         return ()

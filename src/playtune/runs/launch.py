@@ -102,6 +102,8 @@ class _Attempt:
         say(f"playtune {settings.recipe}, seed {settings.seed}, {where}")
         say(f"Profile: {settings.profile} ({why_profile})")
         say(f"Model: {settings.model}, LoRA rank {settings.lora_rank}")
+        for remark in self.plan.game.remarks():
+            say(remark)
         if settings.adapter:
             say(f"Starting from the adapter {settings.adapter}")
             if warning := adapter_warning(settings):

@@ -30,8 +30,9 @@ class Plan:
     stages: list[PlannedStage]
 
     def fingerprints(self) -> dict[str, str]:
-        files = {plugins.locate("game", self.settings.game_file)}
+        files = {plugins.locate("game", self.settings.game_file), *self.game.files()}
         for planned in self.stages:
+            files |= {*planned.game.files()}
             files |= {reward.code.path for reward in planned.rewards}
             if isinstance(planned.stage, SFT) and planned.stage.traces:
                 files.add(Path(planned.stage.traces).resolve())

@@ -1,0 +1,5 @@
+"""Questions from your own file or a dataset, or generated sums, with their answers checked."""
+
+from .game import Questions
+
+__all__ = ["Questions"]

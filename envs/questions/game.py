@@ -1,0 +1,78 @@
+"""One question, one answer: 1 if it is right, and 0 if it is wrong or has no final answer."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from playtune import Game, Match, Messages, Outcome, Split, Step
+
+from .answers import Check, judge, marked_answer
+from .bank import ARITHMETIC, Bank, load_bank
+from .sources import Columns, Item
+
+
+@dataclass(frozen=True)
+class Question(Match):
+    item: Item
+    messages: Messages
+    check: Check
+
+    def begin(self) -> Step:
+        return Step({0: self.messages})
+
+    def step(self, moves: Mapping[int, str]) -> Step:
+        given, is_right = judge(moves[0], self.item.answer, self.check)
+        outcome = Outcome(
+            score=float(given is not None and is_right),
+            valid=given is not None,
+            facts={"answer": given, "reference": self.item.answer},
+            action="invalid: no final answer" if given is None else given,
+            unit=self.item.question,  # more games than questions are no more evidence
+        )
+        return Step(outcomes={0: outcome})
+
+
+class Questions(Game):
+    data: str = ARITHMETIC
+    test_data: str | None = None
+    question_column: str | None = None
+    answer_column: str | None = None
+    check: Check = "number"
+    decimal: Literal[".", ","] | None = None
+    instruction: str = "Work it out, then give the final answer on a last line, after ####."
+
+    def model_post_init(self, _: Any) -> None:
+        _bank.cache_clear()  # a file may have been edited
+        judge("1", "1", self.check)
+        _bank(self)
+
+    def match(self, split: Split, seed: int) -> Question:
+        items = _bank(self).splits[split]
+        item = items[seed % len(items)]
+        rules = [{"role": "system", "content": self.instruction}] if self.instruction else []
+        return Question(item, [*rules, {"role": "user", "content": item.question}], self.check)
+
+    def demonstration(self, seed: int) -> Messages:
+        """The reference answer, without GSM8K's calculator notes."""
+        question = self.match("train", seed)
+        answer = re.sub(r"<<[^<>]*=[^<>]*>>", "", question.item.answer)
+        marked = answer if marked_answer(answer) else f"#### {answer}"
+        return [*question.messages, {"role": "assistant", "content": marked}]
+
+    def best_score(self) -> float:
+        return 1.0
+
+    def files(self) -> list[Path]:
+        return _bank(self).files
+
+    def remarks(self) -> list[str]:
+        return _bank(self).remarks
+
+
+@lru_cache
+def _bank(game: Questions) -> Bank:
+    columns = Columns(game.question_column, game.answer_column)
+    return load_bank(game.data, game.test_data, columns, game.check, game.decimal)
