@@ -1,8 +1,6 @@
 """The run directory, as docs/run-directory.md describes it."""
 
 import errno
-import fcntl
-import itertools
 import json
 import math
 import os
@@ -20,15 +18,14 @@ from typing import Any, Self
 
 from playtune import plugins
 from playtune.config.settings import Settings
-from playtune.errors import BadInput
 from playtune.games.types import Episode
+from playtune.runs.claims import LOCK, lock, next_free, require_empty, writable
 from playtune.runs.terminal import as_text, show
 
 FORMAT = 1
 _PACKAGES = ("torch", "transformers", "trl", "peft", "datasets", "accelerate")
 _GPU_PACKAGES = ("unsloth", "unsloth_zoo", "vllm", "bitsandbytes")
-_LOCK = ".lock"
-_BEFORE_CONFIG = {_LOCK, "scratch", "config.json.partial", "summary.json", "training.log"}
+_BEFORE_CONFIG = {LOCK, "scratch", "config.json.partial", "summary.json", "training.log"}
 _RESERVED_BYTES = 2**20
 
 
@@ -37,7 +34,7 @@ class RunDirectory:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = _lock(path)
+        self._lock = lock(path)
         self.clear_scratch()
         self.scratch.mkdir()
         # So that a run that fills the disk can still write its summary.
@@ -46,23 +43,23 @@ class RunDirectory:
     @classmethod
     def claim(cls, out: Path | None, recipe: str, resume: bool) -> Self:
         """`out`, or the next free runs/<recipe>_run<N>. Unless resuming, one that holds nothing."""
-        with _writable():
-            path = out or _next_free(recipe)
+        with writable():
+            path = out or next_free(recipe)
             path.mkdir(parents=True, exist_ok=True)
             names = {each.name for each in path.iterdir()}
-            is_run = "config.json" in names or (_LOCK in names and names <= _BEFORE_CONFIG)
+            is_run = "config.json" in names or (LOCK in names and names <= _BEFORE_CONFIG)
             if not (resume and is_run):
-                _require_empty(path)
-                (path / _LOCK).touch(exist_ok=False)  # fails for the later of two racing processes
+                require_empty(path)
+                (path / LOCK).touch(exist_ok=False)  # fails for the later of two racing processes
             return cls(path)
 
     @classmethod
     @contextmanager
     def temporary(cls, out: Path | None) -> Iterator[Self]:
         """Where the run directory would be, so that it tries the same disk and permissions."""
-        with _writable():
+        with writable():
             if out and out.exists():
-                _require_empty(out)
+                require_empty(out)
             wanted = (out or Path("runs")).absolute()
             parent = next(each for each in (wanted, *wanted.parents) if each.exists())
             folder = tempfile.TemporaryDirectory(prefix="playtune-check-", dir=parent)
@@ -195,53 +192,6 @@ def package_versions() -> dict[str, str | None]:
             return None
 
     return {package: version(package) for package in ("playtune", *_PACKAGES, *_GPU_PACKAGES)}
-
-
-@contextmanager
-def _writable() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        place = f" at {error.filename}" if error.filename else ""
-        fix = (
-            "Free some space"
-            if error.errno in (errno.ENOSPC, errno.EDQUOT)
-            else "Pass another --out"
-        )
-        raise BadInput(
-            f"The run directory cannot be written{place}: {error.strerror}. {fix}."
-        ) from error
-
-
-def _require_empty(path: Path) -> None:
-    if any(path.iterdir()):
-        resume = ", or --resume to go on with it" if (path / _LOCK).exists() else ""
-        raise BadInput(
-            f"{path} is not empty, and a run is never overwritten. Pass another --out{resume}."
-        )
-
-
-def _next_free(recipe: str) -> Path:
-    Path("runs").mkdir(exist_ok=True)
-    for number in itertools.count(1):
-        with suppress(FileExistsError):
-            (path := Path("runs", f"{recipe}_run{number}")).mkdir()
-            break
-    return path
-
-
-def _lock(path: Path) -> int:
-    """The system frees it however the process ends, and a forked worker does not inherit it."""
-    descriptor = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EAGAIN):
-            show(f"Warning: this file system has no locks. Let only one process use {path}.")
-            return descriptor
-        os.close(descriptor)
-        raise BadInput(f"Another process is using {path}. Wait for it, or end it first.") from None
-    return descriptor
 
 
 def _flush(path: Path) -> None:

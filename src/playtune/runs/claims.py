@@ -1,0 +1,61 @@
+"""Finding a run directory that is free, and keeping other processes out of it."""
+
+import errno
+import fcntl
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from playtune.errors import BadInput
+from playtune.runs.terminal import show
+
+LOCK = ".lock"
+
+
+@contextmanager
+def writable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = f" at {error.filename}" if error.filename else ""
+        fix = (
+            "Free some space"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT)
+            else "Pass another --out"
+        )
+        raise BadInput(
+            f"The run directory cannot be written{place}: {error.strerror}. {fix}."
+        ) from error
+
+
+def require_empty(path: Path) -> None:
+    if any(path.iterdir()):
+        resume = ", or --resume to go on with it" if (path / LOCK).exists() else ""
+        raise BadInput(
+            f"{path} is not empty, and a run is never overwritten. Pass another --out{resume}."
+        )
+
+
+def next_free(recipe: str) -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (path := Path("runs", f"{recipe}_run{number}")).mkdir()
+            break
+    return path
+
+
+def lock(path: Path) -> int:
+    """The system frees it however the process ends, and a forked worker does not inherit it."""
+    descriptor = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EAGAIN):
+            show(f"Warning: this file system has no locks. Let only one process use {path}.")
+            return descriptor
+        os.close(descriptor)
+        raise BadInput(f"Another process is using {path}. Wait for it, or end it first.") from None
+    return descriptor
