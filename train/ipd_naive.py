@@ -8,7 +8,8 @@ NAIVE = {"play.estimator": "group", "play.opponents": ["self"]}
 
 aligned = load_recipe("ipd_adalign")
 profiles = {name: {**own, **NAIVE} for name, own in aligned.profiles.items()}
-profiles["cpu"]["play.steps"] = 24  # defection is quickly learned
+# Defection is quickly learned, and needs none of the early entropy that alignment does.
+profiles["cpu"] |= {"play.steps": 20, "play.entropy_weight": 0.05}
 recipe = replace(aligned, profiles=profiles)
 
 if __name__ == "__main__":
