@@ -18,6 +18,7 @@ from helpers import ROOT, on_call, read_json, run_cli, sets, terminate, write_to
 from playtune.backends.cpu import CpuBackend
 from playtune.runs import keeper, run
 from playtune.runs.directory import RunDirectory
+from playtune.training import grpo
 from playtune.training.grpo import GameTrainer
 from robustness import outcome
 
@@ -101,15 +102,11 @@ def test_a_kill_at_any_moment_resumes_to_the_same_run(begin, unbroken, owner, na
 @pytest.mark.parametrize(
     ("owner", "name", "number", "step"),
     [
-        (
-            torch.optim.AdamW,
-            "step",
-            2 + 7,
-            7,
-        ),  # after two trial steps; the update is finished first
+        # The preflight takes a trial step of each kind. An update that has begun is finished.
+        (torch.optim.AdamW, "step", 2 + 7, 7),
         (run, "play_validation", 1, 24),
         (GameTrainer, "_lesson", 3, 27),
-        (CpuBackend, "train_mode", 35, 26),
+        (grpo, "policy_scalars", 1 + 3, 26),
     ],
 )
 def test_a_signal_saves_the_last_step_and_leaves(
