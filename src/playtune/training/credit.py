@@ -43,7 +43,8 @@ def assign_credit(
         prompts = {place: prompt for place, prompt in prompts.items() if prompt in known}
         values = _values(prompts, known, rewards.shape)
         own = estimators.generalised(rewards, values, stage.discount, stage.gae_lambda)
-        targets = [(prompt, float((own + values)[place])) for place, prompt in prompts.items()]
+        wanted = own + values
+        targets = [(prompt, float(wanted[place])) for place, prompt in prompts.items()]
         expected = values
     else:
         if stage.estimator == "seat":
