@@ -42,6 +42,17 @@ def test_gradients_equal_the_plain_ones_on_ragged_rows(seen):
     assert {case: error for case, error in seen["gradient_errors"].items() if error > 1e-3} == {}
 
 
+def test_distillation_goes_through_the_generated_trainer_with_fresh_weights(seen, folder):
+    found = seen["distillation"]
+    assert (found["base"], found["statuses"]) == ("UnslothSFTTrainer", [0, 0])
+    assert max(found["errors"]) < 1e-3
+    assert re.fullmatch("s(b|s|wgs)+", "".join(event[0] for event, _ in groupby(found["events"])))
+    assert "bad request" not in found["events"] and found["events"].count("generate") > 12
+    for name in ("healed", "full"):
+        assert read_json(folder / name / "summary.json")["final"]["reverse_kl"]["fall"]["lo"] > 0
+    assert "cannot train in full beside vLLM" in (folder / "full/training.log").read_text()
+
+
 def test_each_seat_has_its_own_adapter_in_requests_and_per_turn_gradients(seen):
     assert len(seen["seats"]) == 7 and max(seen["seats"].values()) < 1e-3, seen["seats"]
 

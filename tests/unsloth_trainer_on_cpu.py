@@ -31,6 +31,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from unsloth.utils.attention_dispatch import AttentionConfig, AttentionContext, run_attention
 
+import distilling
 import parity
 import seats
 from helpers import (
@@ -52,6 +53,8 @@ from playtune.backends.gpu_trees import UnslothTreeScorer
 from playtune.bench import ours, stock
 from playtune.bench.jobs import Job
 from playtune.bench.workloads import WORDS, Workload
+from playtune.distilling.teachers import Teacher
+from playtune.distilling.trainer import DistillTrainer
 from playtune.model.random_qwen3 import build_random_model
 from playtune.model.rows import Request, Row
 from playtune.runs.directory import RunDirectory
@@ -191,6 +194,21 @@ def gradient_errors(tiny_model, folder):
     return errors
 
 
+def distillation(tiny_model, folder):
+    errors = []
+    for case in distilling.CASES:
+        backend = backend_for(tiny_model, folder, token_budget=30)
+        teacher = Teacher(backend, backend.base_weights)
+        errors.append(distilling.distill_error(backend, teacher, folder, case, random_rows(2)))
+    events.clear()
+    heal = ["distill_heal", "--profile", "smoke", *sets("backend=gpu", "export=false")]
+    statuses, letters = [run_cli(*heal, "--out", folder / "healed")], list(events)
+    full = sets("full_training=true", "heal.learning_rate=2e-4")
+    statuses.append(run_cli(*heal, *full, "--out", folder / "full"))
+    base = DistillTrainer.__mro__[3].__name__
+    return {"errors": errors, "statuses": statuses, "events": letters, "base": base}
+
+
 def trial_without_the_hook(tiny_model, folder):
     backend, said = backend_for(tiny_model, folder), []
     backend.say = said.append
@@ -270,6 +288,7 @@ if __name__ == "__main__":
     seen = whole_run(here) | {"resumed": resumed_run(here)}
     for check in (
         gradient_errors,
+        distillation,
         trial_without_the_hook,
         tokens_for_a_group,
         gradient_with_no_rows,

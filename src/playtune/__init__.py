@@ -2,7 +2,7 @@
 
 from playtune.cli.main import main
 from playtune.config.recipe import Recipe, load_recipe
-from playtune.config.settings import GRPO, SFT
+from playtune.config.settings import GRPO, SFT, Distill
 from playtune.games.dialogue import Dialogue
 from playtune.games.types import (
     Control,
@@ -22,6 +22,7 @@ __all__ = [
     "SFT",
     "Control",
     "Dialogue",
+    "Distill",
     "Episode",
     "Game",
     "Match",

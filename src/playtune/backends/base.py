@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from peft import load_peft_weights
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from playtune.backends.scorer import Scorer
@@ -16,7 +17,7 @@ from playtune.config.settings import Settings
 from playtune.errors import BadInput
 from playtune.model.chat import Chat
 from playtune.model.player import ModelPlayer
-from playtune.model.rows import Answer, Ids, Request
+from playtune.model.rows import Answer, Request, Row
 from playtune.runs.terminal import show
 from playtune.stopwatch import Stopwatch
 
@@ -26,7 +27,10 @@ Weights = dict[str, torch.Tensor]
 
 
 class Backend(ABC):
-    """One model with one LoRA adapter, loaded once for all stages."""
+    """One model with one LoRA adapter, loaded once for all stages.
+
+    In full training all of its weights take the adapter's place. A teacher may have neither.
+    """
 
     def __init__(self, settings: Settings, model: Any, tokenizer: Any) -> None:
         self.settings = settings
@@ -34,10 +38,14 @@ class Backend(ABC):
         self.stopwatch = Stopwatch()
         self.say: Callable[[str], None] = show
         self.chat = Chat(tokenizer, model.generation_config.eos_token_id)
-        # Unsloth may have loaded a quantised twin; the adapter must name what was asked for.
-        model.peft_config["default"].base_model_name_or_path = settings.model
-        named = ((name, each) for name, each in model.named_parameters() if ".lora_" in name)
-        self.live: Weights = {name.replace(".default.", "."): each for name, each in named}
+        if settings.has_lora:
+            # Unsloth may have loaded a quantised twin; the adapter must name what was asked for.
+            model.peft_config["default"].base_model_name_or_path = settings.model
+        self.live: Weights = {
+            name.replace(".default.", "."): each
+            for name, each in model.named_parameters()
+            if ".lora_" in name or (settings.full_training and settings.lora_rank)
+        }
         """The adapter's parameters, under the names that PEFT stores them by."""
         # A fresh LoRA changes nothing, so this is the model as it was published.
         self.base_weights = self.snapshot()
@@ -64,17 +72,29 @@ class Backend(ABC):
     def scorer(self, trainer: Any) -> Scorer:
         """For one stage."""
 
-    @abstractmethod
     def export(self, folder: Path) -> None:
         """Writes the model with the live adapter merged in, in `export_precision`."""
+        dtype = torch.float32 if self.settings.export_precision == "fp32" else torch.bfloat16
+        (self._save_merged if self.settings.has_lora else self._save_whole)(folder, dtype)
+
+    @abstractmethod
+    def _save_merged(self, folder: Path, dtype: torch.dtype) -> None: ...
 
     def release_memory(self) -> None:
         """Leaves another process what can be spared."""
         torch.cuda.empty_cache()
 
     @abstractmethod
-    def last_states(self, prompts: Sequence[Ids]) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """A pass at a time: indices of prompts, and the hidden state at the last token of each."""
+    def answer_states(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """A pass at a time: indices of rows, and the hidden states that predict their answers.
+
+        Backpropagate through each before asking for the next.
+        """
+
+    @property
+    def head(self) -> torch.Tensor:
+        weight: torch.Tensor = self.model.get_output_embeddings().weight
+        return weight
 
     def switch(self, slot: int, weights: Weights) -> None:
         """To another player's adapter, while sampling."""
@@ -137,7 +157,20 @@ class Backend(ABC):
 
     def save_adapter(self, folder: Path, weights: Weights | None = None) -> None:
         with self.using(weights):
-            self.model.save_pretrained(str(folder), save_embedding_layers=False)
+            if self.settings.has_lora:
+                self.model.save_pretrained(str(folder), save_embedding_layers=False)
+            else:
+                self._save_whole(folder, self.model.dtype)
+
+    def _save_whole(self, folder: Path, dtype: torch.dtype) -> None:
+        """In one file, with the configuration as published, since TRL alters the live one."""
+        folder.mkdir(exist_ok=True)
+        weights = {name: each.detach().to("cpu", dtype) for name, each in self.live.items()}
+        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+        AutoConfig.from_pretrained(self.settings.model, dtype=dtype).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(self.settings.model).save_pretrained(folder)
+        with suppress(OSError):
+            GenerationConfig.from_pretrained(self.settings.model).save_pretrained(folder)
 
     def read_adapter(self, folder: str) -> Weights:
         try:

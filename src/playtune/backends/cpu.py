@@ -16,13 +16,11 @@ from playtune.backends.base import PROJECTIONS, Backend, Weights, loading
 from playtune.backends.scorer import ByRow, Scorer, TreeScorer
 from playtune.config.settings import Settings
 from playtune.errors import BadInput
-from playtune.model.rows import Answer, Ids, Request, Row
+from playtune.model.rows import Answer, Request, Row
 from playtune.sharing.decoding import Decoder, Memo
-from playtune.sharing.passes import plan_whole_trees
-from playtune.sharing.projections import folded_for_sampling, lean_for_training
-from playtune.sharing.scoring import score
-from playtune.sharing.tree import PrefixTree
-from playtune.sharing.tree_attention import run_tree
+from playtune.sharing.head import predictors
+from playtune.sharing.projections import folded_for_sampling
+from playtune.sharing.scoring import run_passes, score
 
 # Those with plain attention, a gated MLP and a bare linear head. A test runs each one.
 MODEL_TYPES = ("llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
@@ -62,14 +60,9 @@ class CpuBackend(Backend):
         self._folding.enter_context(folded_for_sampling(self.model))
         self._slot = slot
 
-    def last_states(self, prompts: Sequence[Ids]) -> Iterator[tuple[list[int], torch.Tensor]]:
-        for indices in plan_whole_trees(
-            [Row(each, (0,)) for each in prompts], self.settings.token_budget
-        ):
-            tree = PrefixTree([prompts[index] for index in indices])
-            with lean_for_training(self.model):
-                hidden, _ = run_tree(self.model, tree, ())
-            yield indices, hidden[[path[-1] for path in tree.paths]]
+    def answer_states(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        for indices, tree, hidden in run_passes(self.model, rows, self.settings.token_budget):
+            yield indices, hidden[predictors(hidden, tree, [rows[index] for index in indices])]
 
     def train_mode(self) -> None:
         self.model.train()
@@ -84,11 +77,10 @@ class CpuBackend(Backend):
     def scorer(self, trainer: Any) -> Scorer:
         return _CpuScorer(self.model, self.settings.token_budget)
 
-    def export(self, folder: Path) -> None:
+    def _save_merged(self, folder: Path, dtype: torch.dtype) -> None:
         # A fresh copy, since merging is destructive and TRL has altered the live configuration.
         fresh = load_with_lora(self.settings.model_copy(update={"cpu_precision": "fp32"}))
         fresh.load_state_dict(self.model.state_dict())
-        dtype = torch.float32 if self.settings.export_precision == "fp32" else torch.bfloat16
         fresh.merge_and_unload().to(dtype).save_pretrained(folder)
         self._published_tokenizer.save_pretrained(folder)
 
@@ -108,6 +100,8 @@ def load_with_lora(settings: Settings) -> Any:
     model = AutoModelForCausalLM.from_pretrained(
         settings.model, dtype=DTYPES[settings.cpu_precision], attn_implementation="sdpa"
     )
+    if not settings.has_lora:
+        return model
     lora = LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,

@@ -19,12 +19,20 @@ def device_arguments(model: Any) -> dict[str, Any]:
             "optim": "adamw_torch_fused",
             "gradient_checkpointing": False,
         }
-    dtype = model.get_input_embeddings().weight.dtype
+    dtype = compute_dtype(model)
     return {
         "bf16": dtype == torch.bfloat16,
         "fp16": dtype == torch.float16,
         "optim": "adamw_torch",  # LoRA's state is too small for 8 bits to matter
     }
+
+
+def compute_dtype(model: Any) -> torch.dtype:
+    """That of the weights, except that a card computes in 16 bits on weights of 32."""
+    dtype: torch.dtype = model.get_input_embeddings().weight.dtype
+    if model.device.type == "cuda" and dtype == torch.float32:
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    return dtype
 
 
 def peak_memory(device: torch.device) -> int:

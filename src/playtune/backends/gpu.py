@@ -15,6 +15,7 @@ import torch
 from transformers import GenerationConfig
 
 from playtune.backends.base import PROJECTIONS, Backend, loading
+from playtune.backends.device import compute_dtype
 from playtune.backends.gpu_rows import UnslothRowScorer
 from playtune.backends.gpu_samplers import ModelSampler, VllmSampler
 from playtune.backends.gpu_trees import UnslothTreeScorer
@@ -23,7 +24,7 @@ from playtune.backends.padding import pad_right, split_padded
 from playtune.backends.scorer import Scorer
 from playtune.config.settings import Settings
 from playtune.errors import BadInput
-from playtune.model.rows import Answer, Ids, Request, Row
+from playtune.model.rows import Answer, Request, Row
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -76,30 +77,32 @@ class GpuBackend(Backend):
             return plain
         return SharingOnTrial(trainer, plain, UnslothTreeScorer(trainer, budget), budget, self.say)
 
-    def last_states(self, prompts: Sequence[Ids]) -> Iterator[tuple[list[int], torch.Tensor]]:
-        device, dtype = self.model.device, self.model.get_input_embeddings().weight.dtype
-        for indices in split_padded(
-            [Row(each, ()) for each in prompts], self.settings.token_budget
-        ):
-            ids, mask = (
-                each.to(device) for each in pad_right([prompts[i] for i in indices], self._pad)
-            )
+    def answer_states(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        device, dtype = self.model.device, compute_dtype(self.model)
+        for indices in split_padded(rows, self.settings.token_budget):
+            own = [rows[index] for index in indices]
+            ids, mask = (each.to(device) for each in pad_right([r.inputs for r in own], self._pad))
             with (
                 patch.dict(os.environ, UNSLOTH_RETURN_HIDDEN_STATES="1"),
                 torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
             ):
                 hidden = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-            yield indices, hidden[range(len(indices)), mask.sum(dim=1) - 1]
+            firsts = torch.tensor([[len(row.prompt) - 1] for row in own], device=device)
+            is_past_prompt = torch.arange(ids.shape[1], device=device) >= firsts
+            yield indices, hidden[is_past_prompt & mask.bool()]
 
-    def export(self, folder: Path) -> None:
-        dtype = torch.float32 if self.settings.export_precision == "fp32" else None
+    def _save_merged(self, folder: Path, dtype: torch.dtype) -> None:
+        wider = dtype if dtype == torch.float32 else None  # otherwise, the model's own 16 bits
         self.model.save_pretrained_merged(
-            str(folder), self.chat.tokenizer, save_method="merged_16bit", dtype=dtype
+            str(folder), self.chat.tokenizer, save_method="merged_16bit", dtype=wider
         )
 
 
 def load_gpu_backend(settings: Settings, scratch: Path) -> GpuBackend:
     remark = ""
+    if settings.full_training and settings.sampler != "model":
+        settings = settings.model_copy(update={"sampler": "model"})
+        remark = " (Unsloth cannot train in full beside vLLM)"
     if settings.sampler == "vllm_or_model":
         try:
             return GpuBackend(settings, *load_with_unsloth(settings, vllm=True), scratch)
@@ -122,11 +125,17 @@ def load_with_unsloth(settings: Settings, vllm: bool) -> tuple[Any, Any]:
             max_seq_length=settings.context,
             load_in_4bit=settings.load_in_4bit,
             fast_inference=vllm,
+            # For a teacher too: LoRA's loader patches the classes that the other one compiles.
+            full_finetuning=settings.full_training,
+            # Small updates would round to nothing in 16 bits.
+            float32_mixed_precision=True if settings.full_training and settings.lora_rank else None,
             max_lora_rank=min(rank for rank in _VLLM_RANKS if rank >= settings.lora_rank),
         )
     # Beside vLLM, Unsloth rebuilds the model from a stub that lacks the published stop tokens.
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(settings.model)
+    if not settings.has_lora:
+        return model, tokenizer
     model = FastLanguageModel.get_peft_model(
         model,
         r=settings.lora_rank,

@@ -25,7 +25,8 @@ def import_unsloth(settings: Settings, scratch: Path) -> None:
 
 
 def _first_import(settings: Settings, scratch: Path) -> None:
-    for package in ("unsloth", "vllm") if settings.sampler == "vllm" else ("unsloth",):
+    sampler = "model" if settings.full_training else settings.sampler
+    for package in ("unsloth", "vllm") if sampler == "vllm" else ("unsloth",):
         if importlib.util.find_spec(package) is None:
             raise BadInput(f"The GPU backend needs {package}. {INSTALL_HINT}")
     # With several cards in sight, the variables that TRL sets for vLLM make the next stage's
@@ -34,7 +35,7 @@ def _first_import(settings: Settings, scratch: Path) -> None:
     os.environ["UNSLOTH_DISABLE_CPU_FALLBACK"] = "1"
     # FlashInfer's sampler stops vLLM starting on a T4, and seeded requests never use it.
     os.environ.setdefault("UNSLOTH_VLLM_NO_FLASHINFER", "1")
-    os.environ.setdefault("UNSLOTH_VLLM_STANDBY", "0" if settings.sampler == "model" else "1")
+    os.environ.setdefault("UNSLOTH_VLLM_STANDBY", "0" if sampler == "model" else "1")
     os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(scratch / "unsloth_compiled_cache"))
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # else it logs every sleep and wake
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from statistics import fmean
 
 from playtune.backends.base import Backend, load_chat
@@ -11,7 +12,9 @@ from playtune.checks.probes import Probed, probe_evaluation, probe_stage, probe_
 from playtune.checks.sizes import check_disk, check_positions, opening_prompts, size
 from playtune.checks.template import check_template
 from playtune.checks.trial import Trial
-from playtune.config.settings import GRPO, SFT, Settings
+from playtune.config.settings import GRPO, SFT, Distill, Settings
+from playtune.distilling.gold import GoldStore
+from playtune.distilling.teachers import Teachers, check_vocabulary
 from playtune.errors import FaultInUserCode, Stopped
 from playtune.games.conformance import check_conformance
 from playtune.model.chat import Chat
@@ -46,6 +49,11 @@ class Preflight:
         settings, game = self._settings, self._plan.game
         chat, config = load_chat(settings.model)
         self.model_revision = getattr(config, "_commit_hash", None)
+        for taught in settings.distillations:
+            check_vocabulary(settings, taught)
+            if taught.gold and taught.gold_weight:
+                store = GoldStore(Path(taught.gold), chat.vocabulary, settings.context)
+                self._ok(f"{taught.gold} holds {len(store):,} gold trajectories")
         prompts = opening_prompts(game, "validation", settings.validation_games, chat, settings)
         if settings.final_evaluation:
             prompts += opening_prompts(game, "final", settings.final_games, chat, settings)
@@ -99,7 +107,7 @@ class Preflight:
                 "Such matches will be ended early. Raise context, or shorten the game.",
             )
 
-    def with_weights(self, backend: Backend) -> None:
+    def with_weights(self, backend: Backend, teachers: Teachers) -> None:
         findings = self._findings
         if findings.wants("template"):
             opening = self._plan.game.match("train", 0).begin().observations
@@ -110,7 +118,7 @@ class Preflight:
         if not self._stages or not findings.wants("memory", "no_update", "sampler"):
             return
         try:
-            self._try_steps(backend, Trial(backend, self._directory.scratch, findings))
+            self._try_steps(backend, teachers, Trial(backend, self._directory.scratch, findings))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -126,7 +134,7 @@ class Preflight:
                 f"  Peak memory {peak}. The run should take about {left}, less if answers repeat."
             )
 
-    def _try_steps(self, backend: Backend, trial: Trial) -> None:
+    def _try_steps(self, backend: Backend, teachers: Teachers, trial: Trial) -> None:
         length: float = self._settings.max_answer_tokens
         with self._passing("a trial step at the longest lengths trains the adapter"):
             if sft := [each.stage for each in self._stages if isinstance(each.stage, SFT)]:
@@ -136,14 +144,19 @@ class Preflight:
                 tokens = fmean(tree_size([row.inputs for row in batch]) for batch in own[:16])
                 self.paces["sft"] = pace * tokens / stage.batch_size
                 length = min(length, fmean(len(row.answer) for batch in own for row in batch))
-            if not (rl := [each for each in self._stages if isinstance(each.stage, GRPO)]):
-                return
-            planned = max(rl, key=lambda each: len(self._longest_prompt(backend, each)))
-            assert isinstance(planned.stage, GRPO)
-            pace = trial.grpo_step(planned.stage, self._longest_prompt(backend, planned))
-        self._try_sampler(trial, planned.stage, pace, length)
+            tried: list[tuple[GRPO | Distill, float]] = []
+            for kind in ("distill", "grpo"):
+                if alike := [each for each in self._stages if each.stage.kind == kind]:
+                    planned = max(alike, key=lambda each: len(self._longest_prompt(backend, each)))
+                    last, prompt = planned.stage, self._longest_prompt(backend, planned)
+                    if isinstance(last, Distill):
+                        tried.append((last, trial.distill_step(last, teachers[last.name], prompt)))
+                    elif isinstance(last, GRPO):
+                        tried.append((last, trial.grpo_step(last, prompt)))
+        if tried:
+            self._try_sampler(trial, *tried[-1], length)
 
-    def _try_sampler(self, trial: Trial, stage: GRPO, pace: float, length: float) -> None:
+    def _try_sampler(self, trial: Trial, stage: GRPO | Distill, pace: float, length: float) -> None:
         """The projection takes answers to be as long as the traces', or else as long as allowed."""
         prompts, answers = self._prompts[stage.name][: stage.groups], answers_per_step(stage)
         with self._passing("the sampler follows a changed adapter"):
@@ -156,7 +169,10 @@ class Preflight:
         turns = max(len(different) / len(conversations), 1) if conversations else 1
         sampling = turns * (sampler.first_token + sampler.later_token * (length - 1))
         learning = turns * pace * (tree_size(prompts) + answers * length)
-        self.paces |= {"grpo": (sampling + learning) / answers, "evaluation": sampling / answers}
+        self.paces |= {
+            stage.kind: (sampling + learning) / answers,
+            "evaluation": sampling / answers,
+        }
 
     def _longest_prompt(self, backend: Backend, planned: PlannedStage) -> Ids:
         name, room = planned.stage.name, self._settings.context - self._settings.max_answer_tokens

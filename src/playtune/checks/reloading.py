@@ -32,6 +32,9 @@ def distances(
         model = _load(base)
         odds["base"] = _odds(model, examples, device)
         for name, folder in adapters.items():
+            if not Path(folder, "adapter_config.json").exists():  # it was trained in full
+                odds[name] = _odds(_load(folder), examples, device)
+                continue
             adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
             odds[name] = _odds(adapted, examples, device)
             model = adapted.unload()

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from playtune.checks.findings import Findings
-from playtune.config.settings import GRPO, POOL, SECOND, Settings
+from playtune.config.settings import GRPO, POOL, SECOND, Distill, Settings
 from playtune.errors import BadInput
 from playtune.games.types import Game, Split
 from playtune.model.chat import Chat
@@ -52,6 +52,7 @@ def check_positions(config: Any, longest: int, settings: Settings) -> None:
 
 def check_disk(config: Any, settings: Settings, folder: Path, findings: Findings) -> None:
     weights, lora_weights = count_weights(config, settings.lora_rank)
+    lora_weights = lora_weights if settings.has_lora else weights
     # A new checkpoint is whole before an old one goes.
     extra = max(
         (_other_adapters(each) for each in settings.stages if isinstance(each, GRPO)), default=0
@@ -63,7 +64,9 @@ def check_disk(config: Any, settings: Settings, folder: Path, findings: Findings
     )
     export = weights * (4 if settings.export_precision == "fp32" else 2) * settings.export
     logs = _LOG_BYTES_A_STEP * sum(stage.steps for stage in settings.stages)
-    stored = sum(file.stat().st_size for file in folder.glob("checkpoints/*/*"))
+    logs += sum(_gold_bytes(stage, settings.max_answer_tokens) for stage in settings.distillations)
+    kept = [*folder.glob("checkpoints/*/*"), *folder.glob("gold/*/*")]
+    stored = sum(file.stat().st_size for file in kept)
     needed, free = (
         4 * lora_weights * copies + export + logs - stored,
         shutil.disk_usage(folder).free,
@@ -75,6 +78,12 @@ def check_disk(config: Any, settings: Settings, folder: Path, findings: Findings
             f"{folder} has {size(free)} free. Free some, or pass another --out, "
             "--set keep_checkpoints=1 or --set export=false.",
         )
+
+
+def _gold_bytes(stage: Distill, answer_tokens: int) -> int:
+    if stage.gold or not stage.gold_weight:
+        return 0
+    return 8 * stage.top_k * answer_tokens * min(stage.gold_matches, stage.steps * stage.batch_size)
 
 
 def _other_adapters(stage: GRPO) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +14,16 @@ import torch
 
 from playtune.backends.base import Backend, Weights, adapter_distance
 from playtune.backends.device import device_arguments
-from playtune.backends.scorer import Scorer
 from playtune.checks.findings import Findings
-from playtune.config.settings import GRPO, SFT
+from playtune.checks.students import NOTHING_TO_LEARN
+from playtune.config.settings import GRPO, SFT, Distill
+from playtune.distilling.gold import no_gold
+from playtune.distilling.teachers import Teacher
+from playtune.distilling.trainer import DistillTrainer
 from playtune.games.types import Episode, Turn
 from playtune.model.rows import Answer, Ids, Request, Row
 from playtune.sharing.tree import tree_size
 from playtune.training.grpo import GameTrainer
-from playtune.training.loss import Objective
 from playtune.training.rollout import Rollout
 from playtune.training.sft import WarmStartTrainer
 from playtune.training.trainer import OwnSteps, Scalars
@@ -60,43 +63,51 @@ class Trial:
             WarmStartTrainer(self._backend, stage, batches, self._folder, self._note), rows
         )
 
-    def grpo_step(self, stage: GRPO, prompt: Ids) -> float:
-        """On enough of the longest answers to fill a pass. Returns the seconds for each token."""
+    def _long_answers(self, stage: GRPO | Distill, prompt: Ids) -> tuple[list[Row], list[Episode]]:
+        """Enough of the longest ones to fill a pass."""
         settings, dice = self._backend.settings, random.Random(0)
         length = settings.max_answer_tokens
         count = min(max(settings.token_budget // length, 2), stage.groups * stage.group_size)
         words = sorted(set(prompt) - self._backend.chat.tokenizer.added_tokens_decoder.keys())
         rows = [Row(prompt, tuple(dice.choices(words, k=length))) for _ in range(count)]
-        episodes = [
-            Episode(
-                score=0, split="train", seed=0, seat=0, turns=(Turn([], "", prompt, row.answer),)
-            )
-            for row in rows
-        ]
+        turns = [Turn([], "", prompt, row.answer) for row in rows]
+        return rows, [Episode(score=0, split="train", seed=0, seat=0, turns=(t,)) for t in turns]
+
+    def distill_step(self, stage: Distill, teacher: Teacher, prompt: Ids) -> float:
+        """Returns the seconds for each token."""
+        rows, episodes = self._long_answers(stage, prompt)
+        stage = stage.model_copy(update={"steps": self._steps, "warmup_steps": 0, "gold_weight": 0})
+        trainer = DistillTrainer(
+            self._backend, stage, teacher, lambda _: episodes, no_gold, self._folder, self._note
+        )
+        return self._train(trainer, rows)
+
+    def grpo_step(self, stage: GRPO, prompt: Ids) -> float:
+        """Returns the seconds for each token."""
+        rows, episodes = self._long_answers(stage, prompt)
         stage = stage.model_copy(
             update={"steps": self._steps, "warmup_steps": 0, "updates_per_rollout": 1}
         )
-        rewards, targets = np.arange(count, dtype=float)[None] ** 2, [(prompt, 1.0)]
+        rewards, targets = np.arange(len(rows), dtype=float)[None] ** 2, [(prompt, 1.0)]
         rollout = Rollout(stage, episodes, {}, rewards, value_targets=targets)
         return self._train(
             GameTrainer(self._backend, stage, lambda _: rollout, self._folder, self._note), rows
         )
 
-    def sampler(self, stage: GRPO, prompts: Sequence[Ids]) -> SamplerPace:
+    def sampler(self, stage: GRPO | Distill, prompts: Sequence[Ids]) -> SamplerPace:
         """A fresh LoRA equals its base, so it is nudged until the model plainly differs.
 
-        It comes after `grpo_step`, whose scorer it uses.
+        It comes after the stage's trial step, whose trainer it uses.
         """
         requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
         # First as it is, so that a sampler that keeps old work has some to keep.
         _, first_token = self._sample(stage, requests, self._before, 1)
-        scorer = self._trainer.scorer
         for nudge in _NUDGES:
             nudged = _nudged(self._before, nudge)
             answers, seconds = self._sample(stage, requests, nudged, _SAMPLED_TOKENS)
             rows = [Row(*each) for each in zip(prompts, (ids for ids, _ in answers), strict=True)]
             new, old = (
-                self._logprobs(scorer, stage, rows[:_COMPARED_ANSWERS], weights)
+                self._logprobs(rows[:_COMPARED_ANSWERS], weights)
                 for weights in (nudged, self._before)
             )
             if _gap(new, old) > _CLEAR_SHIFT:
@@ -122,21 +133,18 @@ class Trial:
             )
 
     def _sample(
-        self, stage: GRPO, requests: list[Request], weights: Weights, max_tokens: int
+        self, stage: GRPO | Distill, requests: list[Request], weights: Weights, max_tokens: int
     ) -> tuple[list[Answer], float]:
         began = time.perf_counter()
         limit = min(max_tokens, self._backend.settings.max_answer_tokens)
-        with self._backend.player(stage.temperature, weights, limit) as player:
+        temperature = stage.temperature if isinstance(stage, GRPO) else 1.0
+        with self._backend.player(temperature, weights, limit) as player:
             answers = player.sample(requests)
         return answers, time.perf_counter() - began
 
-    def _logprobs(
-        self, scorer: Scorer, stage: GRPO, rows: list[Row], weights: Weights
-    ) -> list[float]:
-        self._backend.train_mode()
+    def _logprobs(self, rows: list[Row], weights: Weights) -> list[float]:
         with self._backend.using(weights):
-            scored = scorer.logprobs(Objective(stage, 1), rows)
-        return [value for index in sorted(scored) for value in scored[index].tolist()]
+            return self._trainer.answer_logprobs(rows)
 
     def _note(self, step: int, scalars: Scalars) -> None:
         self._logged.append(scalars)
@@ -156,6 +164,8 @@ class Trial:
                 "A trial step's gradient was not finite. If a real one is skipped too, run doctor."
             )
             self._findings.warn("non_finite", message)
+        elif last.get("reverse_kl") == 0:
+            self._findings.report("no_update", NOTHING_TO_LEARN)
         elif not (moved and last["grad_norm"]):
             self._findings.report(
                 "no_update",
@@ -168,7 +178,9 @@ class Trial:
 def _nudged(weights: Weights, size: float) -> Weights:
     """Few matrices, since Unsloth keeps a copy of each weight that it cannot fold in exactly."""
     dice = torch.Generator().manual_seed(0)
-    names = [name for name in weights if "o_proj.lora_B" in name] or list(weights)
+    names = [name for name in weights if re.search(r"o_proj.(lora_B|weight)", name)] or list(
+        weights
+    )
     chosen = names[:: -max(len(names) // _NUDGED_LAYERS, 1)][:_NUDGED_LAYERS]
     return weights | {
         name: weights[name] + size * torch.randn(weights[name].shape, generator=dice)

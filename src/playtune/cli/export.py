@@ -9,7 +9,7 @@ from playtune.config.settings import Settings
 from playtune.errors import BadInput
 from playtune.games.loading import load_guarded_game
 from playtune.runs.directory import RunDirectory
-from playtune.runs.launch import with_model_in_place
+from playtune.runs.models import with_model_in_place
 from playtune.runs.plan import Plan
 from playtune.runs.resume import read_stored
 

@@ -10,6 +10,7 @@ from playtune import plugins
 from playtune.cli.bench import bench
 from playtune.cli.doctor import doctor
 from playtune.cli.export import export_run
+from playtune.cli.gold import write_gold
 from playtune.cli.leftovers import end_children_at_exit, leave_soon
 from playtune.cli.listing import list_bundled
 from playtune.cli.play import play_game
@@ -54,6 +55,7 @@ def _dispatch(arguments: list[str]) -> None:
     commands: dict[str, Callable[[list[str]], None]] = {
         "check": check_recipe,
         "export": export_run,
+        "gold": write_gold,
         "play": play_game,
         "list": list_bundled,
         "doctor": doctor,

@@ -20,7 +20,8 @@ _SHORTHANDS = [
     ("--adapter", "adapter", "DIR", "start from this adapter, such as RUN/adapters/sft"),
     ("--data", "game.data", "FILE", "the questions, for a recipe such as gsm8k"),
     ("--seed", "seed", "N", "the training seed (default 0)"),
-    ("--steps", "grpo.steps", "N", "steps of each GRPO stage"),
+    ("--steps", "steps", "N", "steps of each GRPO or distillation stage"),
+    ("--teacher", "distill.teacher", "MODEL", "a model, a merged export or an adapter"),
     (
         "--traces",
         "sft.traces",
@@ -37,24 +38,30 @@ _SHORTHANDS = [
 
 
 def train(recipe: Recipe, name: str, arguments: list[str]) -> None:
-    launch(_order(recipe, name, _parser(name).parse_args(_join_signed_rewards(arguments))))
+    launch(order_from(recipe, name, parse(recipe_parser(name), arguments)))
+
+
+def named_recipe(
+    command: str, arguments: list[str], parser: argparse.ArgumentParser
+) -> tuple[Recipe, str, argparse.Namespace]:
+    """For a command that takes a recipe, and then options."""
+    if not arguments or arguments[0].startswith("-"):
+        if {"-h", "--help"} & set(arguments):
+            parser.parse_args(["--help"])
+        raise BadInput(f"Name a recipe first, as in: playtune {command}")
+    options = parse(parser, arguments[1:])
+    return load_recipe(arguments[0]), Path(arguments[0]).stem, options
 
 
 def check_recipe(arguments: list[str]) -> None:
-    if not arguments or arguments[0].startswith("-"):
-        if {"-h", "--help"} & set(arguments):
-            _parser("check RECIPE").parse_args(["--help"])
-        raise BadInput(
-            "Name a recipe or a game first, as in: playtune check v2_phase_all --profile smoke"
-        )
-    if _is_game(arguments[0]):
+    if arguments and not arguments[0].startswith("-") and _is_game(arguments[0]):
         check_game(arguments)
         return
-    recipe, name = load_recipe(arguments[0]), Path(arguments[0]).stem
-    options = _parser(f"check {name}").parse_args(_join_signed_rewards(arguments[1:]))
+    example = "check v2_phase_all --profile smoke\nOr name a game, to try its conformance."
+    recipe, name, options = named_recipe(example, arguments, recipe_parser("check RECIPE"))
     if options.resume:
         raise BadInput("A resumed run has its own preflight. Leave out either check or --resume.")
-    check(_order(recipe, name, options))
+    check(order_from(recipe, name, options))
 
 
 def _is_game(name: str) -> bool:
@@ -63,7 +70,7 @@ def _is_game(name: str) -> bool:
     return name in plugins.bundled("game") or not hasattr(plugins.load("recipe", name), "recipe")
 
 
-def _order(recipe: Recipe, name: str, options: argparse.Namespace) -> Order:
+def order_from(recipe: Recipe, name: str, options: argparse.Namespace) -> Order:
     flags, profile, why = _flags(options), options.profile, "as asked"
     if options.resume and not options.out:
         runs = sorted(Path("runs").glob("*/config.json"), key=lambda each: each.stat().st_mtime)
@@ -85,6 +92,7 @@ def _flags(options: argparse.Namespace) -> Flags:
     for flag, key in (
         ("--traces", "sft.traces"),
         ("--adapter", "adapter"),
+        ("--teacher", "distill.teacher"),
         ("--data", "game.data"),
     ):
         if len(vars(options)[key]) > 1:
@@ -94,7 +102,7 @@ def _flags(options: argparse.Namespace) -> Flags:
     return [*flags, *map(parse_assignment, options.set)]
 
 
-def _parser(name: str) -> argparse.ArgumentParser:
+def recipe_parser(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"playtune {name}", allow_abbrev=False)
     parser.add_argument(
         "--out",
@@ -126,7 +134,7 @@ def _parser(name: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _join_signed_rewards(arguments: list[str]) -> list[str]:
+def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
     """argparse would take the value in `--rewards -carbon` for another option."""
     joined: list[str] = []
     for argument in arguments:
@@ -134,7 +142,7 @@ def _join_signed_rewards(arguments: list[str]) -> list[str]:
             joined[-1] += f"={argument}"
         else:
             joined.append(argument)
-    return joined
+    return parser.parse_args(joined)
 
 
 def user_path(text: str) -> Path:

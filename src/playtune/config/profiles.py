@@ -32,7 +32,12 @@ RANDOM_MODELS: dict[str, dict[str, Any]] = {
     },
 }
 
-_GPU = {"backend": "gpu", "model": "unsloth/Qwen3-4B-Instruct-2507", "grpo.eval_every": 25}
+_GPU = {
+    "backend": "gpu",
+    "model": "unsloth/Qwen3-4B-Instruct-2507",
+    "grpo.eval_every": 25,
+    "distill.eval_every": 25,
+}
 
 PROFILES: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -48,6 +53,10 @@ PROFILES: dict[str, dict[str, Any]] = {
         "grpo.learning_rate": 5e-4,
         "grpo.groups": 4,
         "grpo.group_size": 4,
+        "distill.steps": 12,
+        "distill.learning_rate": 3e-3,
+        "distill.groups": 8,
+        "distill.batch_size": 8,
     },
     "cpu": {
         "backend": "cpu",
@@ -58,6 +67,7 @@ PROFILES: dict[str, dict[str, Any]] = {
         "final_games": 256,
         "sft.learning_rate": 1e-3,
         "grpo.learning_rate": 2e-4,
+        "distill.learning_rate": 1e-3,
     },
     "t4": {
         **_GPU,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from playtune import plugins
-from playtune.config.settings import GRPO, SFT
+from playtune.config.settings import STAGE_TYPES, Stage
 from playtune.errors import BadInput, unknown
 
 
@@ -13,7 +13,7 @@ from playtune.errors import BadInput, unknown
 class Recipe:
     game: str
     """A name in envs/, or a path."""
-    stages: Sequence[SFT | GRPO]
+    stages: Sequence[Stage]
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Keys as for `--set`."""
     profiles: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -21,7 +21,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         listed = isinstance(self.stages, list | tuple)
-        if not listed or not all(isinstance(stage, SFT | GRPO) for stage in self.stages):
+        if not listed or not all(isinstance(stage, Stage) for stage in self.stages):
             raise BadInput("stages must be a list such as [SFT(), GRPO(name=..., rewards=[...])].")
         parts = self.profiles.values() if isinstance(self.profiles, Mapping) else [None]
         if not all(isinstance(part, Mapping) for part in (self.settings, *parts)):
@@ -34,7 +34,7 @@ class Recipe:
             if name not in known:
                 raise unknown("stage", name, known)
         kept = [stage for stage in self.stages if stage.name in names]
-        gone = {*known, "sft", "grpo"} - {*names, *(stage.kind for stage in kept)}
+        gone = {*known, *STAGE_TYPES} - {*names, *(stage.kind for stage in kept)}
 
         def still_meant(settings: Mapping[str, Any]) -> dict[str, Any]:
             return {key: value for key, value in settings.items() if key.split(".")[0] not in gone}

@@ -10,14 +10,13 @@ from pydantic import ValidationError
 from playtune.config.adapters import adapter_settings
 from playtune.config.profiles import PROFILES
 from playtune.config.recipe import Recipe
-from playtune.config.settings import GRPO, SFT, Checks, Settings
+from playtune.config.settings import STAGE_TYPES, Checks, Distill, Settings, Stage
 from playtune.errors import BadInput, invalid_value, unknown
 from playtune.games.rewards import RewardSpec
 
-_STAGE_TYPES: dict[str, type[SFT | GRPO]] = {"sft": SFT, "grpo": GRPO}
 _NOT_SETTABLE = {"recipe", "profile", "game_file", "game", "stages", "kind", "name", "checks"}
 _RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final", "checks"}
-_TEXT_FIELDS = {"model", "adapter", "traces", "data", "test_data"}
+_TEXT_FIELDS = {"model", "adapter", "traces", "data", "test_data", "teacher", "gold"}
 
 
 def resolve(
@@ -42,6 +41,7 @@ def resolve(
         # What an adapter knows about itself beats the profile and the recipe.
         draft.apply(adapter_settings(settings, asked=dict(flags).keys()).items())
         settings = draft.finish(name, profile)
+    _check_distillation(settings, dict(flags))
     return settings
 
 
@@ -66,22 +66,25 @@ class _Draft:
         ]
 
     def apply_profile(self, profile: str) -> None:
-        absent = _STAGE_TYPES.keys() - {stage["kind"] for stage in self.stages}
+        absent = STAGE_TYPES.keys() - {stage["kind"] for stage in self.stages}
         self.apply(
             item for item in PROFILES[profile].items() if item[0].split(".")[0] not in absent
         )
 
     def apply(self, assignments: Iterable[tuple[str, Any]]) -> None:
         for key, value in assignments:
+            if key == "steps":
+                kinds = {stage["kind"] for stage in self.stages} - {"sft"} or {"grpo"}
+                self.apply((f"{kind}.steps", value) for kind in kinds)
+                continue
             prefix, _, rest = key.partition(".")
             stages = [stage for stage in self.stages if prefix in (stage["name"], stage["kind"])]
             field = rest if stages else key
             is_game_option = field.startswith("game.")
             if not is_game_option and key not in self._keys():
-                if prefix in _STAGE_TYPES and not stages:
-                    raise BadInput(
-                        f"This recipe has no {prefix.upper()} stage for {key} to change."
-                    )
+                if prefix in STAGE_TYPES and not stages:
+                    kind = STAGE_TYPES[prefix].__name__
+                    raise BadInput(f"This recipe has no {kind} stage for {key} to change.")
                 raise unknown("setting", key, self._keys())
             if field == "rewards":
                 _check_removals(_as_list(value), stages)
@@ -105,7 +108,7 @@ class _Draft:
                 f"{prefix}.{field}"
                 for stage in self.stages
                 for prefix in (stage["name"], stage["kind"])
-                for field in _STAGE_TYPES[stage["kind"]].model_fields.keys() - _NOT_SETTABLE
+                for field in STAGE_TYPES[stage["kind"]].model_fields.keys() - _NOT_SETTABLE
             }
         )
 
@@ -113,7 +116,7 @@ class _Draft:
         stages = []
         for stage in self.stages:
             try:
-                stages.append(_STAGE_TYPES[stage["kind"]](**stage))
+                stages.append(STAGE_TYPES[stage["kind"]](**stage))
             except ValidationError as error:
                 raise invalid_value(error, f"{stage['name']}.") from None
         try:
@@ -123,6 +126,29 @@ class _Draft:
         if settings.max_answer_tokens >= settings.context:
             raise BadInput("max_answer_tokens leaves no room for a prompt. Raise context.")
         return settings
+
+
+def _check_distillation(settings: Settings, flags: dict[str, Any]) -> None:
+    if settings.prunes and not (settings.prune_channels or settings.prune_layers):
+        raise BadInput(
+            "Distillation needs a teacher. Pass --teacher with a model or an adapter, or heal a "
+            "pruned copy of the model with --set prune_channels=0.25."
+        )
+    if settings.prunes and settings.adapter:
+        raise BadInput("An adapter does not fit a pruned copy of its model. Pass --teacher too.")
+    if not settings.prunes and (flags.get("prune_channels") or flags.get("prune_layers")):
+        raise BadInput(
+            "Pruning needs a distillation stage without --teacher: the model then teaches its copy."
+        )
+    if not settings.full_training:
+        return
+    if others := [e.name for e in settings.stages if e.steps and not isinstance(e, Distill)]:
+        raise BadInput(f"full_training is for distillation only, and {others[0]} is none.")
+    if settings.adapter or settings.load_in_4bit or settings.cpu_precision != "fp32":
+        raise BadInput(
+            "full_training needs weights in full precision, and no adapter. Leave out --adapter, "
+            "load_in_4bit and cpu_precision; a merged export can be the --model."
+        )
 
 
 def _as_list(value: Any) -> list[str]:
@@ -158,9 +184,9 @@ def _check_removals(edits: list[str], stages: list[dict[str, Any]]) -> None:
             raise unknown("reward to remove", edit[1:], used)
 
 
-def _check_stage_names(stages: Sequence[SFT | GRPO]) -> None:
+def _check_stage_names(stages: Sequence[Stage]) -> None:
     names = [stage.name for stage in stages]
     for stage in stages:
-        taken = _RESERVED_STAGE_NAMES | (_STAGE_TYPES.keys() - {stage.kind})
+        taken = _RESERVED_STAGE_NAMES | (STAGE_TYPES.keys() - {stage.kind})
         if names.count(stage.name) > 1 or stage.name in taken:
             raise BadInput(f"The stage name {stage.name!r} is taken. Choose another.")

@@ -14,6 +14,7 @@ _COLDEST = 0.01  # vLLM raises a lower temperature to this
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 # Opponents that are models, besides `self`.
 POOL, SECOND = "pool", "second"
+Schedule = Literal["linear", "cosine", "constant_with_warmup"]
 StageName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 
 
@@ -41,7 +42,7 @@ class SFT(_Stage):
     kind: Literal["sft"] = "sft"
     name: StageName = "sft"
     learning_rate: Positive = 2e-4
-    schedule: Literal["linear", "cosine", "constant_with_warmup"] = "linear"
+    schedule: Schedule = "linear"
     batch_size: Count = 8
     traces: Location | None = None
 
@@ -52,7 +53,7 @@ class GRPO(_Stage):
     kind: Literal["grpo"] = "grpo"
     rewards: list[str] = Field(min_length=1)
     learning_rate: Positive = 2e-5
-    schedule: Literal["linear", "cosine", "constant_with_warmup"] = "constant_with_warmup"
+    schedule: Schedule = "constant_with_warmup"
     groups: Count = 8
     group_size: int = Field(default=8, ge=2, le=1024)
     temperature: float = Field(default=1.0, ge=_COLDEST)
@@ -92,7 +93,33 @@ class GRPO(_Stage):
         return self.estimator == "aligned" or self.critic
 
 
-Stage = Annotated[SFT | GRPO, Field(discriminator="kind")]
+class Distill(_Stage):
+    """Learns a teacher's next-token odds, along its own answers and along the teacher's."""
+
+    kind: Literal["distill"] = "distill"
+    name: StageName = "distill"
+    teacher: Location | None = None
+    learning_rate: Positive = 1e-4
+    schedule: Schedule = "linear"
+    groups: Count = 16
+    group_size: int = Field(default=1, ge=1, le=1024)
+    loss: Literal["full", "sampled"] = "full"
+    anchor_weight: NonNegative = 0.05
+    gold_weight: float = Field(default=0.5, ge=0, le=1)
+    gold_decay: NonNegative = 0.0
+    gold: Location | None = None
+    gold_matches: Count = 4096
+    batch_size: Count = 16
+    top_k: int = Field(default=128, ge=1, le=4096)
+    drop_truncated: bool = False
+    eval_every: CountOrZero = 0
+
+    def gold_weight_at(self, step: int) -> float:
+        return self.gold_weight * max(0.0, 1 - self.gold_decay * step / self.steps)
+
+
+Stage = SFT | GRPO | Distill
+STAGE_TYPES: dict[str, type[Stage]] = {"sft": SFT, "grpo": GRPO, "distill": Distill}
 
 
 Level = Literal["stop", "warn", "off"]
@@ -116,6 +143,7 @@ class Checks(_Frozen):
     flat_reward: Level = "stop"
     flat_component: Level = "warn"
     reward_hacking: Level = "warn"
+    looping: Level = "warn"
     divergence: Level = "warn"
     non_finite: Level = "stop"
     export: Level = "stop"
@@ -126,7 +154,7 @@ class Settings(_Frozen):
     profile: str
     game_file: str
     game: dict[str, Any]
-    stages: tuple[Stage, ...]
+    stages: tuple[Annotated[Stage, Field(discriminator="kind")], ...]
 
     seed: int = Field(default=0, ge=0, lt=2**31)
     backend: Literal["cpu", "gpu"]
@@ -134,6 +162,9 @@ class Settings(_Frozen):
     adapter: Location | None = None
     lora_rank: int = Field(default=16, ge=1, le=512)
     lora_alpha: Count = 32
+    full_training: bool = False
+    prune_channels: float = Field(default=0, ge=0, lt=1)
+    prune_layers: CountOrZero = 0
     cpu_precision: Literal["fp32", "bf16"] = "fp32"
     load_in_4bit: bool = False
     prefix_sharing: bool = True
@@ -153,3 +184,16 @@ class Settings(_Frozen):
     checkpoint_minutes: NonNegative = 5
     keep_checkpoints: Count = 2
     checks: Checks = Checks()
+
+    @property
+    def distillations(self) -> list[Distill]:
+        return [stage for stage in self.stages if isinstance(stage, Distill)]
+
+    @property
+    def has_lora(self) -> bool:
+        return self.lora_rank > 0 and not self.full_training
+
+    @property
+    def prunes(self) -> bool:
+        """A stage without a teacher learns from the model, and the student is a pruned copy."""
+        return any(stage.teacher is None for stage in self.distillations)

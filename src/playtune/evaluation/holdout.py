@@ -38,8 +38,12 @@ def play_final(
             )
             yield control.name, Played(_play(control.game or game, "final", count, players))
     for name, weights in (("start", start), ("base", backend.base_weights)):
-        with backend.player(temperature, weights) as earlier:
-            yield name, Played(_play(game, "final", count, [earlier]))
+        yield name, play_rival(backend, weights, game)
+
+
+def play_rival(backend: Backend, weights: Weights | None, game: Game) -> Played:
+    with backend.player(backend.settings.eval_temperature, weights) as player:
+        return Played(_play(game, "final", backend.settings.final_games, [player]))
 
 
 def _play(game: Game, split: Split, count: int, players: Sequence[Player]) -> list[Episode]:

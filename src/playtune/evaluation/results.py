@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from playtune.evaluation.intervals import (
     Interval,
@@ -31,11 +31,19 @@ class BothValid(Interval):
     n: int
 
 
+class Closeness(TypedDict):
+    """How much nearer a student is to its teacher than at the start, paired by game."""
+
+    fall: Interval
+    share: Interval | None
+
+
 class FinalResult(Result):
     vs: dict[str, Interval]
     vs_both_valid: dict[str, BothValid]
     """On the games where both answers were valid, so that formatting is not taken for play."""
     required: list[str]
+    reverse_kl: NotRequired[Closeness]
 
 
 def summarise(game: Game, episodes: Sequence[Episode], odds: Odds | None = None) -> Result:
@@ -57,7 +65,7 @@ def compare(
     odds: Odds | None = None,
 ) -> FinalResult:
     final: FinalResult = {
-        **summarise(game, episodes, odds),
+        **summarise(game, episodes, odds),  # type: ignore[typeddict-item]
         "vs": {},
         "vs_both_valid": {},
         "required": ["start", *required],

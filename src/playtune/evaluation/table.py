@@ -8,7 +8,7 @@ from playtune.evaluation.results import FinalResult, Result, unbeaten, verdict
 
 def describe(result: Result) -> str:
     """Metrics with names such as `cooperates/start` form a table, and then so do the others."""
-    headline = f"score {_span(result['score'])}, {result['valid_rate']:.0%} valid"
+    headline = f"score {show_interval(result['score'])}, {result['valid_rate']:.0%} valid"
     if result["outgrown"]:
         headline += f", {result['outgrown']} ended for outgrowing the context"
     tables: dict[str, dict[str, float]] = defaultdict(dict)
@@ -38,8 +38,8 @@ def final_table(final: FinalResult) -> str:
         rows.append(
             (
                 name + ("*" if name in final["required"] else ""),
-                _span(final["vs"][name]),
-                f"{_span(valid)}, {valid['n']} games" if valid else "no such game",
+                show_interval(final["vs"][name]),
+                f"{show_interval(valid)}, {valid['n']} games" if valid else "no such game",
             )
         )
     width = max(len(row[0]) for row in rows)
@@ -50,13 +50,26 @@ def final_table(final: FinalResult) -> str:
             "",
             *(f"  {name:{width}}   {every:25}   {valid}" for name, every, valid in rows),
             "  * must be above zero for the verdict 'improved'",
+            *_closeness(final),
             "",
-            f"Verdict: {_in_words(final)}",
+            f"Verdict: {in_words(final)}",
         ]
     )
 
 
-def _in_words(final: FinalResult) -> str:
+def _closeness(final: FinalResult) -> list[str]:
+    if not (found := final.get("reverse_kl")):
+        return []
+    start, now = final["metrics"]["reverse_kl_start"], final["metrics"]["reverse_kl"]
+    share = f", or {show_interval(found['share'], '.0%')} of it" if found["share"] else ""
+    return [
+        "",
+        f"  Reverse KL to the teacher: {start:.3f} at the start, {now:.3f} now",
+        f"  It fell by {show_interval(found['fall'])}{share}. The verdict goes by the score alone.",
+    ]
+
+
+def in_words(final: FinalResult) -> str:
     match verdict(final):
         case "improved":
             return f"improved. On games it never saw, it beats {_all_of(final['required'])}."
@@ -70,7 +83,7 @@ def _all_of(names: list[str], joint: str = "and") -> str:
     return f"{', '.join(names[:-1])} {joint} {names[-1]}" if names[1:] else names[0]
 
 
-def _span(span: Interval) -> str:
+def show_interval(span: Interval, form: str = "+.3f") -> str:
     if span["lo"] is None:
-        return f"{span['mean']:+.3f} [no interval]"
-    return f"{span['mean']:+.3f} [{span['lo']:+.3f}, {span['hi']:+.3f}]"
+        return f"{span['mean']:{form}} [no interval]"
+    return f"{span['mean']:{form}} [{span['lo']:{form}}, {span['hi']:{form}}]"

@@ -28,7 +28,7 @@ from playtune.games.user_code import UserCode
 MOST_STEPS = 10_000
 _ROLES = ("system", "user", "assistant", "tool")
 _MODELS = (SELF, "pool", "second")
-_PLAYERS = ("model", "start", "base")
+_PLAYERS = ("model", "start", "base", "teacher")
 
 
 class GuardedGame(Game):

@@ -1,8 +1,11 @@
 """The one place where messages become token ids, for SFT, rollouts and evaluation alike."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -29,6 +32,12 @@ class Chat:
         others = [other_stop_ids] if isinstance(other_stop_ids, int) else other_stop_ids or []
         self.stop_ids = frozenset({tokenizer.eos_token_id, *others})
         self.end_token = self._end_token()
+
+    @cached_property
+    def vocabulary(self) -> str:
+        """A fingerprint of which token has which id."""
+        tokens = sorted(self.tokenizer.get_vocab().items())
+        return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
 
     def prompt_ids(self, messages: Messages) -> Ids:
         return self.encode(self.render(messages, add_generation_prompt=True))

@@ -15,7 +15,7 @@ from playtune.config.settings import SECOND
 from playtune.errors import BadInput
 from playtune.runs.directory import FORMAT, RunDirectory, checkpoint_folders
 
-_ADAPTER, _REST, _MANIFEST = "adapter_model.safetensors", "state.pt", "checkpoint.json"
+_REST, _MANIFEST = "state.pt", "checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def save_checkpoint(state: State, backend: Backend, directory: RunDirectory) -> 
             backend.save_adapter(draft / SECOND, second)
         with (draft / _REST).open("wb") as file:
             torch.save({key: value for key, value in vars(state).items() if key != "weights"}, file)
-        hashes = {name: plugins.fingerprint(draft / name) for name in (_ADAPTER, _REST)}
+        hashes = {name: plugins.fingerprint(draft / name) for name in _hashed(draft)}
         manifest = {"format": FORMAT, "step": state.steps, "sha256": hashes}
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2))
     directory.prune_checkpoints(backend.settings.keep_checkpoints)
@@ -73,12 +73,18 @@ def load_checkpoint(directory: RunDirectory) -> State | None:
         shutil.rmtree(aside, ignore_errors=True)
         damaged.rename(aside)
     rest = torch.load(whole / _REST, map_location="cpu", weights_only=True)
-    return State(weights=load_file(whole / _ADAPTER), **rest)
+    return State(weights=load_file(whole / _hashed(whole)[0]), **rest)
+
+
+def _hashed(folder: Path) -> tuple[str, str]:
+    """The weights, which are a whole model's in full training, and the rest."""
+    is_adapter = (folder / "adapter_config.json").exists()
+    return f"{'adapter_' * is_adapter}model.safetensors", _REST
 
 
 def _is_whole(folder: Path) -> bool:
     try:
         hashes = json.loads((folder / _MANIFEST).read_text())["sha256"]
-        return all(plugins.fingerprint(folder / name) == hashes[name] for name in (_ADAPTER, _REST))
+        return all(plugins.fingerprint(folder / name) == hashes[name] for name in _hashed(folder))
     except (OSError, ValueError, LookupError, TypeError):
         return False

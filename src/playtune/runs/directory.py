@@ -110,10 +110,7 @@ class RunDirectory:
         self.write("config.json", config)
 
     def write(self, name: str, document: Mapping[str, Any]) -> None:
-        draft = self.path / f"{name}.partial"
-        draft.write_text(as_json({"format": FORMAT, **document}, indent=2) + "\n", encoding="utf-8")
-        _flush(draft)
-        draft.replace(self.path / name)
+        write_document(self.path / name, document)
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[Path]:
@@ -176,6 +173,18 @@ class RunDirectory:
         (self.path / name).parent.mkdir(exist_ok=True)
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(f"{line}\n" for line in lines)
+
+
+def write_document(path: Path, document: Mapping[str, Any]) -> None:
+    write_whole(path, as_json({"format": FORMAT, **document}, indent=2) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """The file appears whole or not at all."""
+    draft = path.with_name(f"{path.name}.partial")
+    draft.write_text(text, encoding="utf-8", errors="replace")
+    _flush(draft)
+    draft.replace(path)
 
 
 def checkpoint_folders(run: Path) -> list[Path]:

@@ -43,7 +43,11 @@ def _measure(
         turns = player.answer([Decision(next(iter(each.values())), 0) for each in openings])
     final = backend.snapshot()
     adapters = {"final": final}
-    if adapter_distance(start, final) and adapter_distance(start, backend.base_weights):
+    if (
+        backend.settings.has_lora
+        and adapter_distance(start, final)
+        and adapter_distance(start, backend.base_weights)
+    ):
         adapters["start"] = start
     for name, weights in adapters.items():
         backend.save_adapter(scratch / name, weights)

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from playtune.backends import import_stack, load_backend
+from playtune.backends import import_stack
 from playtune.checks.findings import Findings
 from playtune.config.adapters import adapter_warning
-from playtune.config.profiles import TINY_MODEL
 from playtune.config.settings import SECOND, Settings
 from playtune.errors import Interrupted, PlaytuneError
 from playtune.runs.directory import RunDirectory, checkpoint_folders, package_versions
 from playtune.runs.exhaustion import explained
 from playtune.runs.interrupts import Interrupts
+from playtune.runs.models import with_model_in_place
 from playtune.runs.plan import Plan, make_plan
 from playtune.runs.progress import duration
 from playtune.runs.resume import Flags, begun_run, check_unchanged, is_finished
@@ -73,20 +73,6 @@ def check(order: Order) -> None:
     show(f"\nReady to run{f', with {count} warning' + 's' * (count > 1) if count else ''}.")
 
 
-def with_model_in_place(plan: Plan, directory: RunDirectory) -> Settings:
-    """Builds the tiny model. Adapters name their model, so a folder gets its full path."""
-    settings, model = plan.settings, Path(plan.settings.model)
-    if settings.model == TINY_MODEL:
-        from playtune.model.random_qwen3 import build_random_model
-
-        if not (model := directory.path / "base_model").exists():
-            with directory.replacing(model.name) as draft:
-                build_random_model(draft, plan.sample_texts())
-    return (
-        settings.model_copy(update={"model": str(model.resolve())}) if model.is_dir() else settings
-    )
-
-
 class _Attempt:
     """One process's part of a run."""
 
@@ -101,7 +87,8 @@ class _Attempt:
         settings, say = self.plan.settings, self.directory.say
         say(f"playtune {settings.recipe}, seed {settings.seed}, {where}")
         say(f"Profile: {settings.profile} ({why_profile})")
-        say(f"Model: {settings.model}, LoRA rank {settings.lora_rank}")
+        how = f"LoRA rank {settings.lora_rank}" if settings.has_lora else "trained in full"
+        say(f"Model: {settings.model}, {how}")
         for remark in self.plan.game.remarks():
             say(remark)
         if settings.adapter:
@@ -113,6 +100,7 @@ class _Attempt:
         directory, timed = self.directory, self.findings.stopwatch.part
         import_stack(self.plan.settings, directory.scratch)
         from playtune.checks.preflight import Preflight
+        from playtune.distilling.teachers import load_student_and_teachers
         from playtune.runs.checkpoints import State, load_checkpoint
         from playtune.runs.keeper import Keeper
         from playtune.runs.run import Run
@@ -127,11 +115,11 @@ class _Attempt:
         preflight = Preflight(self.plan, settings, directory, self.findings)
         with timed("preflight"):
             preflight.without_weights()
-        backend = load_backend(settings, directory.scratch)
+        backend, teachers = load_student_and_teachers(settings, directory.scratch)
         backend.say = directory.say
         directory.say(f"  Backend: {backend.description}")
         with timed("preflight"):
-            preflight.with_weights(backend)
+            preflight.with_weights(backend, teachers)
         directory.rewind(stored.log_sizes if stored else {})
         if stored and stored.model_revision != preflight.model_revision:
             directory.say(f"Warning: {settings.model} has been updated since the run began.")
@@ -141,7 +129,7 @@ class _Attempt:
         self._keeper = Keeper(
             state, bool(stored), backend, directory, self.interrupts, self.findings.stopwatch
         )
-        return Run(self.plan, backend, directory, self._keeper, preflight, self.findings)
+        return Run(self.plan, backend, teachers, directory, self._keeper, preflight, self.findings)
 
     @contextmanager
     def summarised(self, began: float) -> Iterator[None]:

@@ -5,7 +5,7 @@ import textwrap
 import time
 from collections.abc import Callable, Mapping
 
-from playtune.config.settings import GRPO, SFT
+from playtune.config.settings import SFT, Distill, Stage
 from playtune.evaluation.results import Result
 from playtune.evaluation.table import describe
 from playtune.games.types import Episode
@@ -19,6 +19,12 @@ _SHOWN_SCALARS = {
         "rollout/reward/mean": "reward {:+.3f}",
         "rollout/valid": "valid {:4.0%}",
         "rollout/flat_groups": "flat groups {:4.0%}",
+        "grad_norm": "gradient {:.2f}",
+    },
+    "distill": {
+        "reverse_kl": "reverse KL {:.3f}",
+        "gold_loss": "gold {:.3f}",
+        "finish_rate": "finished {:4.0%}",
         "grad_norm": "gradient {:.2f}",
     },
 }
@@ -39,6 +45,12 @@ class Narrator:
             if stage.traces:
                 source = f"the {len({each.origin for each in planned.traces})} in {stage.traces}"
             what = f"{stage.steps} SFT steps of {stage.batch_size} traces from {source}{changes}"
+        elif isinstance(stage, Distill):
+            own = f"{stage.groups * stage.group_size} own answers"
+            parts = [own] * (stage.gold_weight < 1 or stage.gold_decay > 0)
+            parts += [f"{stage.batch_size} gold ones"] * (stage.gold_weight > 0)
+            teacher = stage.teacher or "the model before pruning"
+            what = f"{stage.steps} steps of {' and '.join(parts)}{changes}; taught by {teacher}"
         else:
             what = (
                 f"{stage.steps} GRPO steps of {stage.groups} groups of {stage.group_size}"
@@ -48,10 +60,11 @@ class Narrator:
                 what += f"; against {', '.join(stage.opponents)}; {stage.estimator} advantages"
         self._say(f"\n{stage.name}: {what}")
 
-    def step(self, stage: SFT | GRPO, step: int, scalars: Mapping[str, float]) -> None:
+    def step(self, stage: Stage, step: int, scalars: Mapping[str, float]) -> None:
         if step in (1, stage.steps) or time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            shown = [form.format(scalars[key]) for key, form in _SHOWN_SCALARS[stage.kind].items()]
+            forms = _SHOWN_SCALARS[stage.kind]
+            shown = [form.format(scalars[key]) for key, form in forms.items() if key in scalars]
             left = f"run: about {duration(self._forecast.seconds_left())} left"
             self._say("  ".join([f"  step {step:3}/{stage.steps}", *shown, left]))
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from playtune import plugins
-from playtune.config.settings import GRPO, POOL, SECOND, SFT, Settings
+from playtune.config.settings import GRPO, POOL, SECOND, SFT, Distill, Settings, Stage
+from playtune.config.teachers import teacher_settings
 from playtune.errors import BadInput, FaultInUserCode, unknown
 from playtune.games.loading import load_guarded_game
 from playtune.games.rewards import Reward, load_rewards
-from playtune.games.types import SELF, Game
+from playtune.games.types import SELF, Game, Messages
 from playtune.seeds import seed_globals
 from playtune.traces.batches import stage_traces
 from playtune.traces.forms import Trace
@@ -16,7 +17,7 @@ from playtune.traces.forms import Trace
 
 @dataclass(frozen=True)
 class PlannedStage:
-    stage: SFT | GRPO
+    stage: Stage
     game: Game
     rewards: list[Reward] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)
@@ -37,18 +38,25 @@ class Plan:
             if isinstance(planned.stage, SFT) and planned.stage.traces:
                 files.add(Path(planned.stage.traces).resolve())
         found = {str(path): plugins.fingerprint(path) for path in sorted(files)}
-        for name in (self.settings.model, self.settings.adapter):
+        taught = [
+            name for each in self.settings.distillations for name in (each.teacher, each.gold)
+        ]
+        for name in (self.settings.model, self.settings.adapter, *taught):
             if name and Path(name).is_dir():
                 found[str(Path(name).resolve())] = plugins.weights_fingerprint(Path(name))
         return found
 
+    def sample_conversations(self, count: int) -> list[Messages]:
+        """Of training matches, with the scripted teacher's answers if there is one."""
+        return [
+            self.game.demonstration(seed)
+            or self.game.match("train", seed).begin().observations.get(0, [])
+            for seed in range(count)
+        ]
+
     def sample_texts(self) -> list[str]:
-        """What prompts and answers look like, to train a tokenizer on."""
-        texts = []
-        for seed in range(256):
-            opening = self.game.match("train", seed).begin().observations.get(0, [])
-            texts += [each["content"] for each in self.game.demonstration(seed) or opening]
-        return texts
+        """To train a tokenizer on."""
+        return [each["content"] for own in self.sample_conversations(256) for each in own]
 
 
 def make_plan(settings: Settings) -> Plan:
@@ -76,6 +84,10 @@ def make_plan(settings: Settings) -> Plan:
             _check_players(stage, own_game)
             rewards = load_rewards(stage.rewards, settings.code_timeout)
             stages.append(PlannedStage(stage, own_game, rewards=rewards))
+        elif isinstance(stage, Distill):
+            if stage.teacher:
+                teacher_settings(settings, stage)  # for its errors
+            stages.append(PlannedStage(stage, own_game))
         else:
             traces = stage_traces(stage, own_game, settings.seed)
             stages.append(PlannedStage(stage, own_game, traces=traces))

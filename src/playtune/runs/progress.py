@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from playtune.config.settings import GRPO, SFT, Settings
+from playtune.config.settings import SFT, Distill, Settings, Stage
 
 _FINAL_PLAYERS = 3
 
@@ -70,12 +70,15 @@ class Goodput:
         }
 
 
-def answers_per_step(stage: SFT | GRPO) -> int:
-    return stage.batch_size if isinstance(stage, SFT) else stage.groups * stage.group_size
+def answers_per_step(stage: Stage) -> int:
+    if isinstance(stage, SFT):
+        return stage.batch_size
+    gold = stage.batch_size if isinstance(stage, Distill) and stage.gold_weight else 0
+    return stage.groups * stage.group_size + gold
 
 
-def validates_at(stage: SFT | GRPO, step: int) -> bool:
-    every = stage.eval_every if isinstance(stage, GRPO) else 0
+def validates_at(stage: Stage, step: int) -> bool:
+    every = 0 if isinstance(stage, SFT) else stage.eval_every
     return step == stage.steps or bool(every and step % every == 0)
 
 

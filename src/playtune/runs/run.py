@@ -9,12 +9,18 @@ from playtune.checks.findings import Findings
 from playtune.checks.groups import AlreadySolved, GroupWatch
 from playtune.checks.preflight import Preflight
 from playtune.checks.probes import Probed
+from playtune.checks.students import StudentWatch
 from playtune.checks.updates import UpdateWatch
-from playtune.config.settings import GRPO, SECOND, SFT
+from playtune.config.settings import GRPO, SECOND, SFT, Distill, Stage
+from playtune.distilling.answers import sample_episodes
+from playtune.distilling.gold import stage_gold
+from playtune.distilling.holdout import measure_distance
+from playtune.distilling.teachers import Teachers
+from playtune.distilling.trainer import DistillTrainer
 from playtune.errors import Stopped
-from playtune.evaluation.holdout import play_final, play_validation
-from playtune.evaluation.results import compare, summarise, verdict
-from playtune.evaluation.table import final_table
+from playtune.evaluation.holdout import play_validation
+from playtune.evaluation.results import summarise
+from playtune.games.types import Episode, Game
 from playtune.runs.checkpoints import State
 from playtune.runs.directory import RunDirectory
 from playtune.runs.export import export
@@ -22,9 +28,11 @@ from playtune.runs.keeper import Keeper
 from playtune.runs.narrator import Narrator
 from playtune.runs.plan import Plan, PlannedStage
 from playtune.runs.progress import Forecast, Goodput, answers_per_step, validates_at
+from playtune.runs.proof import by_seat, prove
+from playtune.seeds import derive_seed
 from playtune.traces.batches import batches
 from playtune.training.cast import Cast
-from playtune.training.collecting import collect
+from playtune.training.collecting import collect, group_seeds
 from playtune.training.grpo import GameTrainer
 from playtune.training.rollout import Rollout
 from playtune.training.sft import WarmStartTrainer
@@ -38,6 +46,7 @@ class Run:
         self,
         plan: Plan,
         backend: Backend,
+        teachers: Teachers,
         directory: RunDirectory,
         keeper: Keeper,
         preflight: Preflight,
@@ -53,6 +62,8 @@ class Run:
         self._watching = partial(findings.stopwatch.part, "watchdog")
         self._groups = GroupWatch(findings, self.state.watchdog.get("groups", {}))
         self._updates = UpdateWatch(findings, backend.model, self.state.watchdog.get("updates", {}))
+        self._students = StudentWatch(findings, self.state.watchdog.get("students", {}))
+        self._teachers = teachers
         self._trainer: OwnSteps
         self._is_accepted = True
 
@@ -66,7 +77,7 @@ class Run:
             self._save_adapter("best", best, self.state.snapshots.get(f"best/{SECOND}"))
         self._keeper.save()
         stages = self.plan.stages
-        first_rl = next((i for i, each in enumerate(stages) if isinstance(each.stage, GRPO)), 0)
+        first_rl = next((i for i, each in enumerate(stages) if each.stage.kind != "sft"), 0)
         while self.state.stage < len(stages):
             if self.state.stage == first_rl and "start" not in self.state.snapshots:
                 self._commit(snapshots=self.state.snapshots | {"start": self.state.weights})
@@ -81,7 +92,9 @@ class Run:
             self.backend.restore(self.state.snapshots["best"])
             second = self.state.snapshots.get(f"best/{SECOND}")
         if self.settings.final_evaluation and "final" not in self.state.results:
-            self._commit(results=self.state.results | self._prove(start, second))
+            teacher = next(reversed(self._teachers.values()), None)
+            proof = prove(self.backend, self.plan.game, start, second, teacher, self.directory)
+            self._commit(results=self.state.results | proof)
             self._keeper.save()
         if self.settings.export:
             self.directory.say("\nOnly seat 0's adapter is merged." if second else "")
@@ -101,7 +114,11 @@ class Run:
             self.directory.say("  Real groups are tried after the warm start, or with --skip-sft.")
 
     def _commit(self, **changes: Any) -> None:
-        watchdog = {"groups": self._groups.state(), "updates": self._updates.state()}
+        watchdog = {
+            "groups": self._groups.state(),
+            "updates": self._updates.state(),
+            "students": self._students.state(),
+        }
         self._keeper.commit(watchdog=watchdog, warnings=list(self._findings.warnings), **changes)
 
     def _enter(self, planned: PlannedStage) -> None:
@@ -124,6 +141,8 @@ class Run:
         if isinstance(stage, SFT):
             rows = batches(stage, planned.traces, self.backend.chat, self.settings.context)
             self._trainer = WarmStartTrainer(self.backend, stage, rows, scratch, on_step)
+        elif isinstance(stage, Distill):
+            self._trainer = self._distill_trainer(planned.game, stage)
         else:
             cast = Cast(self.backend, stage, self.state.snapshots.get(SECOND))
             rollouts = partial(self._collect, planned, stage, cast)
@@ -136,6 +155,26 @@ class Run:
             self._forecast.skip_to(self.state.stage + 1, 0)
             self._save_adapter(stage.name, self.state.weights)
         del self._trainer  # and its optimizer, before the next stage makes one
+
+    def _distill_trainer(self, game: Game, stage: Distill) -> DistillTrainer:
+        backend, teacher = self.backend, self._teachers[stage.name]
+        if self.settings.validation_games and not self.state.results.get("validation"):
+            self._commit(**self._validate(stage, {}))
+        gold = stage_gold(backend, teacher, game, stage, self.directory)
+        sample, on_step = partial(self._sample, game, stage), partial(self._after_update, stage)
+        return DistillTrainer(
+            backend, stage, teacher, sample, gold, self.directory.scratch, on_step
+        )
+
+    def _sample(self, game: Game, stage: Distill, step: int) -> list[Episode]:
+        seeds = group_seeds(self.settings.seed, stage, step)
+        seed = derive_seed(self.settings.seed, stage.name, step)
+        episodes = sample_episodes(self.backend, None, game, "train", seeds, seed)
+        kept = episodes[:_KEPT_EPISODES]
+        self.directory.add_episodes(f"train_{stage.name}", kept, step=self.state.steps + 1)
+        with self._watching():
+            self._students.watch_answers(stage, episodes)
+        return episodes
 
     def _collect(self, planned: PlannedStage, stage: GRPO, cast: Cast, number: int) -> Rollout:
         sample = partial(collect, self.backend, planned.game, planned.rewards, stage, cast)
@@ -165,7 +204,7 @@ class Run:
             self._trainer.optimizer.zero_grad()
         self._keeper.begin_update()
 
-    def _after_update(self, stage: SFT | GRPO, step: int, scalars: Scalars) -> None:
+    def _after_update(self, stage: Stage, step: int, scalars: Scalars) -> None:
         scalars["train/accepted"] *= self._is_accepted
         with self._watching():
             weights = self.backend.snapshot()
@@ -193,7 +232,7 @@ class Run:
         self._narrator.step(stage, step, scalars)
         self._record(stage, scalars)
 
-    def _record(self, stage: SFT | GRPO, scalars: Scalars) -> None:
+    def _record(self, stage: Stage, scalars: Scalars) -> None:
         """What follows an update. If it is cut short, a resumed run does all of it again."""
         state, changes = self.state, {}
         is_last = state.stage_step == stage.steps
@@ -206,18 +245,23 @@ class Run:
         self.directory.add_metrics(state.steps, stage.name, scalars)
         steps_left = sum(each.steps for each in self.settings.stages) - state.steps
         with self._watching():
+            if state.stage_step == 1:
+                self._students.watch_first_step(scalars)
             self._updates.watch(state.steps, scalars, steps_left)
         self._commit(unrecorded=None, **changes)
         if not is_last:
             with self._goodput.after_step():
                 self._keeper.save_if_due()
 
-    def _validate(self, stage: SFT | GRPO, scalars: Scalars) -> dict[str, Any]:
+    def _validate(self, stage: Stage, scalars: Scalars) -> dict[str, Any]:
         """Adds to `scalars`, and returns the changes to the state."""
         state, second = self.state, self.state.snapshots.get(SECOND)
         with self._forecast.evaluating(self.settings.validation_games):
-            episodes, odds = play_validation(self.backend, self.plan.game, _by_seat(second))
+            episodes, odds = play_validation(self.backend, self.plan.game, by_seat(second))
         result = summarise(self.plan.game, episodes, odds)
+        if teacher := self._teachers.get(stage.name):
+            distance = measure_distance(self.backend, None, teacher, self.plan.game, "validation")
+            result["metrics"] |= distance.metrics()
         place = {"stage": stage.name, "step": state.steps}
         self.directory.add_episodes("validation", episodes, **place)
         earlier = state.results.get("validation", [])
@@ -239,22 +283,3 @@ class Run:
             self.backend.save_adapter(draft, weights)
             if second:
                 self.backend.save_adapter(draft / SECOND, second)
-
-    def _prove(self, start: Weights, second: Weights | None) -> dict[str, Any]:
-        self.directory.say(f"\nPlaying {self.settings.final_games} final games")
-        game, played = self.plan.game, {}
-        controls = game.controls()
-        for name, own in play_final(self.backend, game, controls, _by_seat(second), start):
-            played[name] = own
-            self.directory.add_episodes(f"final_{name}", own.episodes)
-            self.directory.say(f"  {name} has played")
-        required = [control.name for control in controls if control.required]
-        episodes, odds = played.pop("model")
-        rivals = {name: own.episodes for name, own in played.items()}
-        final = compare(game, episodes, rivals, required, odds)
-        self.directory.say(f"\n{final_table(final)}")
-        return {"final": final, "verdict": verdict(final)}
-
-
-def _by_seat(second: Weights | None) -> list[Weights | None]:
-    return [None, second] if second else [None]

@@ -8,7 +8,7 @@ import torch
 from playtune.model.rows import Row
 from playtune.sharing.tree import PrefixTree
 
-_LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
+LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 # Relative to the largest logit. Lower ones would give denormal numbers, which slow a CPU down.
 _LOWEST_LOGIT = -60.0
 
@@ -21,13 +21,17 @@ def answer_logprobs(
     temperature: float,
 ) -> list[torch.Tensor]:
     """Row by row. `tree` is that of the rows' inputs, and `hidden` belongs to its last nodes."""
-    paths = zip(rows, tree.paths, strict=True)
-    predictors = torch.tensor([node for row, path in paths for node in path[len(row.prompt) - 1 :]])
-    needed, positions = predictors.to(hidden.device).unique(return_inverse=True)
+    needed, positions = predictors(hidden, tree, rows).unique(return_inverse=True)
     targets = torch.tensor([token for row in rows for token in row.answer], device=hidden.device)
-    states = hidden[needed - (len(tree) - len(hidden))]
-    logprobs = token_logprobs(head, states, positions, targets, temperature)
+    logprobs = token_logprobs(head, hidden[needed], positions, targets, temperature)
     return list(logprobs.split([len(row.answer) for row in rows]))
+
+
+def predictors(hidden: torch.Tensor, tree: PrefixTree, rows: Sequence[Row]) -> torch.Tensor:
+    """For each answer token in turn, the index of the hidden state that predicts it."""
+    paths = zip(rows, tree.paths, strict=True)
+    nodes = torch.tensor([node for row, path in paths for node in path[len(row.prompt) - 1 :]])
+    return nodes.to(hidden.device) - (len(tree) - len(hidden))
 
 
 def token_logprobs(
@@ -60,7 +64,7 @@ class _TokenLogprobs(torch.autograd.Function):
     ) -> torch.Tensor:
         logprobs = torch.empty(len(targets), device=states.device)
         favourites, offsets = [], []
-        tiles = -(-len(states) * len(head) // _LOGITS_AT_ONCE[states.device.type])
+        tiles = -(-len(states) * len(head) // LOGITS_AT_ONCE[states.device.type])
         first = 0
         for tile in states.tensor_split(min(tiles, len(states))):
             logits = (tile @ head.T).float()

@@ -16,7 +16,8 @@ _FEW_ROWS = 128
 
 
 def lean_for_training(model: Any) -> AbstractContextManager[None]:
-    mlps = [layer.mlp for layer in model.get_decoder().layers]
+    layers = model.get_decoder().layers
+    mlps = [layer.mlp for layer in layers if isinstance(layer.mlp.down_proj, LoraLayer)]
     return _replacing(
         {layer: partial(_lean, layer) for layer in lora_layers(model)}
         | {mlp: partial(_lean_mlp, mlp) for mlp in mlps}

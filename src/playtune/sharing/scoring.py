@@ -13,30 +13,34 @@ from playtune.sharing.projections import lean_for_training
 from playtune.sharing.tree import PrefixTree
 from playtune.sharing.tree_attention import run_tree
 
+_Pass = tuple[Leaves, PrefixTree, torch.Tensor]
+
 
 def score(
     model: Any, rows: Sequence[Row], temperature: float, budget: int
 ) -> Iterator[dict[int, torch.Tensor]]:
-    """For each pass, its answers' log-probabilities by the index of their row.
+    """For each pass, its answers' log-probabilities by the index of their row."""
+    head = model.get_output_embeddings().weight
+    for indices, tree, hidden in run_passes(model, rows, budget):
+        own = [rows[index] for index in indices]
+        yield dict(zip(indices, answer_logprobs(head, hidden, tree, own, temperature), strict=True))
+
+
+def run_passes(model: Any, rows: Sequence[Row], budget: int) -> Iterator[_Pass]:
+    """For each pass: the indices of its rows, their tree, and its last nodes' hidden states.
 
     Backpropagate through each before asking for the next. A trunk collects the gradients of its
     passes, and takes its own backward pass after the last.
     """
-    head = model.get_output_embeddings().weight
 
     def run(tree: PrefixTree, earlier: KeysAndValues) -> tuple[torch.Tensor, KeysAndValues]:
         with lean_for_training(model):
             return run_tree(model, tree, earlier)
 
-    def leaves(indices: Leaves, earlier: KeysAndValues) -> dict[int, torch.Tensor]:
-        own = [rows[index] for index in indices]
-        tree = PrefixTree([row.inputs for row in own])
-        logprobs = answer_logprobs(head, run(tree, earlier)[0], tree, own, temperature)
-        return dict(zip(indices, logprobs, strict=True))
-
-    def visit(part: Trunk | Leaves, earlier: KeysAndValues) -> Iterator[dict[int, torch.Tensor]]:
+    def visit(part: Trunk | Leaves, earlier: KeysAndValues) -> Iterator[_Pass]:
         if not isinstance(part, Trunk):
-            yield leaves(part, earlier)
+            tree = PrefixTree([rows[index].inputs for index in part])
+            yield part, tree, run(tree, earlier)[0]
             return
         computed = run(PrefixTree([part.ids]), earlier)[1]
         detached = [(_detach(keys), _detach(values)) for keys, values in computed]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from playtune.backends.base import Backend, Weights
-from playtune.config.settings import GRPO, POOL, SECOND
+from playtune.config.settings import GRPO, POOL, SECOND, Distill
 from playtune.games.loop import Player, play_seated
 from playtune.games.matchups import matchup, scripted_players
 from playtune.games.rewards import Reward
@@ -56,15 +56,19 @@ def collect(
     )
 
 
+def group_seeds(run_seed: int, stage: GRPO | Distill, number: int) -> list[int]:
+    """Consecutive, so that kinds of match, seats and opponents are dealt evenly."""
+    first = derive_seed(run_seed, stage.name) + number * stage.groups
+    return [first + group for group in range(stage.groups) for _ in range(stage.group_size)]
+
+
 def _play(
     backend: Backend, game: Game, stage: GRPO, cast: Cast, number: int
 ) -> tuple[Matches, list[list[int]], dict[Branch, Episode]]:
     """Also returns the seats that learn in each match, and its branches."""
     run_seed, timed = backend.settings.seed, backend.stopwatch.part
     seed_globals(run_seed, stage.name, number)
-    # Consecutive seeds, so that kinds of match, seats and opponents are dealt evenly.
-    first = derive_seed(run_seed, stage.name) + number * stage.groups
-    seeds = [first + group for group in range(stage.groups) for _ in range(stage.group_size)]
+    seeds = group_seeds(run_seed, stage, number)
     matchups = [matchup(game, stage.opponents, seed) for seed in seeds]
     adapters: dict[str, Weights | None] = {SELF: None}
     if cast.pool:

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import huber_loss
 
 from playtune.backends.base import Backend, Weights
-from playtune.model.rows import Ids
+from playtune.model.rows import Ids, Row
 
 HEAD_GAIN = 30  # the head starts at zero, and shares a learning rate that is meant for LoRA
 
@@ -51,7 +51,7 @@ class Critic:
 
     def _passes(self, prompts: list[Ids]) -> Iterator[tuple[list[Ids], torch.Tensor]]:
         self._backend.train_mode()
-        for indices, states in self._backend.last_states(prompts):
+        for indices, states in self._backend.answer_states([Row(each, (0,)) for each in prompts]):
             # Of unit length, so that one learning rate suits the head of any model.
             features = torch.nn.functional.normalize(states.float(), dim=-1)
             values = HEAD_GAIN * (features @ self.head["weight"] + self.head["bias"])

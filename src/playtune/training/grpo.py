@@ -1,6 +1,6 @@
 """The reinforcement-learning stage."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from playtune.backends.base import Backend, Weights
@@ -73,7 +72,7 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
         self.cast = cast or Cast(backend, stage)
         self._lessons: dict[str | None, _Lesson] = {}
         self._value_targets: list[tuple[Ids, float]] = []
-        self.add_callback(_BeforeOptimizerStep(self._clip_others))
+        self.at("on_pre_optimizer_step", self._clip_others)  # fp16's scale is gone by then
 
     def create_optimizer(self, *arguments: Any) -> Any:
         optimizer = super().create_optimizer(*arguments)
@@ -125,6 +124,11 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
         for own in self.cast.trained.values():
             torch.nn.utils.clip_grad_norm_(own.values(), self._stage.max_grad_norm)
 
+    def answer_logprobs(self, rows: Sequence[Row]) -> list[float]:
+        self.backend.train_mode()
+        scored = self.scorer.logprobs(Objective(self._stage, 1), rows)
+        return [value for index in sorted(scored) for value in scored[index].tolist()]
+
     def carried(self) -> dict[str, Any]:
         own: dict[str, Any] = {"cast": self.cast.carried()}
         if self._stage.kl_weight:
@@ -168,16 +172,6 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
                 scored = self.scorer.logprobs(Objective(self._stage, lesson.tokens), lesson.rows)
             lesson.record("reference_logprobs", scored)
         return lesson
-
-
-class _BeforeOptimizerStep(TrainerCallback):  # type: ignore[misc]
-    """By then fp16's scale has been taken out of the gradients."""
-
-    def __init__(self, act: Callable[[], None]) -> None:
-        self._act = act
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._act()
 
 
 def _never_called(**_: Any) -> list[float]:

@@ -48,12 +48,19 @@ def policy_scalars(
     values["actor/ppo_kl"] = tokens.mean(-tokens.ratio().log())
     if tokens.has_reference:
         values["kl"] = tokens.mean(tokens.reference_kl())
-    if rows[0].sampler_logprobs:
-        gap = (tokens.old - tokens.joined("sampler_logprobs")).clamp(-20, 20)
-        values["mismatch/kl"] = tokens.mean(-gap)
-        values["mismatch/k3_kl"] = tokens.mean(gap.expm1() - gap)
-        values["mismatch/ess"] = tokens.mean(gap.exp()) ** 2 / tokens.mean((2 * gap).exp())
-    return {f"train/{name}": float(value) for name, value in values.items()}
+    mismatch = mismatch_scalars(rows, logprobs) if rows[0].sampler_logprobs else {}
+    return {f"train/{name}": float(value) for name, value in values.items()} | mismatch
+
+
+def mismatch_scalars(rows: Sequence[Row], logprobs: Sequence[torch.Tensor]) -> dict[str, float]:
+    tokens = _Tokens(rows, torch.cat(list(logprobs)).cpu().double())
+    gap = (tokens.old - tokens.joined("sampler_logprobs")).clamp(-20, 20)
+    values = {
+        "kl": tokens.mean(-gap),
+        "k3_kl": tokens.mean(gap.expm1() - gap),
+        "ess": tokens.mean(gap.exp()) ** 2 / tokens.mean((2 * gap).exp()),
+    }
+    return {f"train/mismatch/{name}": float(value) for name, value in values.items()}
 
 
 class _Tokens:

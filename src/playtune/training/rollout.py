@@ -67,26 +67,38 @@ class Rollout:
         ]
 
     def scalars(self) -> dict[str, float]:
-        turns = [turn for episode in self.episodes for turn in episode.turns]
+        rows = [sum(map(self._gets_loss, episode.turns)) for episode in self.episodes]
         values = {
             "rollout/reward/mean": self.total.mean(),
             "rollout/reward/std": self.total.std(),
-            "rollout/score/mean": np.mean([episode.score for episode in self.episodes]),
-            "rollout/valid": np.mean([episode.valid for episode in self.episodes]),
             "rollout/flat_groups": flat_groups(self.total).mean(),
-            "rollout/length/mean": np.mean([len(turn.answer_ids) for turn in turns]),
-            "rollout/turns/mean": len(turns) / len(self.episodes),
-            "rollout/entropy": -fmean([each for t in turns for each in t.sampler_logprobs] or [0]),
-            "rollout/status/truncated": np.mean([turn.truncated for turn in turns]),
-            "rollout/status/outgrown": np.mean([episode.outgrown for episode in self.episodes]),
+            "data/attempted/episodes": len(rows),
+            "data/accepted/episodes": np.count_nonzero(rows),
+            "data/truncated/episodes": np.mean(
+                [any(turn.truncated for turn in each.turns) for each in self.episodes]
+            ),
+            "data/chunks_per_record/episodes": np.mean(rows),
         }
         for name, table in self.rewards.items():
             values[f"rewards/{name}/mean"] = table.mean()
             values[f"rewards/{name}/std"] = table.std()
-        for name in sorted({episode.opponent for episode in self.episodes if episode.opponent}):
-            scores = [episode.score for episode in self.episodes if episode.opponent == name]
-            values[f"rollout/score/vs_{name}"] = fmean(scores)
-        return {name: float(value) for name, value in values.items()}
+        return episode_scalars(self.episodes) | {name: float(v) for name, v in values.items()}
+
+
+def episode_scalars(episodes: list[Episode]) -> dict[str, float]:
+    turns = [turn for episode in episodes for turn in episode.turns]
+    values = {
+        "score/mean": fmean(episode.score for episode in episodes),
+        "valid": fmean(episode.valid for episode in episodes),
+        "length/mean": fmean([len(turn.answer_ids) for turn in turns] or [0]),
+        "turns/mean": len(turns) / len(episodes),
+        "entropy": -fmean([each for turn in turns for each in turn.sampler_logprobs] or [0]),
+        "status/truncated": fmean([turn.truncated for turn in turns] or [0]),
+        "status/outgrown": fmean(episode.outgrown for episode in episodes),
+    }
+    for name in sorted({episode.opponent for episode in episodes if episode.opponent}):
+        values[f"score/vs_{name}"] = fmean(e.score for e in episodes if e.opponent == name)
+    return {f"rollout/{name}": value for name, value in values.items()}
 
 
 def _surprises(turns: list[Turn]) -> Array:

@@ -4,7 +4,7 @@ TRL's data path wants one row per prompt and shuffles the rows, which would brea
 So its dataset is a placeholder, and each step builds its own rows.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from transformers import PrinterCallback, TrainerCallback
 
 from playtune.backends.base import Backend
 from playtune.backends.device import device_arguments, peak_memory
-from playtune.config.settings import GRPO, SFT, Settings
+from playtune.config.settings import Settings, Stage
+from playtune.model.rows import Row
 
 Scalars = dict[str, float]
 OnStep = Callable[[int, Scalars], None]
@@ -53,8 +54,17 @@ class OwnSteps:
         """All of the stage's, or those left when `carried` was taken."""
         self._before_update = before_update
         if carried:
-            self.add_callback(_OnceBuilt(partial(self.take_up, carried)))  # type: ignore[attr-defined]
+            self.at("on_train_begin", partial(self.take_up, carried))  # the optimizer exists then
         self.train()  # type: ignore[attr-defined]
+
+    def at(self, event: str, act: Callable[[], None]) -> None:
+        callback = TrainerCallback()
+        setattr(callback, event, lambda *_, **__: act())
+        self.callback_handler.callbacks.append(callback)  # type: ignore[attr-defined]
+
+    def answer_logprobs(self, rows: Sequence[Row]) -> list[float]:
+        """End to end, as this stage's loss would see them. For trying the sampler."""
+        raise NotImplementedError
 
     def carried(self) -> dict[str, Any]:
         """What one step hands to the next. The tensors are the live ones, not copies."""
@@ -112,18 +122,8 @@ class OwnSteps:
         }
 
 
-class _OnceBuilt(TrainerCallback):  # type: ignore[misc]
-    """Acts when the optimizer and the schedule exist, before the first step."""
-
-    def __init__(self, act: Callable[[], None]) -> None:
-        self._act = act
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._act()
-
-
 def training_arguments(
-    settings: Settings, model: Any, stage: SFT | GRPO, folder: Path
+    settings: Settings, model: Any, stage: Stage, folder: Path
 ) -> dict[str, Any]:
     """All explicit, since Unsloth changes TRL's defaults."""
     return {

@@ -1,0 +1,168 @@
+"""The store of gold trajectories: a teacher's answers, with its likeliest tokens at each position.
+
+A shard appears whole or not at all and depends only on its number, so writing can stop at any time.
+"""
+
+import bisect
+import itertools
+import json
+import os
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from playtune.backends.base import Backend
+from playtune.config.settings import Distill
+from playtune.distilling.answers import rows_of, sample_episodes, turns_of
+from playtune.distilling.divergences import TopK, top_k
+from playtune.distilling.teachers import Teacher
+from playtune.errors import BadInput
+from playtune.games.types import Game
+from playtune.model.rows import Row
+from playtune.runs.directory import RunDirectory, write_document
+from playtune.runs.resume import read_stored
+from playtune.seeds import derive_seed
+
+MANIFEST = "gold.json"
+_SHARD_MATCHES = {"cpu": 64, "gpu": 512}
+
+
+def stage_gold(
+    student: Backend, teacher: Teacher, game: Game, stage: Distill, directory: RunDirectory
+) -> Callable[[int], tuple[list[Row], list[TopK]]]:
+    """Each step's batch. Without a store of the user's, the run writes as much as it will read."""
+    settings, folder = student.settings, Path(stage.gold or directory.path / "gold" / stage.name)
+    if not stage.gold_weight:
+        return no_gold
+    if not stage.gold:
+        steps = sum(stage.gold_weight_at(step) > 0 for step in range(stage.steps))
+        matches = min(stage.gold_matches, steps * stage.batch_size)
+        write_store(folder, teacher, game, stage, {}, matches, directory.say)
+    store = GoldStore(folder, student.chat.vocabulary, settings.context)
+    return partial(store.batch, stage.batch_size, derive_seed(settings.seed, stage.name))
+
+
+def no_gold(step: int) -> tuple[list[Row], list[TopK]]:
+    return [], []
+
+
+def write_store(
+    folder: Path,
+    teacher: Teacher,
+    game: Game,
+    stage: Distill,
+    source: dict[str, Any],
+    matches: int,
+    say: Callable[[str], None],
+) -> None:
+    """Adds what is missing of `matches`. `source` is what must not differ between shards."""
+    settings = teacher.backend.settings
+    size = _SHARD_MATCHES[settings.backend]
+    manifest = source | {
+        "vocabulary": teacher.backend.chat.vocabulary,
+        "top_k": stage.top_k,
+        "max_answer_tokens": settings.max_answer_tokens,
+        "seed": settings.seed,
+        "shard_matches": size,
+    }
+    _claim(folder, json.loads(json.dumps(manifest)))
+    first, shards = derive_seed(settings.seed, "gold"), -(-matches // size)
+    for number in range(shards):
+        if (file := folder / f"{number:06}.safetensors").exists():
+            continue
+        seeds = range(first + number * size, first + (number + 1) * size)
+        played = sample_episodes(teacher.backend, teacher.weights, game, "train", seeds, seeds[0])
+        draft = file.with_suffix(".partial")
+        save_file(_shard(teacher, rows_of(turns_of(played)), stage.top_k), draft)
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(file)
+        say(f"  The teacher has played {(number + 1) * size} of {shards * size} gold matches")
+
+
+def _claim(folder: Path, manifest: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (stored := read_stored(folder, MANIFEST)):
+        write_document(folder / MANIFEST, manifest)
+    elif changed := [key for key, value in manifest.items() if stored.get(key) != value]:
+        raise BadInput(
+            f"{folder} was begun with another {changed[0]}: {stored.get(changed[0])!r:.200}. "
+            "Restore that, or pass another --out."
+        )
+
+
+def _shard(teacher: Teacher, rows: list[Row], k: int) -> dict[str, torch.Tensor]:
+    odds = teacher.read(rows).of(range(len(rows)))
+    # Some heads have rows beyond the last token, which a student's head may lack.
+    known = len(teacher.backend.chat.tokenizer)
+    tops = [top_k(odds.logits(tile)[:, :known].log_softmax(dim=-1), k) for tile in odds.tiles()]
+    top = TopK(*(torch.cat(each).cpu() for each in zip(*tops, strict=True)))
+    return {
+        "lengths": torch.tensor([(len(row.prompt), len(row.answer)) for row in rows]),
+        "tokens": torch.tensor([token for row in rows for token in row.ids], dtype=torch.int32),
+        "ids": top.ids.int(),
+        "logprobs": top.logprobs,
+        "tail": top.tail,
+    }
+
+
+class GoldStore:
+    """Holds only the lengths. A trajectory is read from the disk when a batch needs it."""
+
+    def __init__(self, folder: Path, vocabulary: str, context: int) -> None:
+        self._files = sorted(folder.glob("*.safetensors"))
+        if not (manifest := read_stored(folder, MANIFEST)) or not self._files:
+            raise BadInput(f"{folder} holds no gold trajectories. Write them with: playtune gold")
+        if manifest["vocabulary"] != vocabulary:
+            raise BadInput(
+                f"The teacher of {folder} had another vocabulary than the student. "
+                "Write the store again, with a teacher of the student's family."
+            )
+        self._lengths = [self._read_lengths(file) for file in self._files]
+        self._starts = [0, *itertools.accumulate(map(len, self._lengths))]
+        if (longest := max(int(each.sum(dim=1).max()) for each in self._lengths)) > context:
+            raise BadInput(f"{folder} has a trajectory of {longest} tokens. Raise context.")
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def batch(self, size: int, seed: int, step: int) -> tuple[list[Row], list[TopK]]:
+        """The steps go through the store in an order that is shuffled anew for each pass."""
+        places = [divmod(each, len(self)) for each in range(step * size, (step + 1) * size)]
+        orders = {
+            lap: random.Random(derive_seed(seed, lap)).sample(range(len(self)), len(self))
+            for lap in {lap for lap, _ in places}
+        }
+        found = [self._trajectory(orders[lap][place]) for lap, place in places]
+        return [row for row, _ in found], [top for _, top in found]
+
+    def _trajectory(self, index: int) -> tuple[Row, TopK]:
+        shard = bisect.bisect_right(self._starts, index) - 1
+        lengths, own = self._lengths[shard], index - self._starts[shard]
+        prompt, answer = lengths[own].tolist()
+        first_token, first_answer = int(lengths[:own].sum()), int(lengths[:own, 1].sum())
+        with safe_open(self._files[shard], "pt") as file:
+            tokens: Sequence[int] = file.get_slice("tokens")[
+                first_token : first_token + prompt + answer
+            ].tolist()
+            ids, logprobs, tail = (
+                file.get_slice(name)[first_answer : first_answer + answer] for name in TopK._fields
+            )
+        return Row(tuple(tokens[:prompt]), tuple(tokens[prompt:])), TopK(ids.long(), logprobs, tail)
+
+    @staticmethod
+    def _read_lengths(path: Path) -> torch.Tensor:
+        try:
+            with safe_open(path, "pt") as file:
+                lengths: torch.Tensor = file.get_tensor("lengths").clone()
+        except (OSError, SafetensorError) as error:
+            raise BadInput(
+                f"{path} is damaged ({error}). Delete it, and run the gold command again."
+            ) from error
+        return lengths
