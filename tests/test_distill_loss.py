@@ -89,7 +89,7 @@ def test_no_logits_are_kept_for_the_backward_pass():
 
     total = tiles.tiled_loss(tiles.Predictions(states, head), loss)
     saved = [each.shape for each in total.grad_fn.saved_tensors if each is not None]
-    assert saved == [states.shape] and sum(sizes) == 300 and max(sizes) < 50
+    assert saved == [states.shape] and sum(sizes) == 300 and max(sizes) < 100
 
 
 def test_the_gold_weight_decays_to_zero():

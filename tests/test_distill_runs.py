@@ -92,7 +92,9 @@ def test_a_policy_moves_into_another_model(smoke_run, tmp_path, monkeypatch, tea
     assert len(loaded) == (1 if is_adapter else 2)
     final = read_json(tmp_path / "summary.json")["final"]
     taught = read_json(smoke_run / "summary.json")["final"]["score"]["mean"]
-    assert final["score"]["mean"] - final["vs"]["teacher"]["mean"] == pytest.approx(taught, abs=0.03)
+    assert final["score"]["mean"] - final["vs"]["teacher"]["mean"] == pytest.approx(
+        taught, abs=0.03
+    )
     assert not is_adapter or final["reverse_kl"]["share"]["lo"] > 0.2
 
 

@@ -1,59 +1,38 @@
-"""Chooses the command, and turns errors into messages and exit statuses."""
+"""Chooses the command."""
 
-import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from playtune import plugins
+from playtune.cli.ablate import ablate
 from playtune.cli.bench import bench
 from playtune.cli.doctor import doctor
+from playtune.cli.exits import own_the_process, status_of
 from playtune.cli.export import export_run
 from playtune.cli.gold import write_gold
-from playtune.cli.leftovers import end_children_at_exit, leave_soon
 from playtune.cli.listing import list_bundled
 from playtune.cli.play import play_game
 from playtune.cli.train import check_recipe, train
 from playtune.config.recipe import Recipe, load_recipe
-from playtune.errors import BadInput, Interrupted, PlaytuneError, unknown
-from playtune.runs.exhaustion import explaining
+from playtune.errors import BadInput, unknown
 from playtune.runs.terminal import show
 
 
 def main(recipe: Recipe | None = None, arguments: Sequence[str] | None = None) -> NoReturn:
     """The command line. Given a recipe, it takes that recipe's options alone."""
+    command = _dispatch if recipe is None else partial(train, recipe, Path(sys.argv[0]).stem)
     if arguments is not None:
-        sys.exit(_run(recipe, list(arguments)))
-    end_children_at_exit()  # without `arguments`, the process is ours
-    status = 1
-    try:
-        status = _run(recipe, sys.argv[1:])
-    finally:
-        leave_soon(status)
-    sys.exit(status)
-
-
-def _run(recipe: Recipe | None, arguments: list[str]) -> int:
-    try:
-        with explaining():
-            if recipe is None:
-                _dispatch(arguments)
-            else:
-                train(recipe, Path(sys.argv[0]).stem, arguments)
-    except (PlaytuneError, Interrupted) as error:
-        label = "Error" if isinstance(error, BadInput) else "Stopped"
-        show("\n".join([f"{label}: {error}", *getattr(error, "__notes__", ())]), sys.stderr)
-        return error.exit_status
-    except KeyboardInterrupt:
-        show("Interrupted.", sys.stderr)
-        return 128 + signal.SIGINT
-    return 0
+        sys.exit(status_of(partial(command, list(arguments))))
+    own_the_process(lambda: status_of(partial(command, sys.argv[1:])))
 
 
 def _dispatch(arguments: list[str]) -> None:
     commands: dict[str, Callable[[list[str]], None]] = {
         "check": check_recipe,
+        "ablate": ablate,
         "export": export_run,
         "gold": write_gold,
         "play": play_game,

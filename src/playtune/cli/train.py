@@ -11,7 +11,8 @@ from playtune.config.profiles import PROFILES, choose_profile
 from playtune.config.recipe import Recipe, load_recipe
 from playtune.config.resolve import parse_assignment, resolve
 from playtune.errors import BadInput
-from playtune.runs.launch import Order, check, launch
+from playtune.runs.launch import check, launch
+from playtune.runs.order import Order
 from playtune.runs.resume import Flags, read_stored, with_earlier_flags
 
 # Each of these is short for one `--set`.

@@ -1,6 +1,7 @@
 """Models and sizes for each kind of machine, and the choice among them."""
 
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +107,17 @@ def choose_profile() -> tuple[str, str]:
 def visible_device() -> str:
     """The one card that playtune uses."""
     return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+
+
+def visible_devices() -> list[str]:
+    """All cards, for runs side by side."""
+    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [each.strip() for each in listed.split(",")]
+    try:
+        reply = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return ["0"]
+    return [str(number) for number in range(max(len(re.findall(b"(?m)^GPU ", reply.stdout)), 1))]
 
 
 def find_gpu() -> Gpu | None:

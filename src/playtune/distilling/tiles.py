@@ -8,7 +8,7 @@ import torch
 
 from playtune.sharing.head import LOGITS_AT_ONCE
 
-_TABLES = 4  # a loss holds several tables of a tile's size
+_TABLES = 2  # a loss holds several tables of a tile's size
 
 TileLoss = Callable[[slice, torch.Tensor], torch.Tensor]
 """From a tile's positions and the log-probabilities there to the sum of their losses."""

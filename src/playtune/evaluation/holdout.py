@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from playtune.backends.base import Backend, Weights
+from playtune.backends.base import Backend, Weights, adapter_distance
 from playtune.evaluation.odds import Odds, answer_odds
 from playtune.games.loop import Player, ScriptedPlayer
 from playtune.games.matchups import play_fixed
@@ -37,8 +37,9 @@ def play_final(
                 [ScriptedPlayer(control.script)] if control.script else model
             )
             yield control.name, Played(_play(control.game or game, "final", count, players))
-    for name, weights in (("start", start), ("base", backend.base_weights)):
-        yield name, play_rival(backend, weights, game)
+    yield "start", (before := play_rival(backend, start, game))
+    differs = adapter_distance(start, backend.base_weights)
+    yield "base", play_rival(backend, backend.base_weights, game) if differs else before
 
 
 def play_rival(backend: Backend, weights: Weights | None, game: Game) -> Played:

@@ -19,7 +19,7 @@ class Interval(TypedDict):
     hi: float | None
 
 
-def interval(values: Iterable[tuple[Hashable, float]]) -> Interval:
+def interval(values: Iterable[tuple[Hashable, float]], miss: float = 0.05) -> Interval:
     """Of (unit, value) pairs. Each unit counts once, by its mean."""
     from scipy.stats import t
 
@@ -30,7 +30,7 @@ def interval(values: Iterable[tuple[Hashable, float]]) -> Interval:
     mean = fmean(means)
     if len(means) < 2:
         return {"mean": mean, "lo": None, "hi": None}
-    margin = float(t.ppf(0.975, len(means) - 1)) * stdev(means) / len(means) ** 0.5
+    margin = float(t.ppf(1 - miss / 2, len(means) - 1)) * stdev(means) / len(means) ** 0.5
     return {"mean": mean, "lo": mean - margin, "hi": mean + margin}
 
 

@@ -1,6 +1,7 @@
 """Results as the terminal shows them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from playtune.evaluation.intervals import Interval
 from playtune.evaluation.results import FinalResult, Result, unbeaten, verdict
@@ -42,19 +43,23 @@ def final_table(final: FinalResult) -> str:
                 f"{show_interval(valid)}, {valid['n']} games" if valid else "no such game",
             )
         )
-    width = max(len(row[0]) for row in rows)
     return "\n".join(
         [
             f"Final evaluation: {final['n']} held-out games, {final['units']} independent",
             f"  {describe(final)}",
             "",
-            *(f"  {name:{width}}   {every:25}   {valid}" for name, every, valid in rows),
+            *aligned(rows),
             "  * must be above zero for the verdict 'improved'",
             *_closeness(final),
             "",
             f"Verdict: {in_words(final)}",
         ]
     )
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [("  " + "   ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
 
 def _closeness(final: FinalResult) -> list[str]:

@@ -30,6 +30,21 @@ def writable() -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def held(path: Path, marker: str) -> Iterator[None]:
+    """Locks a folder that is empty, or whose `marker` shows that it is of the right kind."""
+    with writable():
+        path.mkdir(parents=True, exist_ok=True)
+        if not (path / marker).exists() and any(path.iterdir()):
+            raise BadInput(f"{path} holds something else. Pass another --out.")
+        (path / marker).mkdir(exist_ok=True)
+        descriptor = lock(path)
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def require_empty(path: Path) -> None:
     if any(path.iterdir()):
         resume = ", or --resume to go on with it" if (path / LOCK).exists() else ""

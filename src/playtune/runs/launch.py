@@ -4,22 +4,23 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from playtune.backends import import_stack
 from playtune.checks.findings import Findings
 from playtune.config.adapters import adapter_warning
-from playtune.config.settings import SECOND, Settings
+from playtune.config.settings import SECOND
 from playtune.errors import Interrupted, PlaytuneError
 from playtune.runs.directory import RunDirectory, checkpoint_folders, package_versions
 from playtune.runs.exhaustion import explained
+from playtune.runs.forking import fork
 from playtune.runs.interrupts import Interrupts
 from playtune.runs.models import with_model_in_place
+from playtune.runs.order import Order
 from playtune.runs.plan import Plan, make_plan
 from playtune.runs.progress import duration
-from playtune.runs.resume import Flags, begun_run, check_unchanged, is_finished
+from playtune.runs.resume import begun_run, check_unchanged, is_finished
 from playtune.runs.terminal import show
 
 if TYPE_CHECKING:
@@ -27,20 +28,11 @@ if TYPE_CHECKING:
     from playtune.runs.run import Run
 
 
-@dataclass(frozen=True)
-class Order:
-    """A run as it was asked for."""
-
-    settings: Settings
-    flags: Flags
-    why_profile: str
-    out: Path | None
-    resume: bool
-
-
 def launch(order: Order) -> None:
     began, plan = time.monotonic(), make_plan(order.settings)
     fingerprints = plan.fingerprints()
+    if order.trunk and order.out and not order.out.exists():
+        fork(order, fingerprints)
     changes = []
     if order.resume and order.out and (config := begun_run(order.out)):
         changes = check_unchanged(config, order.settings, fingerprints)
@@ -58,7 +50,7 @@ def launch(order: Order) -> None:
         attempt.introduce(f"in {attempt.directory.path}", order.why_profile)
         for change in changes:
             attempt.directory.say(f"Changed: {change}")
-        attempt.prepare(order.resume).run()
+        attempt.prepare(order).run(order.stop_after)
 
 
 def check(order: Order) -> None:
@@ -68,7 +60,7 @@ def check(order: Order) -> None:
         attempt = _Attempt(plan, directory)
         with attempt.interrupts.installed():
             attempt.introduce("preflight only", order.why_profile)
-            attempt.prepare(resume=False).sample_first_groups()
+            attempt.prepare(order).sample_first_groups()
     count = len(attempt.findings.warnings)
     show(f"\nReady to run{f', with {count} warning' + 's' * (count > 1) if count else ''}.")
 
@@ -96,7 +88,7 @@ class _Attempt:
             if warning := adapter_warning(settings):
                 say(warning)
 
-    def prepare(self, resume: bool) -> "Run":
+    def prepare(self, order: Order) -> "Run":
         directory, timed = self.directory, self.findings.stopwatch.part
         import_stack(self.plan.settings, directory.scratch)
         from playtune.checks.preflight import Preflight
@@ -105,10 +97,10 @@ class _Attempt:
         from playtune.runs.keeper import Keeper
         from playtune.runs.run import Run
 
-        if stored := load_checkpoint(directory) if resume else None:
+        if stored := load_checkpoint(directory) if order.resume else None:
             directory.say(f"Resuming after step {stored.steps}")
             self._results, self.findings.warnings = stored.results, list(stored.warnings)
-        elif resume:
+        elif order.resume:
             directory.say("There is no checkpoint yet, so the run starts from its beginning.")
         settings = with_model_in_place(self.plan, directory)
         directory.say("\nPreflight")
@@ -126,6 +118,9 @@ class _Attempt:
         state = stored or State(backend.snapshot(), model_revision=preflight.model_revision)
         if not stored and settings.adapter and (second := Path(settings.adapter, SECOND)).is_dir():
             state.snapshots[SECOND] = backend.read_adapter(str(second))
+        if not settings.stages:
+            start = backend.read_adapter(order.start) if order.start else backend.base_weights
+            state.snapshots["start"] = start
         self._keeper = Keeper(
             state, bool(stored), backend, directory, self.interrupts, self.findings.stopwatch
         )

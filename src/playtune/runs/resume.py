@@ -15,6 +15,7 @@ Flags = Sequence[tuple[str, Any]]
 MAY_CHANGE = {
     *("checks", "dead_group_limit", "code_timeout", "token_budget", "prefix_sharing", "sampler"),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "export", "export_precision"),
+    "report_to",
 }
 
 
@@ -55,17 +56,13 @@ def check_unchanged(
     config: Mapping[str, Any], settings: Settings, fingerprints: Mapping[str, str]
 ) -> list[str]:
     """Returns the changes that are allowed, in words."""
-    then, now = (
-        dict(_flat(config["settings"])),
-        dict(_flat(json.loads(as_json(settings.model_dump())))),
-    )
+    then, now = dict(_flat(config["settings"])), _flat_settings(settings)
     allowed: list[str] = []
     refused: list[str] = []
     for key in then | now:
         if then.get(key) != now.get(key):
-            is_allowed = "game" not in key.split(".") and MAY_CHANGE & set(key.split("."))
             change = f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
-            (allowed if is_allowed else refused).append(change)
+            (allowed if _may_change(key) else refused).append(change)
     # By name rather than path, since a checkout may move.
     known = {(Path(path).name, digest) for path, digest in config["fingerprints"].items()}
     refused = refused or [
@@ -80,6 +77,19 @@ def check_unchanged(
             "resume, or start another run, from a checkpoint of this one with --adapter."
         )
     return allowed
+
+
+def lasting(settings: Settings) -> dict[str, Any]:
+    """Those that a resumed run must keep."""
+    return {key: value for key, value in _flat_settings(settings).items() if not _may_change(key)}
+
+
+def _may_change(key: str) -> bool:
+    return "game" not in key.split(".") and not MAY_CHANGE.isdisjoint(key.split("."))
+
+
+def _flat_settings(settings: Settings) -> dict[str, Any]:
+    return dict(_flat(json.loads(as_json(settings.model_dump()))))
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

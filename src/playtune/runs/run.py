@@ -71,20 +71,24 @@ class Run:
     def state(self) -> State:
         return self._keeper.state
 
-    def run(self) -> None:
+    def run(self, stop_after: int | None = None) -> None:
         self.backend.restore(self.state.weights)
         if best := self.state.snapshots.get("best"):
             self._save_adapter("best", best, self.state.snapshots.get(f"best/{SECOND}"))
         self._keeper.save()
         stages = self.plan.stages
         first_rl = next((i for i, each in enumerate(stages) if each.stage.kind != "sft"), 0)
-        while self.state.stage < len(stages):
+        while self.state.stage < (stop_after or len(stages)):
             if self.state.stage == first_rl and "start" not in self.state.snapshots:
                 self._commit(snapshots=self.state.snapshots | {"start": self.state.weights})
             self._train(stages[self.state.stage])
             self._commit(stage=self.state.stage + 1, stage_step=0, trainer=None)
             self._keeper.save()
         self._findings.stage = None
+        if not stop_after:
+            self._conclude()
+
+    def _conclude(self) -> None:
         start = self.state.snapshots.get("start", self.state.weights)
         second = self.state.snapshots.get(SECOND)
         if self.settings.final_adapter == "best" and "best" in self.state.snapshots:

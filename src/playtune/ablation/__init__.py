@@ -1,0 +1,1 @@
+"""Ablations: arms trained on several seeds, each run in its own process, and compared."""

@@ -1,0 +1,131 @@
+"""The `ablate` command."""
+
+import argparse
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from playtune.ablation.arms import Arm, make_arms
+from playtune.ablation.outputs import table, write_results
+from playtune.ablation.sharing import plan_runs, run_folder
+from playtune.ablation.statistics import Scores, compare_arms
+from playtune.cli.train import named_recipe, order_from, recipe_parser
+from playtune.config.resolve import parse_assignment, resolve
+from playtune.errors import BadInput, Stopped
+from playtune.evaluation.stored import final_scores
+from playtune.jobs.local import LocalPlaces
+from playtune.jobs.queue import JOBS, Places, run_all
+from playtune.jobs.slurm import SlurmPlaces
+from playtune.runs.claims import held
+from playtune.runs.order import Order
+from playtune.runs.plan import make_plan
+from playtune.runs.resume import begun_run, check_unchanged, is_finished, lasting, read_stored
+from playtune.runs.terminal import show
+
+MOST_SEEDS = 100
+Fingerprints = dict[str, dict[str, str]]
+
+
+def ablate(arguments: list[str]) -> None:
+    example = "ablate v2_phase_all --leave-one-out --seeds 3"
+    recipe, name, options = named_recipe(example, arguments, _parser())
+    if not 1 <= options.seeds <= MOST_SEEDS or (options.jobs is not None and options.jobs < 1):
+        raise BadInput(f"--seeds must be 1 to {MOST_SEEDS}, and --jobs at least 1.")
+    if options.slurm and options.profile == "auto":
+        raise BadInput("With --slurm, name the --profile: this machine may be unlike the nodes.")
+    if options.sbatch and not options.slurm:
+        raise BadInput("--sbatch needs --slurm PARTITION.")
+    options.resume = False  # an ablation always does
+    common = order_from(recipe, name, options)
+    resolved = partial(resolve, recipe, name, common.settings.profile)
+    flags = [("export", False), *common.flags]
+    arms = make_arms(options.arm, options.leave_one_out, flags, resolved)
+    fingerprints = {arm.name: make_plan(arm.settings).fingerprints() for arm in arms}
+    seeds = range(common.settings.seed, common.settings.seed + options.seeds)
+    out = common.out or Path("runs", f"{name}_ablation_{_identity(arms, fingerprints)}")
+    orders = plan_runs(arms, seeds, out)
+    _require_unchanged(orders, arms, fingerprints)
+    places = _places(options, common.settings.backend == "gpu")
+    with held(out, marker=JOBS):
+        show(f"playtune ablate {name}, seeds {', '.join(map(str, seeds))}, in {out}")
+        show(f"Profile: {common.settings.profile} ({common.why_profile})")
+        for arm in arms:
+            own = "; ".join(f"{key}={value}" for key, value in arm.flags[len(flags) :])
+            show(f"  {arm.name}: {own or 'the recipe as it is'}")
+        show("")
+        failures = run_all(orders, out, places, show)
+        results = compare_arms({arm.name: _finished(out, arm.name, seeds) for arm in arms})
+        write_results(out, results, failures)
+    show(f"\n{table(results)}\n\nSee ablation.json, .csv and .svg in {out}, and each run's report.")
+    if failures:
+        raise Stopped(
+            f"These runs failed, and the table leaves them out: {', '.join(failures)}. "
+            "The same command tries them again."
+        )
+
+
+def _places(options: argparse.Namespace, on_gpus: bool) -> Places:
+    if not options.slurm:
+        return LocalPlaces(on_gpus, options.jobs)
+    extra = dict(map(parse_assignment, options.sbatch))
+    return SlurmPlaces(options.slurm, on_gpus, options.jobs, extra, show)
+
+
+def _identity(arms: Sequence[Arm], fingerprints: Fingerprints) -> str:
+    """So that the same command finds its directory again, also with more seeds."""
+    parts = [(a.name, lasting(a.settings), sorted(fingerprints[a.name].values())) for a in arms]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:6]
+
+
+def _require_unchanged(orders: Sequence[Order], arms: Sequence[Arm], known: Fingerprints) -> None:
+    """Before anything starts, and also of runs that have finished."""
+    for order in orders:
+        if order.out and (config := begun_run(order.out)):
+            arm = next(each for each in arms if each.flags == order.flags[:-1])
+            try:
+                check_unchanged(config, order.settings, known[arm.name])
+            except BadInput as error:
+                cause = str(error).partition(". Restore")[0]
+                raise BadInput(f"{order.out}: {cause}. Delete it, or pass another --out.") from None
+
+
+def _finished(out: Path, arm: str, seeds: Sequence[int]) -> dict[int, Scores]:
+    found = {}
+    for seed in seeds:
+        if is_finished(run := run_folder(out, arm, seed)):
+            final = (read_stored(run, "summary.json") or {})["final"]
+            metrics = {"valid_rate": final["valid_rate"], **final["metrics"]}
+            found[seed] = Scores(final_scores(run, final["n"]), metrics)
+    return found
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = recipe_parser("ablate RECIPE")
+    parser.description = (
+        "Trains each arm on each seed, and compares each with the first. "
+        "The same command again does only what is missing."
+    )
+    parser.add_argument(
+        "--arm",
+        action="append",
+        default=[],
+        metavar="NAME=LIST",
+        help="rewards as for --rewards, and settings as KEY=VALUE; a name alone changes nothing",
+    )
+    parser.add_argument(
+        "--leave-one-out", action="store_true", help="the recipe, and an arm without each reward"
+    )
+    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="from --seed (default 3)")
+    parser.add_argument(
+        "--jobs", type=int, metavar="N", help="runs at once (default: one for each GPU, or one)"
+    )
+    parser.add_argument("--slurm", metavar="PARTITION", help="send the runs to a cluster")
+    parser.add_argument(
+        "--sbatch",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option of sbatch, such as account=lab or time=600",
+    )
+    return parser

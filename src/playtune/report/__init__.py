@@ -1,0 +1,1 @@
+"""The report of a run, its charts, and the model card."""
