@@ -1,11 +1,25 @@
 """Both seats move at once. An invalid move counts as defection."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from operator import add
+from statistics import fmean
 from typing import ClassVar
 
 from pydantic import Field, field_validator
 
-from playtune import Dialogue, Game, Match, Messages, Opponent, Outcome, Split, Step
+from playtune import (
+    Dialogue,
+    Episode,
+    Game,
+    Match,
+    Messages,
+    Opponent,
+    Outcome,
+    Picture,
+    Split,
+    Step,
+)
 
 from .strategies import STRATEGIES, Strategy, axelrod_strategy
 
@@ -123,3 +137,19 @@ class Dilemma(Game):
             f"p_cooperate/{state}": sum(odd for text, odd in own.items() if self.read(text) == "C")
             for state, own in odds.items()
         }
+
+    def pictures(self, episodes: Sequence[Episode]) -> dict[str, Picture]:
+        """A state is the last round's moves, with one's own first."""
+        seen: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
+        for each in episodes:
+            own, theirs = each.facts.get("moves", ""), each.facts.get("opponent_moves", "")
+            for state, move in zip(["start", *map(add, own, theirs)], own, strict=False):
+                seen[f"against {each.opponent}"][state].append(move == "C")
+        rows = {
+            name: {state: fmean(own[state]) for state in ("start", *_PAIRS) if state in own}
+            for name, own in seen.items()
+        }
+        return {"Cooperation by state": rows}
+
+    def interpret(self, answer: str) -> str:
+        return {"C": "cooperates", "D": "defects", None: "invalid"}[self.read(answer)]

@@ -2,21 +2,24 @@
 
 import json
 import random
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field, field_validator
 
-from playtune import Control, Episode, Game, Match, Messages, Outcome, Split, Step
+from playtune import Control, Episode, Game, Match, Messages, Outcome, Picture, Split, Step
 
 from .accounts import LOCKED_QUARTERS, settle
-from .action import Action, InvalidAction, has_reasoning, parse_action
+from .action import ASSETS, Action, InvalidAction, has_reasoning, parse_action
 from .fitting import best_action
-from .market import LONGEST_GAME, Market, draw_market
+from .history import load_history
+from .market import BUILT_IN, LONGEST_GAME, Economy, Market, draw_market
 from .prompts import Reasoning, prompt
 from .quarterly import QuarterlyMatch, best_constant
 from .shocks import SHOCKS, Shock
@@ -86,6 +89,27 @@ class Portfolio(Game):
     shuffled_news: bool = False
     quarterly: bool = False
     conversation: bool = False
+    data: str | None = Field(None, min_length=1)
+    means: Literal["data", "built_in"] = "data"
+    resample: bool = False
+
+    def model_post_init(self, _: Any) -> None:
+        if self.resample and not self.data:
+            raise ValueError("game.resample needs market files. Pass --data")
+        if self.data:
+            _history.cache_clear()  # a file may have been edited
+            _economy.cache_clear()
+            _history(self.data)
+
+    @property
+    def economy(self) -> Economy:
+        return _economy(self.data, self.means == "data", self.resample) if self.data else BUILT_IN
+
+    def files(self) -> list[Path]:
+        return _history(self.data).files if self.data else []
+
+    def remarks(self) -> list[str]:
+        return _history(self.data).remarks if self.data else []
 
     @field_validator("kinds")
     @classmethod
@@ -104,12 +128,13 @@ class Portfolio(Game):
             for _ in range(2)
         )
         headlines = [headline for _, headline in (other if self.shuffled_news else true)]
-        return QuarterlyMatch([shock for shock, _ in true], headlines, dice, self.conversation)
+        shocks = [shock for shock, _ in true]
+        return QuarterlyMatch(shocks, headlines, dice, self.conversation, self.economy)
 
     def _held(self, split: Split, seed: int) -> PortfolioMatch:
         shock, headline = self._news(split, seed)
         dice = np.random.default_rng([_SPLITS.index(split), seed])
-        market = draw_market(shock, self.quarters, dice)
+        market = draw_market(shock, self.quarters, dice, self.economy)
         shown = headline
         # Any other headline, of the same kind too: always showing a wrong kind would be worse
         # than no news, and flatter the model.
@@ -137,9 +162,9 @@ class Portfolio(Game):
 
         shuffled = self.model_copy(update={"shuffled_news": True})
         if self.quarterly:
-            constant = best_constant([SHOCKS[kind] for kind in self.kinds])
+            constant = best_constant([SHOCKS[kind] for kind in self.kinds], self.economy)
         else:
-            constant = fitted_action(self.kinds, self.quarters)
+            constant = self._fitted(self.kinds)
         return [
             always("equal_weight", Action(), required=False),
             always("best_constant", constant, required=True),
@@ -151,12 +176,38 @@ class Portfolio(Game):
         means = {name: fmean(each[name] for each in valid) for name in _REPORTED_FACTS if valid}
         return means if self.quarterly else self._headroom(episodes) | means
 
+    def pictures(self, episodes: Sequence[Episode]) -> dict[str, Picture]:
+        held = defaultdict(list)
+        for each in episodes:
+            if each.valid and not self.quarterly:
+                held[each.facts["kind"]].append(each.facts["action"]["weights"])
+        rows = {
+            SHOCKS[kind].label: {asset: fmean(own[asset] for own in held[kind]) for asset in ASSETS}
+            for kind in self.kinds
+            if kind in held
+        }
+        return {"Allocations by kind of shock": rows} if rows else {}
+
+    def pose(self, text: str) -> Messages:
+        if self.quarterly:
+            match = self._quarterly_match("final", 0)
+            match.headlines[0] = text
+            return match.begin().observations[0]
+        return prompt(text, self.quarters, self.reasoning)
+
+    def interpret(self, answer: str) -> str:
+        try:
+            return str(parse_action(answer))
+        except InvalidAction as reason:
+            return f"invalid: {reason}"
+
+    def _fitted(self, kinds: tuple[str, ...]) -> Action:
+        return fitted_action(kinds, self.quarters, self.economy)
+
     def _headroom(self, episodes: Sequence[Episode]) -> dict[str, float]:
         matches = [self._held(episode.split, episode.seed) for episode in episodes]
-        constant = fmean(each.score(fitted_action(self.kinds, self.quarters)) for each in matches)
-        reader = fmean(
-            each.score(fitted_action((each.shock.kind,), self.quarters)) for each in matches
-        )
+        constant = fmean(each.score(self._fitted(self.kinds)) for each in matches)
+        reader = fmean(each.score(self._fitted((each.shock.kind,))) for each in matches)
         metrics = {"best_constant_score": constant, "best_reader_score": reader}
         if reader > constant:
             score = fmean(episode.score for episode in episodes)
@@ -165,8 +216,22 @@ class Portfolio(Game):
 
 
 @cache
-def fitted_action(kinds: tuple[str, ...], quarters: int) -> Action:
+def fitted_action(kinds: tuple[str, ...], quarters: int, economy: Economy = BUILT_IN) -> Action:
     """The best single action over training games of these kinds."""
-    game = Portfolio(quarters=quarters)
-    games = (game._held("train", seed) for seed in range(FITTING_GAMES_PER_KIND * len(SHOCKS)))
-    return best_action([match.market for match in games if match.shock.kind in kinds])
+    shocks = FITTING_GAMES_PER_KIND * list(SHOCKS.values())
+    return best_action(
+        [
+            draw_market(shock, quarters, np.random.default_rng([0, seed]), economy)
+            for seed, shock in enumerate(shocks)
+            if shock.kind in kinds
+        ]
+    )
+
+
+_history = cache(load_history)
+
+
+@cache
+def _economy(data: str, means: bool, resample: bool) -> Economy:
+    history = _history(data)
+    return BUILT_IN.calibrated(history.assets, history.growth, means, resample)

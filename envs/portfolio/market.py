@@ -1,6 +1,7 @@
 """Market paths after a shock. All rates are quarterly; assets are in the order of ASSETS."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,7 @@ REGIME_RETURNS = {
     "deflation": np.array([0.01, -0.02, 0.005, -0.01, 0.003]),
 }
 REGIME_END_CHANCE = 0.2
+LOWEST_GROWTH = 0.05
 SEVERITY_RANGE = (0.8, 1.2)
 
 
@@ -46,7 +48,51 @@ class Market:
     winning_bet: str
 
 
-def draw_market(shock: Shock, quarters: int, random: np.random.Generator) -> Market:
+@dataclass(frozen=True, eq=False)
+class Economy:
+    """How the assets behave without news."""
+
+    means: Array
+    volatilities: Array
+    correlations: Array
+    history: tuple[list[int], Array] | None = None
+    """Some assets and their past growth, quarters x assets, to draw their luck from."""
+
+    def calibrated(self, assets: list[int], growth: Array, means: bool, resample: bool) -> Self:
+        own_means, volatilities, correlations = (
+            each.copy() for each in (self.means, self.volatilities, self.correlations)
+        )
+        if means:
+            own_means[assets] = growth.mean(axis=0) - 1
+        covariances = np.atleast_2d(np.cov(np.log(growth), rowvar=False))
+        volatilities[assets] = spreads = np.sqrt(covariances.diagonal())
+        correlations[assets, :] = correlations[:, assets] = 0
+        # A shade under, since Cholesky fails on two assets that move as one.
+        correlations[np.ix_(assets, assets)] = covariances / (np.outer(spreads, spreads) + 1e-9)
+        np.fill_diagonal(correlations, 1)
+        return type(self)(
+            own_means, volatilities, correlations, (assets, growth) if resample else None
+        )
+
+    def luck(self, quarters: int, random: np.random.Generator) -> Array:
+        """Factors with a mean of 1: paths x quarters x assets."""
+        # Each path comes with its mirror image, which cancels most of the luck in a mean.
+        normal = random.standard_normal((PATHS // 2, quarters, len(self.means)))
+        normal = np.concatenate([normal, -normal]) @ np.linalg.cholesky(self.correlations).T
+        factors: Array = np.exp(self.volatilities * normal - self.volatilities**2 / 2)
+        if self.history:
+            assets, growth = self.history
+            drawn = growth[random.integers(len(growth), size=(PATHS, quarters))]
+            factors[..., assets] = drawn / growth.mean(axis=0)
+        return factors
+
+
+BUILT_IN = Economy(MEANS, VOLATILITIES, CORRELATIONS)
+
+
+def draw_market(
+    shock: Shock, quarters: int, random: np.random.Generator, economy: Economy = BUILT_IN
+) -> Market:
     """A shorter game gets the first quarters of the same paths."""
     severity = random.uniform(*SEVERITY_RANGE)
     first, second, third = severity * np.array(shock.effects)
@@ -55,21 +101,13 @@ def draw_market(shock: Shock, quarters: int, random: np.random.Generator) -> Mar
 
     quarter = np.arange(LONGEST_GAME)
     in_regime = (quarter >= 1) & (quarter <= random.geometric(REGIME_END_CHANCE, (PATHS, 1)))
-    expected = 1 + MEANS + effects + in_regime[..., None] * REGIME_RETURNS[shock.regime]
+    expected = 1 + economy.means + effects + in_regime[..., None] * REGIME_RETURNS[shock.regime]
     inflation = np.where(in_regime, INFLATION[shock.regime], INFLATION["normal"])
 
-    growth = expected * luck(LONGEST_GAME, random)
+    growth = np.maximum(expected, LOWEST_GROWTH) * economy.luck(LONGEST_GAME, random)
     return Market(
         growth[:, :quarters],
         inflation[:, :quarters],
         severity * shock.infra_return,
         shock.winning_bet,
     )
-
-
-def luck(quarters: int, random: np.random.Generator) -> Array:
-    """Lognormal factors with a mean of 1: paths x quarters x assets."""
-    # Each path comes with its mirror image, which cancels most of the luck in a mean.
-    normal = random.standard_normal((PATHS // 2, quarters, len(MEANS)))
-    normal = np.concatenate([normal, -normal]) @ np.linalg.cholesky(CORRELATIONS).T
-    return np.asarray(np.exp(VOLATILITIES * normal - VOLATILITIES**2 / 2))

@@ -14,7 +14,7 @@ from playtune import Dialogue, Match, Messages, Outcome, Step
 
 from .accounts import KG_PER_QUARTER, TRADING_COST, Accounts
 from .action import ASSETS, Action, InvalidAction, has_reasoning, parse_action
-from .market import INFLATION, MEANS, SEVERITY_RANGE, Array, luck
+from .market import INFLATION, LOWEST_GROWTH, SEVERITY_RANGE, Array, Economy
 from .shocks import Shock
 
 INVALID_PAYOFF = -1.0
@@ -29,15 +29,20 @@ _RULES = (
 
 class QuarterlyMatch(Match):
     def __init__(
-        self, shocks: list[Shock], headlines: list[str], dice: np.random.Generator, growing: bool
+        self,
+        shocks: list[Shock],
+        headlines: list[str],
+        dice: np.random.Generator,
+        growing: bool,
+        economy: Economy,
     ) -> None:
         self.shocks, self.headlines = shocks, headlines
         effects = np.zeros((len(shocks) + _WAVES, len(ASSETS)))
         for quarter, shock in enumerate(shocks):
             first, second, third = dice.uniform(*SEVERITY_RANGE) * np.array(shock.effects)
             effects[quarter : quarter + _WAVES] += first, second, third / 2, third / 2
-        self.expected = np.maximum(1 + MEANS + effects[: len(shocks)], 0.05)
-        self.growth = self.expected * luck(len(shocks), dice)
+        self.expected = np.maximum(1 + economy.means + effects[: len(shocks)], LOWEST_GROWTH)
+        self.growth = self.expected * economy.luck(len(shocks), dice)
         self._dialogue = Dialogue(_RULES, growing)
         self._held: list[Action] = []
         self._payoffs: list[float] = []
@@ -127,7 +132,7 @@ class QuarterlyMatch(Match):
         }
 
 
-def best_constant(shocks: Sequence[Shock]) -> Action:
+def best_constant(shocks: Sequence[Shock], economy: Economy) -> Action:
     """All in the asset that does best after the average shock."""
-    means = MEANS + np.mean([np.sum(each.effects, axis=0) for each in shocks], axis=0)
+    means = economy.means + np.mean([np.sum(each.effects, axis=0) for each in shocks], axis=0)
     return Action(tuple(np.eye(len(ASSETS))[np.argmax(means)].tolist()))

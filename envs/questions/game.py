@@ -62,6 +62,9 @@ class Questions(Game):
         marked = answer if marked_answer(answer) else f"#### {answer}"
         return [*question.messages, {"role": "assistant", "content": marked}]
 
+    def interpret(self, answer: str) -> str:
+        return judge(answer, "0", self.check)[0] or "invalid: no final answer"
+
     def best_score(self) -> float:
         return 1.0
 

@@ -12,10 +12,12 @@ from playtune.games.types import (
     Messages,
     Opponent,
     Outcome,
+    Picture,
     Split,
     Step,
     Turn,
 )
+from playtune.notebook import run_live, show_report
 
 __all__ = [
     "GRPO",
@@ -29,10 +31,13 @@ __all__ = [
     "Messages",
     "Opponent",
     "Outcome",
+    "Picture",
     "Recipe",
     "Split",
     "Step",
     "Turn",
     "load_recipe",
     "main",
+    "run_live",
+    "show_report",
 ]

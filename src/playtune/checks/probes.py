@@ -72,6 +72,7 @@ def probe_evaluation(game: Game) -> None:
             _recite(control.game, "validation", range(2), _Reciting(None, [], ""))
     if episodes := _recite(game, "validation", range(2), _Reciting(None, [], "")):
         game.metrics(episodes)
+        game.pictures(episodes)
     if situations := game.situations():
         game.policy_metrics({name: {"": 1.0} for name in situations})
 

@@ -8,13 +8,16 @@ from typing import NoReturn
 
 from playtune import plugins
 from playtune.cli.ablate import ablate
+from playtune.cli.ask import ask
 from playtune.cli.bench import bench
 from playtune.cli.doctor import doctor
+from playtune.cli.evaluate import compare, evaluate
 from playtune.cli.exits import own_the_process, status_of
 from playtune.cli.export import export_run
 from playtune.cli.gold import write_gold
 from playtune.cli.listing import list_bundled
 from playtune.cli.play import play_game
+from playtune.cli.report import report
 from playtune.cli.train import check_recipe, train
 from playtune.config.recipe import Recipe, load_recipe
 from playtune.errors import BadInput, unknown
@@ -33,6 +36,10 @@ def _dispatch(arguments: list[str]) -> None:
     commands: dict[str, Callable[[list[str]], None]] = {
         "check": check_recipe,
         "ablate": ablate,
+        "eval": evaluate,
+        "compare": compare,
+        "ask": ask,
+        "report": report,
         "export": export_run,
         "gold": write_gold,
         "play": play_game,

@@ -42,13 +42,17 @@ def play_game(arguments: list[str]) -> None:
 
 def check_game(arguments: list[str]) -> None:
     options = _parser("check", "Checks that a game is fit to train on.").parse_args(arguments)
-    for passed in check_conformance(_game(options)):
+    game = _game(options)
+    for remark in game.remarks():
+        show(remark)
+    for passed in check_conformance(game):
         show(f"  ok  {passed}")
 
 
 def _parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"playtune {command}", description=description)
     parser.add_argument("game", metavar="GAME", help="a name from `list`, or a path")
+    parser.add_argument("--data", metavar="FILE", help="short for --set game.data=FILE")
     parser.add_argument(
         "--set",
         action="append",
@@ -61,6 +65,7 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
 
 def _game(options: argparse.Namespace) -> Game:
     values = {key.removeprefix("game."): value for key, value in map(parse_assignment, options.set)}
+    values |= {} if options.data is None else {"data": options.data}
     return load_guarded_game(options.game, values, Settings.model_fields["code_timeout"].default)
 
 

@@ -19,7 +19,7 @@ from playtune.runs.resume import Flags, read_stored, with_earlier_flags
 _SHORTHANDS = [
     ("--model", "model", "NAME_OR_PATH", "an instruct model, in place of the profile's"),
     ("--adapter", "adapter", "DIR", "start from this adapter, such as RUN/adapters/sft"),
-    ("--data", "game.data", "FILE", "the questions, for a recipe such as gsm8k"),
+    ("--data", "game.data", "FILE", "the game's data: questions, or market prices"),
     ("--seed", "seed", "N", "the training seed (default 0)"),
     ("--steps", "steps", "N", "steps of each GRPO or distillation stage"),
     ("--teacher", "distill.teacher", "MODEL", "a model, a merged export or an adapter"),

@@ -16,6 +16,7 @@ from playtune.games.rewards import RewardSpec
 
 _NOT_SETTABLE = {"recipe", "profile", "game_file", "game", "stages", "kind", "name", "checks"}
 _RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final", "checks"}
+_LISTS = {"opponents", "report_to"}
 _TEXT_FIELDS = {"model", "adapter", "traces", "data", "test_data", "teacher", "gold"}
 
 
@@ -97,7 +98,7 @@ class _Draft:
                 elif field == "rewards":
                     target[field] = _edit_rewards(target.get(field, ()), _as_list(value))
                 else:
-                    target[field] = _as_list(value) if field == "opponents" else value
+                    target[field] = _as_list(value) if field in _LISTS else value
 
     def _keys(self) -> set[str]:
         checks = {f"checks.{name}" for name in ("all", *Checks.model_fields)}

@@ -183,6 +183,7 @@ class Settings(_Frozen):
     checkpoint_every: CountOrZero = 25
     checkpoint_minutes: NonNegative = 5
     keep_checkpoints: Count = 2
+    report_to: list[Literal["tensorboard", "wandb", "trackio"]] = []
     checks: Checks = Checks()
 
     @property

@@ -34,15 +34,10 @@ def _two_rows(title: str, width: int, values: dict[str, float]) -> tuple[str, st
 
 def final_table(final: FinalResult) -> str:
     rows = [("against", "difference [95% interval]", "where both answers are valid")]
-    for name in sorted(final["vs"], key=lambda name: (name != "start", name != "base")):
-        valid = final["vs_both_valid"].get(name)
-        rows.append(
-            (
-                name + ("*" if name in final["required"] else ""),
-                show_interval(final["vs"][name]),
-                f"{show_interval(valid)}, {valid['n']} games" if valid else "no such game",
-            )
-        )
+    for label, lead in ordered_rivals(final).items():
+        valid = final["vs_both_valid"].get(label.removesuffix("*"))
+        where = f"{show_interval(valid)}, {valid['n']} games" if valid else "no such game"
+        rows.append((label, show_interval(lead), where))
     return "\n".join(
         [
             f"Final evaluation: {final['n']} held-out games, {final['units']} independent",
@@ -55,6 +50,12 @@ def final_table(final: FinalResult) -> str:
             f"Verdict: {in_words(final)}",
         ]
     )
+
+
+def ordered_rivals(final: FinalResult) -> dict[str, Interval]:
+    """With a star on those that the verdict needs."""
+    names = sorted(final["vs"], key=lambda name: (name != "start", name != "base"))
+    return {name + "*" * (name in final["required"]): final["vs"][name] for name in names}
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -20,12 +20,13 @@ from playtune.games.types import (
     Messages,
     Opponent,
     Outcome,
+    Picture,
     Split,
     Step,
 )
 from playtune.games.user_code import UserCode
 
-MOST_STEPS = 10_000
+MOST_STEPS = MOST_CELLS = 10_000
 _ROLES = ("system", "user", "assistant", "tool")
 _MODELS = (SELF, "pool", "second")
 _PLAYERS = ("model", "start", "base", "teacher")
@@ -123,6 +124,30 @@ class GuardedGame(Game):
         copies = [episode_copy(episode) for episode in episodes]
         with self.code.running():  # NaN is allowed here, and stored as null
             return {str(name): float(value) for name, value in self.game.metrics(copies).items()}
+
+    def pictures(self, episodes: Sequence[Episode]) -> dict[str, Picture]:
+        copies = [episode_copy(episode) for episode in episodes]
+        with self.code.running():
+            pictures: dict[str, Picture] = {
+                str(title): {
+                    str(row): {str(column): float(share) for column, share in shares.items()}
+                    for row, shares in own.items()
+                }
+                for title, own in self.game.pictures(copies).items()
+            }
+        sizes = (len(own) * len(set().union(*own.values())) for own in pictures.values())
+        if sum(sizes) > MOST_CELLS:
+            raise self.code.fault(f"drew pictures of over {MOST_CELLS:,} cells")
+        return pictures
+
+    def pose(self, text: str) -> Messages:
+        with self.code.running():
+            messages = self.game.pose(text)
+        return _messages(messages, self.code, None)
+
+    def interpret(self, answer: str) -> str:
+        with self.code.running(answer):
+            return str(self.game.interpret(answer))
 
     def _guarded_script(self, script: Callable[[Messages], str]) -> Callable[[Messages], str]:
         def answer(messages: Messages) -> str:

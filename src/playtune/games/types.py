@@ -14,6 +14,8 @@ Split = Literal["train", "validation", "final"]
 Messages = list[dict[str, str]]
 Opponent = Callable[[Any, int, random.Random], str]
 """A scripted player: from the game's own match, its seat and some dice to a move."""
+Picture = Mapping[str, Mapping[str, float]]
+"""A table of shares from 0 to 1, by row and then column."""
 SELF = "self"
 
 
@@ -153,3 +155,16 @@ class Game(BaseModel, ABC):
     def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> Mapping[str, float]:
         """Further numbers, from the probability of each answer in each of the `situations`."""
         return {}
+
+    def pictures(self, episodes: Sequence[Episode]) -> Mapping[str, Picture]:
+        """By title. The report shows each for the final games before and after training."""
+        return {}
+
+    def pose(self, text: str) -> Messages:
+        """A prompt for `ask`. By default, a match's first one with `text` as its last message."""
+        opening = next(iter(self.match("final", 0).begin().observations.values()))
+        return [*opening[:-1], {"role": "user", "content": text}]
+
+    def interpret(self, answer: str) -> str:
+        """The action in an answer to `pose`, in words."""
+        return ""

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from playtune import plugins
 from playtune.backends.base import Backend, Weights
-from playtune.config.settings import SECOND
+from playtune.config.settings import SECOND, Settings
 from playtune.errors import BadInput
 from playtune.runs.directory import FORMAT, RunDirectory, checkpoint_folders
 
@@ -37,6 +37,16 @@ class State:
     warnings: list[dict[str, str | None]] = field(default_factory=list)
     watchdog: dict[str, dict[str, Any]] = field(default_factory=dict)
     log_sizes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def start(self) -> Weights:
+        return self.snapshots.get("start", self.weights)
+
+    def chosen(self, settings: Settings) -> tuple[str, Weights, Weights | None]:
+        """Which adapter is evaluated and exported, its weights, and those of a second seat."""
+        if settings.final_adapter == "best" and "best" in self.snapshots:
+            return "best", self.snapshots["best"], self.snapshots.get(f"best/{SECOND}")
+        return "last", self.weights, self.snapshots.get(SECOND)
 
 
 def save_checkpoint(state: State, backend: Backend, directory: RunDirectory) -> None:

@@ -142,8 +142,20 @@ class RunDirectory:
         record = {"step": step, "time": time.time(), "stage": stage, "scalars": scalars}
         self._append("metrics.jsonl", [as_json(record)])
 
-    def add_episodes(self, name: str, episodes: Iterable[Episode], **labels: Any) -> None:
-        records = (as_json({**labels, **_without_ids(episode)}) for episode in episodes)
+    def add_episodes(
+        self,
+        name: str,
+        episodes: Iterable[Episode],
+        rewards: Mapping[str, Sequence[float]] | None = None,
+        **labels: Any,
+    ) -> None:
+        """`rewards` has a value for each episode."""
+        records = []
+        for index, episode in enumerate(episodes):
+            own = (
+                {"rewards": {key: each[index] for key, each in rewards.items()}} if rewards else {}
+            )
+            records.append(as_json({**labels, **own, **_without_ids(episode)}))
         self._append(f"episodes/{name}.jsonl", records)
 
     def log_sizes(self) -> dict[str, int]:
@@ -155,7 +167,8 @@ class RunDirectory:
 
     def rewind(self, sizes: Mapping[str, int]) -> None:
         """Drops the lines written since a checkpoint, which the run is about to write again."""
-        (self.path / "summary.json").unlink(missing_ok=True)
+        for outdated in ("summary.json", "report.html"):
+            (self.path / outdated).unlink(missing_ok=True)
         found = self.log_sizes()
         for name in found | dict(sizes):
             if name not in sizes:

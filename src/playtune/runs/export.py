@@ -11,7 +11,10 @@ from playtune.checks import reloading
 from playtune.checks.findings import Findings
 from playtune.games.loop import Decision
 from playtune.games.types import Game
-from playtune.runs.directory import RunDirectory
+from playtune.report.model_card import model_card
+from playtune.runs.checkpoints import State
+from playtune.runs.directory import RunDirectory, write_whole
+from playtune.runs.plan import Plan
 
 _EXAMPLES, _ANSWER_TOKENS = 2, 32
 # An erased adapter leaves the export about as far away as the base, on either side by chance.
@@ -20,15 +23,16 @@ _LARGEST_ROUNDING = 0.1
 
 
 def export(
-    backend: Backend, game: Game, start: Weights, directory: RunDirectory, findings: Findings
+    backend: Backend, plan: Plan, state: State, directory: RunDirectory, findings: Findings
 ) -> dict[str, Any]:
     """Returns its entry in summary.json."""
     result: dict[str, Any] = {"precision": backend.settings.export_precision, "distances": None}
     with directory.replacing("final_merged") as draft:
         backend.export(draft)
+        write_whole(draft / "README.md", model_card(plan.settings, state.results))
         if findings.wants("export"):
             with findings.stopwatch.part("export"):
-                found = _measure(backend, game, start, draft, directory.scratch)
+                found = _measure(backend, plan.game, state.start, draft, directory.scratch)
             result["distances"] = _judge(found, backend, directory, findings)
     directory.say(f"The merged model is in {directory.path / 'final_merged'}")
     return result

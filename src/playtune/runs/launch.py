@@ -12,6 +12,7 @@ from playtune.checks.findings import Findings
 from playtune.config.adapters import adapter_warning
 from playtune.config.settings import SECOND
 from playtune.errors import Interrupted, PlaytuneError
+from playtune.report.page import write_report
 from playtune.runs.directory import RunDirectory, checkpoint_folders, package_versions
 from playtune.runs.exhaustion import explained
 from playtune.runs.forking import fork
@@ -22,6 +23,7 @@ from playtune.runs.plan import Plan, make_plan
 from playtune.runs.progress import duration
 from playtune.runs.resume import begun_run, check_unchanged, is_finished
 from playtune.runs.terminal import show
+from playtune.training.trackers import tracking
 
 if TYPE_CHECKING:
     from playtune.runs.keeper import Keeper
@@ -50,7 +52,8 @@ def launch(order: Order) -> None:
         attempt.introduce(f"in {attempt.directory.path}", order.why_profile)
         for change in changes:
             attempt.directory.say(f"Changed: {change}")
-        attempt.prepare(order).run(order.stop_after)
+        with tracking(attempt.directory.path):
+            attempt.prepare(order).run(order.stop_after)
 
 
 def check(order: Order) -> None:
@@ -80,11 +83,15 @@ class _Attempt:
         say(f"playtune {settings.recipe}, seed {settings.seed}, {where}")
         say(f"Profile: {settings.profile} ({why_profile})")
         how = f"LoRA rank {settings.lora_rank}" if settings.has_lora else "trained in full"
-        say(f"Model: {settings.model}, {how}")
+        say(f"Model: {settings.model}" + (f", {how}" if settings.stages else ""))
         for remark in self.plan.game.remarks():
             say(remark)
         if settings.adapter:
-            say(f"Starting from the adapter {settings.adapter}")
+            say(
+                f"Starting from the adapter {settings.adapter}"
+                if settings.stages
+                else f"Adapter: {settings.adapter}"
+            )
             if warning := adapter_warning(settings):
                 say(warning)
 
@@ -144,7 +151,7 @@ class _Attempt:
             first_line = str(each["message"]).partition("\n")[0]
             self.directory.say(f"Warned in {each['stage'] or 'the run'}: {first_line}")
         seconds = duration(time.monotonic() - began)
-        self.directory.say(f"Finished in {seconds}. See {self.directory.path}/summary.json")
+        self.directory.say(f"Finished in {seconds}. See {self.directory.path}/report.html")
 
     def _leave(self, began: float, error: BaseException, raised: BaseException) -> None:
         is_ours = isinstance(error, PlaytuneError | Interrupted)
@@ -177,3 +184,7 @@ class _Attempt:
             "check_seconds": {name: each for name, each in spent.items() if name != "other"},
         }
         self.directory.write("summary.json", summary)
+        try:
+            write_report(self.directory.path)
+        except Exception as error:  # it must not hide how the run ended
+            self.directory.say_if_possible(f"Warning: there is no report ({error!r}).")

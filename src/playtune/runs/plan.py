@@ -13,6 +13,7 @@ from playtune.games.types import SELF, Game, Messages
 from playtune.seeds import seed_globals
 from playtune.traces.batches import stage_traces
 from playtune.traces.forms import Trace
+from playtune.training.trackers import require_trackers
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Plan:
     """As it is evaluated, whatever the stages change for training."""
     stages: list[PlannedStage]
 
-    def fingerprints(self) -> dict[str, str]:
+    def fingerprints(self, with_weights: bool = True) -> dict[str, str]:
         files = {plugins.locate("game", self.settings.game_file), *self.game.files()}
         for planned in self.stages:
             files |= {*planned.game.files()}
@@ -42,7 +43,7 @@ class Plan:
             name for each in self.settings.distillations for name in (each.teacher, each.gold)
         ]
         for name in (self.settings.model, self.settings.adapter, *taught):
-            if name and Path(name).is_dir():
+            if with_weights and name and Path(name).is_dir():
                 found[str(Path(name).resolve())] = plugins.weights_fingerprint(Path(name))
         return found
 
@@ -66,6 +67,7 @@ def make_plan(settings: Settings) -> Plan:
             game.evaluation_opponents()
         except FaultInUserCode as fault:  # most often a setting that names no opponent
             raise BadInput(str(fault)) from None
+    require_trackers(settings)
     if settings.final_adapter == "best" and not settings.validation_games:
         raise BadInput("final_adapter=best needs validation_games above zero.")
     if Path(settings.model, "adapter_config.json").is_file():

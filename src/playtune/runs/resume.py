@@ -27,11 +27,17 @@ def read_stored(run: Path, name: str) -> dict[str, Any] | None:
         return None
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise BadInput(
-            f"{run / name} is damaged or not playtune's ({error!r}). Restore it, or check --out."
+            f"{run / name} is damaged or not playtune's ({error!r}). Restore it, or check the path."
         ) from error
     if version != FORMAT:
         raise BadInput(f"{run} has format {version}, and this is {FORMAT}. Upgrade playtune.")
     return document
+
+
+def require_config(run: Path) -> dict[str, Any]:
+    if not (config := read_stored(run, "config.json")):
+        raise BadInput(f"{run} has no config.json. Pass a run directory.")
+    return config
 
 
 def begun_run(run: Path) -> dict[str, Any] | None:
@@ -56,7 +62,7 @@ def check_unchanged(
     config: Mapping[str, Any], settings: Settings, fingerprints: Mapping[str, str]
 ) -> list[str]:
     """Returns the changes that are allowed, in words."""
-    then, now = dict(_flat(config["settings"])), _flat_settings(settings)
+    then, now = dict(flat(config["settings"])), _flat_settings(settings)
     allowed: list[str] = []
     refused: list[str] = []
     for key in then | now:
@@ -89,17 +95,17 @@ def _may_change(key: str) -> bool:
 
 
 def _flat_settings(settings: Settings) -> dict[str, Any]:
-    return dict(_flat(json.loads(as_json(settings.model_dump()))))
+    return dict(flat(json.loads(as_json(settings.model_dump()))))
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """With keys as for `--set`."""
     for key, value in values.items():
         if key == "stages" and not prefix:
             yield key, [stage["name"] for stage in value]
             for stage in value:
-                yield from _flat(stage, f"{stage['name']}.")
+                yield from flat(stage, f"{stage['name']}.")
         elif isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from flat(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

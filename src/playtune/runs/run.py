@@ -89,20 +89,20 @@ class Run:
             self._conclude()
 
     def _conclude(self) -> None:
-        start = self.state.snapshots.get("start", self.state.weights)
-        second = self.state.snapshots.get(SECOND)
-        if self.settings.final_adapter == "best" and "best" in self.state.snapshots:
+        which, weights, second = self.state.chosen(self.settings)
+        if which == "best":
             self.directory.say("\nGoing on with adapters/best.")
-            self.backend.restore(self.state.snapshots["best"])
-            second = self.state.snapshots.get(f"best/{SECOND}")
+            self.backend.restore(weights)
         if self.settings.final_evaluation and "final" not in self.state.results:
             teacher = next(reversed(self._teachers.values()), None)
-            proof = prove(self.backend, self.plan.game, start, second, teacher, self.directory)
+            proof = prove(
+                self.backend, self.plan, self.state.start, second, teacher, self.directory
+            )
             self._commit(results=self.state.results | proof)
             self._keeper.save()
         if self.settings.export:
             self.directory.say("\nOnly seat 0's adapter is merged." if second else "")
-            result = export(self.backend, self.plan.game, start, self.directory, self._findings)
+            result = export(self.backend, self.plan, self.state, self.directory, self._findings)
             self._commit(results=self.state.results | {"export": result})
 
     def sample_first_groups(self) -> None:
@@ -152,6 +152,7 @@ class Run:
             rollouts = partial(self._collect, planned, stage, cast)
             self._trainer = GameTrainer(self.backend, stage, rollouts, scratch, on_step, cast)
         try:
+            self._trainer.track(self.directory.path, self.state.steps - self.state.stage_step)
             self._trainer.take_steps(self.state.trainer, self._before_update)
         except AlreadySolved as seen:
             message = f"The task is already solved: {seen}, so {stage.name} is skipped."
@@ -184,13 +185,12 @@ class Run:
         sample = partial(collect, self.backend, planned.game, planned.rewards, stage, cast)
         rollout = sample(number)
         group = number % len(rollout.total)  # one group a step is kept, a different one each time
-        for answer, episode in enumerate(rollout.groups[group][:_KEPT_EPISODES]):
-            self.directory.add_episodes(
-                f"train_{stage.name}",
-                [episode],
-                step=self.state.steps + 1,
-                rewards={name: table[group, answer] for name, table in rollout.rewards.items()},
-            )
+        self.directory.add_episodes(
+            f"train_{stage.name}",
+            rollout.groups[group][:_KEPT_EPISODES],
+            {name: table[group].tolist() for name, table in rollout.rewards.items()},
+            step=self.state.steps + 1,
+        )
         with self._watching():
             if number == 0:
                 self._groups.begin_stage(rollout, sample)
@@ -267,7 +267,7 @@ class Run:
             distance = measure_distance(self.backend, None, teacher, self.plan.game, "validation")
             result["metrics"] |= distance.metrics()
         place = {"stage": stage.name, "step": state.steps}
-        self.directory.add_episodes("validation", episodes, **place)
+        self.directory.add_episodes("validation", episodes, None, **place)
         earlier = state.results.get("validation", [])
         example = episodes[len(earlier) % len(episodes)]
         self._narrator.validation(result, example if state.stage_step == stage.steps else None)

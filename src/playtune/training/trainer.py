@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import PrinterCallback, TrainerCallback
+from transformers.integrations import get_reporting_integration_callbacks
 
 from playtune.backends.base import Backend
 from playtune.backends.device import device_arguments, peak_memory
@@ -27,6 +29,7 @@ class OwnSteps:
     """Goes before a TRL trainer in a class's bases. Subclasses write `chunk_losses`."""
 
     accelerator: Any
+    args: Any
     state: Any
     control: Any
     optimizer: Any
@@ -39,7 +42,7 @@ class OwnSteps:
         self.backend = backend
         self.scorer = backend.scorer(self)
         self.scalars: Scalars = {}
-        self.samples = 0
+        self.samples = self._earlier_steps = 0
         self._on_step = on_step
         self._before_update: Callable[[], None] | None = None
         backend.stopwatch.lap()
@@ -65,6 +68,14 @@ class OwnSteps:
     def answer_logprobs(self, rows: Sequence[Row]) -> list[float]:
         """End to end, as this stage's loss would see them. For trying the sampler."""
         raise NotImplementedError
+
+    def track(self, run: Path, earlier_steps: int) -> None:
+        """Turns on `report_to`, which the preflight's trial steps must leave off."""
+        settings, self._earlier_steps = self.backend.settings, earlier_steps
+        self.args.report_to = list(settings.report_to)
+        self.args.project, self.args.run_name = "playtune", "/".join(run.resolve().parts[-2:])
+        for callback in get_reporting_integration_callbacks(self.args.report_to):
+            self.add_callback(callback)  # type: ignore[attr-defined]
 
     def carried(self) -> dict[str, Any]:
         """What one step hands to the next. The tensors are the live ones, not copies."""
@@ -107,7 +118,10 @@ class OwnSteps:
             **self._times(),
         }
         self._on_step(self.state.global_step, scalars)
-        super().log(scalars, start_time)  # type: ignore[misc]
+        # A tracker puts `train/` before every name, and should count on through the stages.
+        named = {name.removeprefix("train/"): value for name, value in scalars.items()}
+        with patch.object(self.state, "global_step", self.state.global_step + self._earlier_steps):
+            super().log(named, start_time)  # type: ignore[misc]
         self.backend.stopwatch.lap()  # a validation is no part of the next step
 
     def _times(self) -> Scalars:
@@ -128,7 +142,6 @@ def training_arguments(
     """All explicit, since Unsloth changes TRL's defaults."""
     return {
         "output_dir": str(folder),
-        "run_name": f"{settings.recipe}_{stage.name}",
         "seed": settings.seed,
         "max_steps": stage.steps,
         "learning_rate": stage.learning_rate,

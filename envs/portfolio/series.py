@@ -1,0 +1,147 @@
+"""One asset's column of a table, understood as prices or returns, and turned into quarters."""
+
+import itertools
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import date, timedelta
+from statistics import median
+
+import numpy as np
+
+from .tables import Table
+
+UNITS = {"prices": "prices", "percent": "returns in percent", "decimal": "returns as decimals"}
+
+# In order of preference.
+_CLOSES = ("adj close", "adjusted close", "adj. close", "adjclose", "close", "close/last", "price")
+_OTHER_CLOSES = ("last", "dernier", "zamkniecie", "zuletzt", "schluss", "schlusskurs", "último")
+_RATES = re.compile(
+    r"yield|interest rate|\b(d?gs\d+(mo)?|d?tb\d+(ms|wk)?|dff|fedfunds|sofr|d?aaa|d?baa|dfii\d+"
+    r"|t10y\w+|irltlt\w+|mortgage\d+us|tnx|tyx|fvx|irx|\d+\w\wy[._ ]b)\b"
+)
+_FUND = re.compile(r"high[ _-]yield|\betf\b|\bfund\b")
+# The longest usual gap in days, and periods a quarter.
+_FREQUENCIES = {"daily": (4, 63), "weekly": (10, 13), "monthly": (35, 3), "quarterly": (100, 1)}
+_HIGHEST_RATE = 25
+_LARGEST_GROWTH = 10
+
+
+@dataclass(frozen=True)
+class Series:
+    growth: dict[int, float]
+    """Over the three months up to each month's end. Months count from the year 0."""
+    description: str
+
+
+def read_series(table: Table, column: str, asset: str, hints: Collection[str]) -> Series:
+    decimal = "." if "point" in hints else "," if "comma" in hints else None
+    where = f"{table.path}, column {column!r}"
+    by_date: dict[date, float | None] = {}
+    for day, value in zip(table.dates, table.numbers(column, decimal), strict=True):
+        if by_date.setdefault(day, value) != value:
+            raise ValueError(f"{where} has two values for {day}. Keep one asset in a column")
+    known = {day: value for day, value in sorted(by_date.items()) if value is not None}
+    if len(known) < 3:
+        raise ValueError(f"{where} has only {len(known)} values. Pass a longer history")
+    days = list(known)
+    gap = median((later - earlier).days for earlier, later in itertools.pairwise(days))
+    frequency = next((name for name, (most, _) in _FREQUENCIES.items() if gap <= most), None)
+    if not frequency:
+        raise ValueError(f"{where} has a value every {gap:g} days. Pass quarterly data or finer")
+    unit = next((each for each in UNITS if each in hints), None) or _unit(
+        table, column, asset, np.array(list(known.values())), frequency
+    )
+    growth = _quarters(known, unit, frequency, where)
+    missing = f", {len(by_date) - len(known)} missing" * (len(by_date) > len(known))
+    return Series(
+        growth,
+        f"{where}: {len(known):,} {frequency} {UNITS[unit]}{missing}, from {days[0]} to {days[-1]} "
+        f"(dates: {table.date_form})",
+    )
+
+
+def default_column(table: Table, asset: str) -> str:
+    names = {name.casefold(): name for name in reversed(table.names) if name}
+    for wanted in (asset.casefold(), *_CLOSES, *_OTHER_CLOSES):
+        if wanted in names:
+            return names[wanted]
+        if len(tickers := [each for each in names if each.rpartition(" ")[0] == wanted]) == 1:
+            return names[tickers[0]]
+    if len(names) == 1:
+        return next(iter(names.values()))
+    raise ValueError(
+        f"{table.path} has no single column for {asset} among {table.names!r:.300}. "
+        f"Name one, as in {asset}={table.path}::{table.names[0]}"
+    )
+
+
+def _unit(table: Table, column: str, asset: str, values: np.ndarray, frequency: str) -> str:
+    where = f"{table.path}, column {column!r}"
+    # A level stays near its last value; a return does not.
+    is_level = np.diff(values).std() < 0.9 * values.std()
+    if table.is_fama_french:
+        return "percent"
+    context = f"{table.path.stem} {column}".casefold().replace("_", " ").replace("^", " ")
+    if is_level and np.abs(values).max() < _HIGHEST_RATE:
+        is_named = _RATES.search(context) and not _FUND.search(context)
+        is_signed = values.min() <= 0 or table.has_percent_signs(column)
+        # No bond fund swings as a yield does.
+        swing = np.diff(np.log(np.abs(values) + 1e-9)).std() * _FREQUENCIES[frequency][1] ** 0.5
+        if is_named or is_signed or (asset == "BONDS" and swing > 0.08):
+            raise ValueError(
+                f"{where} looks like yields or interest rates ({values.min():g} to "
+                f"{values.max():g}), not prices: a bond loses when its yield rises. Pass a bond "
+                "fund's prices, or add ::prices, ::percent or ::decimal if these are no yields"
+            )
+    if table.has_percent_signs(column) or "%" in column:
+        return "percent"
+    if is_level or values.min() > 0:
+        if not is_level and (np.abs(values - 1).max() < 0.5 or values.max() < 0.5):
+            raise ValueError(
+                f"{where} may be prices or returns. Add ::prices, ::percent or ::decimal"
+            )
+        return "prices"
+    spread = values.std() * _FREQUENCIES[frequency][1] ** 0.5
+    if 0.35 < spread < 1 and values.min() > -1:
+        raise ValueError(f"{where} has returns of an unclear unit. Add ::percent or ::decimal")
+    return "decimal" if spread <= 0.35 and values.min() > -1 else "percent"
+
+
+def _quarters(known: dict[date, float], unit: str, frequency: str, where: str) -> dict[int, float]:
+    scale = 100 if unit == "percent" else 1
+    factors = {day: v if unit == "prices" else 1 + v / scale for day, v in known.items()}
+    if bad := next((day for day, value in factors.items() if value <= 0), None):
+        raise ValueError(
+            f"{where}: {known[bad]:g} on {bad} leaves nothing to hold. Empty that cell"
+        )
+    # A level, and the unbroken stretch that it is in: returns cannot be chained across a gap.
+    ends: dict[int, tuple[float, int]] = {}
+    level, stretch, last = 1.0, 0, None
+    longest = max(_FREQUENCIES[frequency][0], 10)
+    for day, value in factors.items():
+        month = 12 * day.year + day.month - 1
+        month += 2 - month % 3 if frequency == "quarterly" else 0
+        if unit != "prices" and (not last or (day - last).days > longest):
+            level, stretch = 1.0, stretch + 1
+            if longest > 10:  # this return covers a whole period, which thus has a start
+                ends.setdefault(month - 3 // _FREQUENCIES[frequency][1], (level, stretch))
+        level, last = value if unit == "prices" else level * value, day
+        if longest > 10 or (day + timedelta(7)).month != day.month:
+            ends[month] = level, stretch
+    growth = {
+        month: level / ends[month - 3][0]
+        for month, (level, stretch) in ends.items()
+        if month - 3 in ends and ends[month - 3][1] == stretch
+    }
+    for month, each in growth.items():
+        if not 1 / _LARGEST_GROWTH < each < _LARGEST_GROWTH:
+            raise ValueError(
+                f"{where} changes {each:.3g}-fold in the quarter to {month_name(month)}, read as "
+                f"{UNITS[unit]}. Look for a typing error or a split, or name the unit"
+            )
+    return growth
+
+
+def month_name(month: int) -> str:
+    return f"{month // 12}-{month % 12 + 1:02}"

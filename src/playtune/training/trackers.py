@@ -1,0 +1,35 @@
+"""Sets up TRL's `report_to`, so that what a tracker writes lands in the run directory."""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from playtune.config.settings import Settings
+from playtune.errors import BadInput
+
+
+def require_trackers(settings: Settings) -> None:
+    for name in settings.report_to:
+        if importlib.util.find_spec(name) is None:
+            raise BadInput(f"report_to={name} needs its package. Run: pip install {name}")
+
+
+@contextmanager
+def tracking(run: Path) -> Iterator[None]:
+    """The trackers' own variables win. So Weights & Biases uploads only with WANDB_MODE=online."""
+    defaults = {
+        "TENSORBOARD_LOGGING_DIR": str(run / "tensorboard"),
+        "WANDB_DIR": str(run),
+        "WANDB_MODE": "offline",
+        "WANDB_PROJECT": "playtune",
+        "WANDB_ERROR_REPORTING": "false",
+    }
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
