@@ -100,6 +100,7 @@ set_up() {
         install cpu -r "$root/requirements-cpu.txt"
     fi
     install_extra 'open.?spiel|tictactoe_selfplay' open-spiel "$@"
+    install_extra '[-]-slurm|preemption' submitit "$@"
     install_extra axelrod axelrod "$@"
     install_extra 'check.{1,4}expression' math-verify "$@"
 }

@@ -13,7 +13,7 @@ STAGES = ["sft", "phase1", "phase2", "phase3"]
 
 def test_the_smoke_run_stores_what_the_docs_promise(smoke_run):
     assert {path.name for path in smoke_run.iterdir()} == {
-        *("config.json", "training.log", "metrics.jsonl", "summary.json"),
+        *("config.json", "training.log", "metrics.jsonl", "summary.json", "report.html"),
         *("episodes", "adapters", "final_merged", "base_model", "checkpoints", ".lock"),
     }
     assert {path.name for path in (smoke_run / "adapters").iterdir()} == {*STAGES, "best"}

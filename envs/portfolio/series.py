@@ -44,6 +44,8 @@ def read_series(table: Table, column: str, asset: str, hints: Collection[str]) -
     known = {day: value for day, value in sorted(by_date.items()) if value is not None}
     if len(known) < 3:
         raise ValueError(f"{where} has only {len(known)} values. Pass a longer history")
+    if len(set(known.values())) == 1:
+        raise ValueError(f"{where} never changes. Name another column")
     days = list(known)
     gap = median((later - earlier).days for earlier, later in itertools.pairwise(days))
     frequency = next((name for name, (most, _) in _FREQUENCIES.items() if gap <= most), None)

@@ -49,8 +49,19 @@ def _branches(arms: Sequence[Arm], seed: int, out: Path, trunk: Order | None) ->
             if all(_start_of(e.settings, count) == _start_of(first.settings, count) for e in others)
         )
         name = f"{SHARED}/{first.name}_to_{stages[common - 1].name}"
-        yield (shared := replace(order, out=run_folder(out, name, seed), stop_after=common))
+        settings = _cut_short(order.settings, common)
+        shared = replace(
+            order, settings=settings, out=run_folder(out, name, seed), stop_after=common
+        )
+        yield shared
         yield from _branches([first, *others], seed, out, shared)
+
+
+def _cut_short(settings: Settings, count: int) -> Settings:
+    """So that a fault in one arm's later stages cannot stop the others."""
+    later = [each for each in settings.distillations if each not in settings.stages[:count]]
+    prunes = [each.model_copy(update={"steps": 0}) for each in later if not each.teacher]
+    return settings.model_copy(update={"stages": (*settings.stages[:count], *prunes)})
 
 
 def _is_trained(arms: Sequence[Arm], index: int) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -20,11 +21,17 @@ from playtune.jobs.slurm import SlurmPlaces
 from playtune.runs.claims import held
 from playtune.runs.order import Order
 from playtune.runs.plan import make_plan
-from playtune.runs.resume import begun_run, check_unchanged, is_finished, lasting, read_stored
+from playtune.runs.resume import (
+    begun_run,
+    changed_files,
+    check_unchanged,
+    is_finished,
+    lasting,
+    read_stored,
+)
 from playtune.runs.terminal import show
 
 MOST_SEEDS = 100
-Fingerprints = dict[str, dict[str, str]]
 
 
 def ablate(arguments: list[str]) -> None:
@@ -41,11 +48,11 @@ def ablate(arguments: list[str]) -> None:
     resolved = partial(resolve, recipe, name, common.settings.profile)
     flags = [("export", False), *common.flags]
     arms = make_arms(options.arm, options.leave_one_out, flags, resolved)
-    fingerprints = {arm.name: make_plan(arm.settings).fingerprints() for arm in arms}
+    for arm in arms:
+        make_plan(arm.settings)  # for its errors
     seeds = range(common.settings.seed, common.settings.seed + options.seeds)
-    out = common.out or Path("runs", f"{name}_ablation_{_identity(arms, fingerprints)}")
+    out = common.out or Path("runs", f"{name}_ablation_{_identity(arms)}")
     orders = plan_runs(arms, seeds, out)
-    _require_unchanged(orders, arms, fingerprints)
     places = _places(options, common.settings.backend == "gpu")
     with held(out, marker=JOBS):
         show(f"playtune ablate {name}, seeds {', '.join(map(str, seeds))}, in {out}")
@@ -54,6 +61,7 @@ def ablate(arguments: list[str]) -> None:
             own = "; ".join(f"{key}={value}" for key, value in arm.flags[len(flags) :])
             show(f"  {arm.name}: {own or 'the recipe as it is'}")
         show("")
+        _set_aside_outdated(orders)
         failures = run_all(orders, out, places, show)
         results = compare_arms({arm.name: _finished(out, arm.name, seeds) for arm in arms})
         write_results(out, results, failures)
@@ -72,22 +80,26 @@ def _places(options: argparse.Namespace, on_gpus: bool) -> Places:
     return SlurmPlaces(options.slurm, on_gpus, options.jobs, extra, show)
 
 
-def _identity(arms: Sequence[Arm], fingerprints: Fingerprints) -> str:
+def _identity(arms: Sequence[Arm]) -> str:
     """So that the same command finds its directory again, also with more seeds."""
-    parts = [(a.name, lasting(a.settings), sorted(fingerprints[a.name].values())) for a in arms]
+    parts = [(arm.name, lasting(arm.settings)) for arm in arms]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:6]
 
 
-def _require_unchanged(orders: Sequence[Order], arms: Sequence[Arm], known: Fingerprints) -> None:
-    """Before anything starts, and also of runs that have finished."""
-    for order in orders:
-        if order.out and (config := begun_run(order.out)):
-            arm = next(each for each in arms if each.flags == order.flags[:-1])
-            try:
-                check_unchanged(config, order.settings, known[arm.name])
-            except BadInput as error:
-                cause = str(error).partition(". Restore")[0]
-                raise BadInput(f"{order.out}: {cause}. Delete it, or pass another --out.") from None
+def _set_aside_outdated(orders: Sequence[Order]) -> None:
+    """A run whose reward, game or data has been edited is done again. Its settings must stay."""
+    begun = [(each, each.out, c) for each in orders if each.out and (c := begun_run(each.out))]
+    for order, out, config in begun:
+        try:
+            check_unchanged(config, order.settings, {})
+        except BadInput as error:
+            cause = str(error).partition(". Restore")[0]
+            raise BadInput(f"{out}: {cause}. Rename the arm, or pass another --out.") from None
+    for order, out, config in begun:
+        if changed := changed_files(config, make_plan(order.settings).fingerprints()):
+            names = (out.with_name(f"{out.name}.outdated{number}") for number in itertools.count(1))
+            aside = out.rename(next(each for each in names if not each.exists()))
+            show(f"{changed[0]} has changed, so {out} starts again. The old one is in {aside}")
 
 
 def _finished(out: Path, arm: str, seeds: Sequence[int]) -> dict[int, Scores]:

@@ -21,7 +21,7 @@ from playtune.runs.claims import held, next_free, require_empty
 from playtune.runs.launch import launch
 from playtune.runs.order import Order
 from playtune.runs.plan import make_plan
-from playtune.runs.resume import read_stored, require_config
+from playtune.runs.resume import changed_files, read_stored, require_config
 from playtune.runs.subjects import Subject, find_subject, settings_to_play, stored_settings
 from playtune.runs.terminal import show
 
@@ -86,11 +86,11 @@ def _played(subjects: list[Subject], orders: list[Order], out: Path | None) -> l
 
 def _has_played(subject: Subject, wanted: Settings) -> bool:
     """The same games, of a game whose files are as they were."""
-    files = set(make_plan(wanted).fingerprints(with_weights=False).values())
+    files = make_plan(wanted).fingerprints(with_weights=False)
     if not subject.run or not subject.is_whole_run:
         return False
     own, summary = stored_settings(subject.run), read_stored(subject.run, "summary.json") or {}
-    is_unchanged = files <= set(require_config(subject.run)["fingerprints"].values())
+    is_unchanged = not changed_files(require_config(subject.run), files)
     return bool(summary.get("final")) and exam(own) == exam(wanted) and is_unchanged
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 
+from jinja2 import UndefinedError
+
 from playtune.cli.train import user_path
 from playtune.errors import BadInput
 from playtune.report.page import write_report
@@ -17,5 +19,5 @@ def report(arguments: list[str]) -> None:
     try:
         with writable():
             show(f"Wrote {write_report(run)}")
-    except (LookupError, TypeError) as error:
+    except (LookupError, TypeError, UndefinedError) as error:
         raise BadInput(f"A file of {run} has been altered ({error!r}). Restore it.") from error

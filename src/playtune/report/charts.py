@@ -45,15 +45,17 @@ class Axis:
 
 
 def curve_chart(
-    title: str, by_stage: Mapping[str, Points], starts: Mapping[str, int], last: int
+    title: str, by_stage: Mapping[str, Points], spans: Mapping[str, tuple[int, int]]
 ) -> Markup:
-    """A line for each stage. `starts` has the first step of all stages, which share the axis."""
+    """A line for each stage. `spans` has each stage's first and last step."""
     lines = {stage: _thinned(points) for stage, points in by_stage.items()}
-    x = Axis.over([min(starts.values()), last], 48, 354)
+    x = Axis.over([step for own in spans.values() for step in own], 48, 354)
     y = Axis.over([value for own in lines.values() for _, value in own], 158, 38)
     drawn = [[(x(step), y(value)) for step, value in own] for own in lines.values()]
-    ends = [*map(x, list(starts.values())[1:]), x.last_pixel]
-    stages = [(name, x(step), end) for (name, step), end in zip(starts.items(), ends, strict=True)]
+    stages = [
+        (name, max(x(first - 0.5), x.first_pixel), min(x(last + 0.5), x.last_pixel))
+        for name, (first, last) in spans.items()
+    ]
     has_dots = sum(map(len, drawn)) <= _FEW_POINTS
     return render("curve.svg", title=title, x=x, y=y, lines=drawn, stages=stages, dots=has_dots)
 

@@ -35,7 +35,7 @@ _MOST_REWARDS = 48
 class Curves:
     def __init__(self, run: Path) -> None:
         self._points: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(dict)
-        self._starts: dict[str, int] = {}
+        self._spans: dict[str, tuple[int, int]] = {}
         self.steps = 0
         self.seconds: dict[str, float] = defaultdict(float)
         """By part of a step."""
@@ -43,7 +43,7 @@ class Curves:
             self._add(line["step"], line["stage"], line["scalars"])
 
     def _add(self, step: int, stage: str, scalars: dict[str, float | None]) -> None:
-        self._starts.setdefault(stage, step)
+        self._spans[stage] = self._spans.get(stage, (step, step))[0], step
         self.steps = step
         if "rollout/valid" not in scalars and "gold_lambda" not in scalars:
             scalars["sft"] = scalars.get("train/loss")
@@ -63,8 +63,10 @@ class Curves:
         return self._charts(_HEALTH)
 
     def _charts(self, titles: dict[str, str]) -> list[Markup]:
-        return [
-            curve_chart(title, self._points[name], self._starts, self.steps)
-            for name, title in titles.items()
-            if name in self._points
-        ]
+        return [self._chart(title, name) for name, title in titles.items() if name in self._points]
+
+    def _chart(self, title: str, name: str) -> Markup:
+        """Over the stages that have the curve, so that a long warm start leaves no blank."""
+        lines = self._points[name]
+        spans = {each: own for each, own in self._spans.items() if each in lines or "" in lines}
+        return curve_chart(title, lines, spans)

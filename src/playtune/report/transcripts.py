@@ -47,6 +47,7 @@ def _paired(
     by_score = sorted(pairs, key=lambda pair: _score(pair[1]))
     chosen = {
         f"The {what} with the median gain": by_gain[len(pairs) // 2],
+        f"The {what} with the largest gain": by_gain[-1],
         f"The best {what}": by_score[-1],
         f"The worst {what}": by_score[0],
     }

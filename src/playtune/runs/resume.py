@@ -69,13 +69,7 @@ def check_unchanged(
         if then.get(key) != now.get(key):
             change = f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
             (allowed if _may_change(key) else refused).append(change)
-    # By name rather than path, since a checkout may move.
-    known = {(Path(path).name, digest) for path, digest in config["fingerprints"].items()}
-    refused = refused or [
-        f"{path} has changed"
-        for path, digest in fingerprints.items()
-        if (Path(path).name, digest) not in known
-    ]
+    refused = refused or [f"{path} has changed" for path in changed_files(config, fingerprints)]
     if refused:
         more = f", and {len(refused) - 5} more" if refused[5:] else ""
         raise BadInput(
@@ -83,6 +77,12 @@ def check_unchanged(
             "resume, or start another run, from a checkpoint of this one with --adapter."
         )
     return allowed
+
+
+def changed_files(config: Mapping[str, Any], fingerprints: Mapping[str, str]) -> list[str]:
+    """By name rather than path, since a checkout may move."""
+    known = {(Path(path).name, digest) for path, digest in config["fingerprints"].items()}
+    return [path for path, digest in fingerprints.items() if (Path(path).name, digest) not in known]
 
 
 def lasting(settings: Settings) -> dict[str, Any]:

@@ -72,12 +72,14 @@ class Run:
         return self._keeper.state
 
     def run(self, stop_after: int | None = None) -> None:
+        stages = self.plan.stages
+        first_rl = next((i for i, each in enumerate(stages) if each.stage.kind != "sft"), None)
+        if first_rl is None and not stop_after:  # then the start is the model as it was loaded
+            self._commit(snapshots={"start": self.backend.snapshot()} | self.state.snapshots)
         self.backend.restore(self.state.weights)
         if best := self.state.snapshots.get("best"):
             self._save_adapter("best", best, self.state.snapshots.get(f"best/{SECOND}"))
         self._keeper.save()
-        stages = self.plan.stages
-        first_rl = next((i for i, each in enumerate(stages) if each.stage.kind != "sft"), 0)
         while self.state.stage < (stop_after or len(stages)):
             if self.state.stage == first_rl and "start" not in self.state.snapshots:
                 self._commit(snapshots=self.state.snapshots | {"start": self.state.weights})
