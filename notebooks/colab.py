@@ -74,9 +74,9 @@ from playtune import run_live, show_report
 # does, which is much slower. The merged model would take 8 GB of your Drive, so it is left out.
 
 # %%
-default = home / f"{NAME}_{PROFILE}"
-options = ["--profile", PROFILE, "--set", "export=false", "--resume"]
-run_live("v2_phase_all", *options, "--out", default)
+default = home / f"{NAME}_{PROFILE}_{'gpu' if shutil.which('nvidia-smi') else 'cpu'}"
+options = ["--set", "export=false", "--resume"]
+run_live("v2_phase_all", "--profile", PROFILE, *options, "--out", default)
 
 # %%
 show_report(default)
@@ -101,12 +101,14 @@ def reward(episode):
 
 # %%
 import hashlib
+import json
 
 # Each version of the reward gets a run of its own.
 mine = home / f"{default.name}_{hashlib.sha256(REWARD.encode()).hexdigest()[:6]}"
 (reward := home / f"{mine.name}_reward" / "mine.py").parent.mkdir(exist_ok=True)
 reward.write_text(REWARD, encoding="utf-8")
-start = ["--adapter", default / "adapters/sft", "--skip-sft"]
+profile = json.loads((default / "config.json").read_text())["settings"]["profile"]
+start = ["--profile", profile, "--adapter", default / "adapters/sft", "--skip-sft"]
 run_live("v2_phase_all", *options, *start, "--rewards", f"+{reward}", "--out", mine)
 
 # %%

@@ -47,6 +47,12 @@ def test_an_arm_takes_rewards_and_settings():
     assert arm.settings.stages[1].game["kinds"] == ["pandemic", "rate_cut"]
 
 
+def test_a_list_belongs_to_the_setting_before_it():
+    first, arm = arms_of("a", "b=phase3.rewards=format,regret")
+    assert arm.settings.stages[:3] == first.settings.stages[:3]
+    assert arm.settings.stages[3].rewards == ["format", "regret"]
+
+
 def test_every_common_start_is_trained_once():
     arms = arms_of("a", "b=-carbon", "c=-regret", "d=sft.steps=7", "e")
     plan = {
@@ -71,6 +77,7 @@ def test_every_common_start_is_trained_once():
         (["--arm", "a"], "needs 2 to"),
         (["--arm", "a", "--arm", "A"], "Two arms"),
         (["--arm", "a", "--arm", "../b"], "is not an arm"),
+        (["--arm", "a", "--arm", "ablation.json"], "is not an arm"),
         (["--arm", "a", "--arm", "b=-carbn"], "Arm b: Unknown reward to remove"),
         (["--arm", "a", "--arm", "b=gone.py"], "no reward file"),
         (["--arm", "a", "--arm", "b=game.quarters=4"], "same games"),
@@ -124,6 +131,15 @@ def test_false_alarms_are_one_in_twenty_and_the_detectable_effect_is_found_four_
     effect = compare_arms(worked)["b"]["detectable"]
     shown = stats.ttest_1samp(dice.normal(effect, spread, (20_000, 3)), 0, axis=1).pvalue < 0.05 / 3
     assert shown.mean() == pytest.approx(0.8, abs=0.01)
+
+
+def test_intervals_hold_when_both_seeds_and_games_vary():
+    dice, alarms = np.random.default_rng(0), 0
+    for _ in range(300):
+        ours = runs(dice.normal(size=12), dice.normal(size=12))
+        found = compare_arms({"a": runs([0] * 12, [0] * 12), "b": ours})
+        alarms += found["b"]["verdict"] != "no_evidence"
+    assert 3 < alarms < 21
 
 
 def test_one_seed_or_one_lucky_game_concludes_nothing():

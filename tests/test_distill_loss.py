@@ -1,6 +1,8 @@
 """The terms of distillation, its chunked gradient, the gold store and pruning."""
 
 import itertools
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from distilling import CASES, distill_error, shake, table
 from helpers import branching_rows, episode, settings_for
-from playtune import Distill
+from playtune import Distill, Turn
 from playtune.backends.cpu import CpuBackend
 from playtune.checks.findings import Findings
 from playtune.checks.students import StudentWatch
@@ -19,9 +21,10 @@ from playtune.distilling.divergences import gold_kl, kl, sampled_kl, top_k
 from playtune.distilling.gold import GoldStore, write_store
 from playtune.distilling.holdout import Distance, closeness
 from playtune.distilling.pruning import write_pruned
-from playtune.distilling.teachers import Teacher
+from playtune.distilling.teachers import Teacher, load_student_and_teachers
 from playtune.errors import BadInput, Stopped
 from playtune.evaluation.results import compare, verdict
+from playtune.model.rows import Row
 from toy_games import Colours
 
 S, T = (
@@ -103,7 +106,16 @@ def test_the_store_resumes_to_the_same_bytes_and_holds_the_teachers_odds(tiny_mo
     def write(name, matches, top_k=7):
         said = []
         stage = Distill(top_k=top_k)
-        write_store(tmp_path / name, teacher, Colours(), stage, {}, matches, said.append)
+        write_store(
+            tmp_path / name,
+            teacher,
+            teacher.backend.chat,
+            Colours(),
+            stage,
+            {},
+            matches,
+            said.append,
+        )
         return len(said), [each.read_bytes() for each in sorted((tmp_path / name).iterdir())]
 
     write("cut", 64)
@@ -112,7 +124,7 @@ def test_the_store_resumes_to_the_same_bytes_and_holds_the_teachers_odds(tiny_mo
     with pytest.raises(BadInput, match="another top_k: 7"):
         write("cut", 192, top_k=8)
 
-    store = GoldStore(tmp_path / "cut", teacher.backend.chat.vocabulary, context=99)
+    store = GoldStore(tmp_path / "cut", teacher.backend.chat, context=99)
     first, second = (store.batch(128, 0, step) for step in (0, 1))
     assert first[0] != second[0] and sorted(r.ids for r in first[0]) == sorted(
         r.ids for r in second[0]
@@ -125,10 +137,25 @@ def test_the_store_resumes_to_the_same_bytes_and_holds_the_teachers_odds(tiny_mo
             [1] * len(row.answer), abs=1e-5
         )
     with pytest.raises(BadInput, match="another vocabulary"):
-        GoldStore(tmp_path / "cut", "other", context=99)
+        GoldStore(tmp_path / "cut", SimpleNamespace(vocabulary="", sample_prompt=""), context=99)
     (tmp_path / "cut/000001.safetensors").write_bytes(b"torn")
     with pytest.raises(BadInput, match=r"000001\.safetensors is damaged"):
-        GoldStore(tmp_path / "cut", teacher.backend.chat.vocabulary, context=99)
+        GoldStore(tmp_path / "cut", teacher.backend.chat, context=99)
+
+
+def test_each_model_reads_the_prompt_in_its_own_template(tiny_model, tmp_path):
+    template = shutil.copytree(tiny_model, tmp_path / "other") / "chat_template.jinja"
+    template.write_text("Be brief. " + template.read_text())
+    flags = {"distill.teacher": str(template.parent), "model": str(tiny_model)}
+    settings = settings_for(recipe="distill_heal", **flags)
+    student, teachers = load_student_and_teachers(settings, tmp_path)
+    teacher, messages = teachers["heal"], [{"role": "user", "content": "sky"}]
+    ours, theirs = (each.chat.prompt_ids(messages) for each in (student, teacher.backend))
+    found = teacher.read([Turn(messages, "", ours, (5, 6))]).of([0]).logprobs(slice(None))
+    torch.testing.assert_close(found, table(teacher.backend.model, Row(theirs, (5, 6))))
+    write_store(tmp_path / "gold", teacher, student.chat, Colours(), Distill(), {}, 1, print)
+    rows, _ = GoldStore(tmp_path / "gold", student.chat, 99).batch(64, 0, 0)
+    assert ours != theirs and ours in {row.prompt for row in rows}
 
 
 @pytest.mark.parametrize("change", [{"prune_channels": 0.5}, {"prune_layers": 1}])
@@ -153,12 +180,12 @@ def test_loops_and_dropped_answers_are_noticed(chat):
     assert is_looping(loop) and not is_looping(prose) and not is_looping((5,) * 8)
     findings = Findings(Checks(), lambda _: None)
     watch, stage = StudentWatch(findings, {}), Distill(drop_truncated=True, gold_weight=0)
-    watch.watch_answers(stage, [episode(answer_ids=prose)] * 30 + [episode(answer_ids=loop)] * 2)
+    watch.watch_answers(stage, 0, [episode(answer_ids=prose)] * 30 + [episode(answer_ids=loop)] * 2)
     assert findings.warnings == []
-    watch.watch_answers(stage, [episode(answer_ids=prose), episode(answer_ids=loop)] * 16)
+    watch.watch_answers(stage, 0, [episode(answer_ids=prose), episode(answer_ids=loop)] * 16)
     assert [each["check"] for each in findings.warnings] == ["looping"]
     with pytest.raises(Stopped, match="32 of the last 32 answers hit the cap"):
-        watch.watch_answers(stage, [episode(answer_ids=prose, truncated=True)] * 32)
+        watch.watch_answers(stage, 0, [episode(answer_ids=prose, truncated=True)] * 32)
 
 
 def test_the_interval_of_the_share_covers_the_truth():

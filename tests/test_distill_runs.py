@@ -107,6 +107,13 @@ def test_another_vocabulary_is_refused_before_any_weights_load(
     assert "has another vocabulary" in capsys.readouterr().err
 
 
+def test_a_run_that_never_began_is_pruned_again(tmp_path):
+    assert run_cli(*HEAL, *sets("heal.gold=nowhere"), "--out", tmp_path) == 2
+    mended = sets("heal.gold_weight=0", "prune_channels=0.5", "final_evaluation=false")
+    assert run_cli(*HEAL, *mended, "--steps", 1, "--resume", "--out", tmp_path) == 0
+    assert read_json(tmp_path / "final_merged/config.json")["intermediate_size"] == 128
+
+
 def test_a_student_that_is_its_teacher_stops(healed, tmp_path, capsys):
     same = ["--model", healed / "base_model", "--teacher", healed / "base_model"]
     assert run_cli(*HEAL, *same, "--out", tmp_path) == 3

@@ -7,7 +7,7 @@ import pytest
 
 import playtune
 from helpers import ROOT, read_lines
-from playtune.config.settings import GRPO, SFT, Checks, Settings
+from playtune.config.settings import GRPO, SFT, Checks, Distill, Settings
 from playtune.games.loading import load_game
 from playtune.games.loop import ScriptedPlayer, play
 from playtune.games.rewards import load_rewards
@@ -45,6 +45,8 @@ def test_every_setting_and_public_name_is_documented():
     fields = {*Settings.model_fields, *SFT.model_fields, *GRPO.model_fields, *playtune.__all__}
     internal = {"recipe", "profile", "stages", "game", "game_file", "kind", "name"}
     assert [name for name in fields - internal if f"`{name}`" not in page("settings.md")] == []
+    own = Distill.model_fields.keys() - SFT.model_fields.keys()
+    assert [name for name in own if f"`{name}`" not in page("distillation.md")] == []
 
 
 def test_everything_that_a_run_stores_is_documented(smoke_run):
@@ -59,7 +61,9 @@ def test_everything_that_a_run_stores_is_documented(smoke_run):
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
         for target, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
-            linked = PAGES[(path.parent / target).resolve()] if target else text
+            file = (path.parent / target).resolve()
+            assert file.exists()
+            linked = PAGES.get(file, text)
             assert not heading or f"# {heading.replace('-', ' ')}\n" in linked.lower(), heading
 
 

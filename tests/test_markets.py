@@ -44,6 +44,9 @@ LAYOUTS = {
     "yfinance": lines(
         "Price,Close,High\nTicker,XLK,XLK\nDate,,", lambda d, v: f"{d:%F} 00:00:00-05:00,{v},1"
     ),
+    "yfinance by ticker": lines(",XLK,XLK\n,Open,Close\nDate,,", lambda d, v: f"{d:%F},1,{v}"),
+    "adjusted": lines("timestamp,close,adjusted_close,,", lambda d, v: f"{d:%F},7,{v},,"),
+    "months from excel": lines("Month,Price", lambda d, v: f"{d:%b-%y},{v}", MONTHLY["TECH"]),
     "polish stooq": lines("Data,Otwarcie,Zamkniecie,Wolumen", lambda d, v: f"{d:%F},1,{v},5"),
     "fred": lines("DATE,SP500", lambda d, v: f"{d:%F},{v}") + "2019-12-28,.\n2019-12-29,\n",
     "investing": lines(
@@ -124,12 +127,22 @@ PLAIN = lines("Date,Close", lambda d, v: f"{d:%F},{v}")
         (PLAIN + "2015-01-02,5\n", "two values for 2015-01-02"),
         (PLAIN + "2020-01-31,#REF!\n", "'#REF!' in 'Close' is not a number"),
         (PLAIN + "2020-01-31,3\n", "typing error or a split"),
+        (lines("Date,Close", lambda d, v: f"{d:%F},{v / (1 + (d.year > 2017))}"), "or a split"),
+        (lines("d,r", lambda d, v: f"{d:%F},{0.12 + 3 * v}", RETURNS), "Add ::percent"),
+        (lines("d,r", lambda d, v: f"{d:%F},{v / 20 - 50}%"), "running total"),
+        (lines("Date,US10Y", lambda d, v: f"{d:%F},{3 + v / 5000}"), "looks like yields"),
+        (
+            lines("Date,A,Date,Close", lambda d, v: f"{d:%F},1,{d.year - 4}-01-01,{v}"),
+            "columns of dates",
+        ),
+        (lines("Date,Close,,", lambda d, v: f"{d:%F},{v:,.2f},"), "too many cells"),
+        (PLAIN + "43861,2000.5\n43862,2001.5\n", "has no date"),
         (PLAIN + "2020-02-31,2000\n", "is not a date"),
         (PLAIN + "oops,1\n2020-01-31,2000\n", "has no date"),
         (PLAIN.partition("\n")[2], "has no header"),
-        (b"PK\x03\x04", "Save its table as CSV"),
+        (b"PK\x03\x04", "is a workbook"),
     ],
-    ids=range(15),
+    ids=range(22),
 )
 def test_what_cannot_be_understood_is_named(text, message, tmp_path):
     with pytest.raises(BadInput, match=message):

@@ -134,7 +134,7 @@ def test_a_decimal_comma_is_never_guessed(tmp_path):
         ),
         (CSV + "Why?,1,000\n", "line 12 has too many cells"),
         (CSV + 'Why?,"1,5"\n', "line 12: the answer '1,5' is not one plain number"),
-        (CSV.encode() + "Caf\u00e9?,1".encode("cp1252"), "line 12 is not UTF-8"),
+        (CSV.encode() + "Caf\u00e9?,1".encode("cp1252"), "line 12: this is not UTF-8"),
         (JSONL + '{"question": "Why?"', "line 11 is not JSON"),
         ("a,b\n1,2", "no header with a question"),
         ("question,answer\n1,2", "too few"),

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from playtune import SFT
+from playtune import SFT, text_files
 from playtune.errors import BadInput
 from playtune.traces import files
 from playtune.traces.batches import batches, stage_traces
@@ -144,7 +144,7 @@ def test_a_bad_trace_is_named(rows_of, content, message):
     [("MAX_FILE_BYTES", "Pass a part of it"), ("MAX_TRACE_CHARACTERS", "line 1 is over 50 char")],
 )
 def test_input_past_a_limit_is_refused(rows_of, monkeypatch, limit, message):
-    monkeypatch.setattr(files, limit, 50)
+    monkeypatch.setattr(files if hasattr(files, limit) else text_files, limit, 50)
     with pytest.raises(BadInput, match=message):
         rows_of(CLEAN.encode())
 

@@ -54,7 +54,9 @@ def load_history(data: str) -> History:
         "  " + "; ".join(f"{asset} {mean:+.1%}, {spread:.1%}" for asset, mean, spread in figures),
     ]
     if absent := [asset for asset in ASSETS if asset not in series]:
-        remarks.append(f"  No data for {', '.join(absent)}: built-in, and independent of the rest.")
+        remarks.append(
+            f"  Nothing is named {', '.join(absent)}: built-in, and independent of the rest."
+        )
     remarks.append("  The shocks and inflation are still invented. This is no investment advice.")
     files = sorted({each.path for each in sources.values()})
     return History([ASSETS.index(asset) for asset in series], growth, files, remarks)
@@ -74,10 +76,14 @@ def _sources(data: str) -> dict[str, _Source]:
 
 def _source(text: str) -> _Source:
     path, *parts = text.strip().split("::")
-    columns = [each for each in parts if each not in _HINTS]
+    columns = [each for each in parts if each.casefold() not in _HINTS]
     if columns[1:]:
         raise ValueError(f"{text!r} names two columns. Hints are {', '.join(sorted(_HINTS))}")
-    return _Source(Path(path).expanduser(), next(iter(columns), None), frozenset(parts) & _HINTS)
+    return _Source(
+        Path(path).expanduser(),
+        next(iter(columns), None),
+        frozenset(map(str.casefold, parts)) & _HINTS,
+    )
 
 
 def _unnamed(source: _Source) -> dict[str, _Source]:

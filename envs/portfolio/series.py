@@ -14,17 +14,22 @@ from .tables import Table
 UNITS = {"prices": "prices", "percent": "returns in percent", "decimal": "returns as decimals"}
 
 # In order of preference.
-_CLOSES = ("adj close", "adjusted close", "adj. close", "adjclose", "close", "close/last", "price")
-_OTHER_CLOSES = ("last", "dernier", "zamkniecie", "zuletzt", "schluss", "schlusskurs", "último")
+_CLOSES = (
+    r"adj\w*|adj\w* close|close adj\w*",
+    "close|close last",
+    "price|last|dernier|zamkniecie|zuletzt|schluss|schlusskurs|\u00faltimo",
+)
 _RATES = re.compile(
-    r"yield|interest rate|\b(d?gs\d+(mo)?|d?tb\d+(ms|wk)?|dff|fedfunds|sofr|d?aaa|d?baa|dfii\d+"
+    r"\b(yields?|rates?|rendite|taux|(us)?\d+ ?(y|yr|year|mo)|dprime|baml\w+ey"
+    r"|d?gs\d+(mo)?|d?tb\d+(ms|wk)?|dff|fedfunds|sofr|d?aaa|d?baa|dfii\d+"
     r"|t10y\w+|irltlt\w+|mortgage\d+us|tnx|tyx|fvx|irx|\d+\w\wy[._ ]b)\b"
 )
-_FUND = re.compile(r"high[ _-]yield|\betf\b|\bfund\b")
+_FUND = re.compile(r"high[ _-]yield|\b(etf|fund|exchange)\b")
 # The longest usual gap in days, and periods a quarter.
 _FREQUENCIES = {"daily": (4, 63), "weekly": (10, 13), "monthly": (35, 3), "quarterly": (100, 1)}
 _HIGHEST_RATE = 25
-_LARGEST_GROWTH = 10
+_SMALLEST_SPLIT = 1.8
+_STEEPEST, _CALMEST = 0.15, 0.015  # a quarter's mean, and its spread
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,17 @@ def read_series(table: Table, column: str, asset: str, hints: Collection[str]) -
     frequency = next((name for name, (most, _) in _FREQUENCIES.items() if gap <= most), None)
     if not frequency:
         raise ValueError(f"{where} has a value every {gap:g} days. Pass quarterly data or finer")
-    unit = next((each for each in UNITS if each in hints), None) or _unit(
-        table, column, asset, np.array(list(known.values())), frequency
+    named = [each for each in UNITS if each in hints]
+    if named[1:] or (table.has_percent_signs(column) and named == ["decimal"]):
+        raise ValueError(f"{where} is given two units. Leave out ::{named[-1]}")
+    unit = (
+        named[0]
+        if named
+        else _unit(table, column, asset, np.array(list(known.values())), frequency)
     )
     growth = _quarters(known, unit, frequency, where)
+    if not named:
+        _require_plausible(known, growth, unit, asset, where)
     missing = f", {len(by_date) - len(known)} missing" * (len(by_date) > len(known))
     return Series(
         growth,
@@ -64,14 +76,16 @@ def read_series(table: Table, column: str, asset: str, hints: Collection[str]) -
 
 
 def default_column(table: Table, asset: str) -> str:
-    names = {name.casefold(): name for name in reversed(table.names) if name}
-    for wanted in (asset.casefold(), *_CLOSES, *_OTHER_CLOSES):
-        if wanted in names:
-            return names[wanted]
-        if len(tickers := [each for each in names if each.rpartition(" ")[0] == wanted]) == 1:
-            return names[tickers[0]]
+    names = [name for name in table.names if name]
+    words = {name: " ".join(re.findall(r"[^\W_]+", name.casefold())) for name in names}
+    for wanted in (asset.casefold().replace("_", " "), *_CLOSES):
+        for pattern in (wanted, f"({wanted}) .*"):  # the second, with a ticker
+            found = [name for name in names if re.fullmatch(pattern, words[name])]
+            found = [name for name in found if not re.search("open|high|low|vol", words[name])]
+            if len(found) == 1:
+                return found[0]
     if len(names) == 1:
-        return next(iter(names.values()))
+        return names[0]
     raise ValueError(
         f"{table.path} has no single column for {asset} among {table.names!r:.300}. "
         f"Name one, as in {asset}={table.path}::{table.names[0]}"
@@ -82,21 +96,27 @@ def _unit(table: Table, column: str, asset: str, values: np.ndarray, frequency: 
     where = f"{table.path}, column {column!r}"
     # A level stays near its last value; a return does not.
     is_level = np.diff(values).std() < 0.9 * values.std()
-    if table.is_fama_french:
+    if table.is_fama_french and not (is_level and values.max() > _HIGHEST_RATE):
         return "percent"
     context = f"{table.path.stem} {column}".casefold().replace("_", " ").replace("^", " ")
     if is_level and np.abs(values).max() < _HIGHEST_RATE:
         is_named = _RATES.search(context) and not _FUND.search(context)
-        is_signed = values.min() <= 0 or table.has_percent_signs(column)
+        is_signed = values.min() < 0 or table.has_percent_signs(column)
         # No bond fund swings as a yield does.
-        swing = np.diff(np.log(np.abs(values) + 1e-9)).std() * _FREQUENCIES[frequency][1] ** 0.5
+        swing = (
+            np.diff(np.log(np.abs(values[values != 0]))).std() * _FREQUENCIES[frequency][1] ** 0.5
+        )
         if is_named or is_signed or (asset == "BONDS" and swing > 0.08):
             raise ValueError(
-                f"{where} looks like yields or interest rates ({values.min():g} to "
+                f"{where} looks like yields, or a running total of returns ({values.min():g} to "
                 f"{values.max():g}), not prices: a bond loses when its yield rises. Pass a bond "
                 "fund's prices, or add ::prices, ::percent or ::decimal if these are no yields"
             )
     if table.has_percent_signs(column) or "%" in column:
+        if is_level:
+            raise ValueError(
+                f"{where} looks like a running total in percent. Pass prices or returns"
+            )
         return "percent"
     if is_level or values.min() > 0:
         if not is_level and (np.abs(values - 1).max() < 0.5 or values.max() < 0.5):
@@ -136,13 +156,29 @@ def _quarters(known: dict[date, float], unit: str, frequency: str, where: str) -
         for month, (level, stretch) in ends.items()
         if month - 3 in ends and ends[month - 3][1] == stretch
     }
-    for month, each in growth.items():
-        if not 1 / _LARGEST_GROWTH < each < _LARGEST_GROWTH:
-            raise ValueError(
-                f"{where} changes {each:.3g}-fold in the quarter to {month_name(month)}, read as "
-                f"{UNITS[unit]}. Look for a typing error or a split, or name the unit"
-            )
     return growth
+
+
+def _require_plausible(
+    known: dict[date, float], growth: dict[int, float], unit: str, asset: str, where: str
+) -> None:
+    """Only of a unit that was inferred, so that a hint lets unusual data through."""
+    if unit == "prices":
+        steps = np.abs(np.diff(np.log(list(known.values()))))
+        if steps.max() > max(np.log(_SMALLEST_SPLIT), 8 * np.median(steps)):
+            (_, before), (day, after) = list(known.items())[steps.argmax() :][:2]
+            raise ValueError(
+                f"{where} jumps from {before:g} to {after:g} on {day}, like a typing error or a "
+                "split. Pass adjusted prices, or add ::prices if the jump is real"
+            )
+    elif growth:
+        logs = np.log(list(growth.values()))
+        is_too_calm = unit == "percent" and asset != "BONDS" and logs.std() < _CALMEST
+        if abs(logs.mean()) > _STEEPEST or is_too_calm:
+            raise ValueError(
+                f"{where}, read as {UNITS[unit]}, would grow by {np.expm1(logs.mean()):.1%} a "
+                f"quarter, give or take {logs.std():.1%}. Add ::percent, ::decimal or ::prices"
+            )
 
 
 def month_name(month: int) -> str:

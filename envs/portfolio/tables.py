@@ -2,11 +2,12 @@
 
 import csv
 import itertools
-import json
 import re
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
+
+from playtune import read_text
 
 from .dates import looks_like_date, read_dates
 
@@ -37,7 +38,12 @@ class Table:
 
     def numbers(self, name: str, decimal: str | None) -> list[float | None]:
         """None where a value is missing."""
-        cells = [(line, row[self.names.index(name)]) for line, row in self.rows]
+        index = self.names.index(name)
+        cells = [(line, row[index]) for line, row in self.rows]
+        # Bare digits are more likely a volume, and another time on the same day does no harm.
+        earlier = [each for each in self.rows[0][1][:index] if not each.replace(".", "").isdigit()]
+        if any(looks_like_date(each) and each[:10] != str(self.dates[0]) for each in earlier):
+            raise ValueError(f"{self.path} has several columns of dates. Give each asset a file")
         plain = [(line, _plain(cell)) for line, cell in cells]
         given = [(line, text) for line, text in plain if text.casefold() not in _MISSING]
         marks = [decimal] if decimal else list(_STYLES)
@@ -46,8 +52,8 @@ class Table:
                 marks = [each for each in marks if each != mark]
             if not marks:
                 raise ValueError(
-                    f"{self.path}, line {line}: {text!r:.50} in {name!r} is not a number like "
-                    "those above it. Mend it, or leave the cell empty"
+                    f"{self.path}, line {line}: {text!r:.50} in {name!r} is not a number, or not "
+                    "one like the others. Mend it, or leave the cell empty"
                 )
         readings = [{line: _value(text, mark) for line, text in given} for mark in marks]
         # Between commas, and with no comma in any number, a point is a decimal point.
@@ -61,7 +67,14 @@ class Table:
         return [None if each in _GAP_CODES else each for each in values]
 
     def has_percent_signs(self, name: str) -> bool:
-        return any("%" in row[self.names.index(name)] for _, row in self.rows)
+        cells = [(line, row[self.names.index(name)]) for line, row in self.rows]
+        bare = [line for line, cell in cells if re.search("[1-9]", cell) and "%" not in cell]
+        is_marked = any("%" in cell for _, cell in cells)
+        if is_marked and bare:
+            raise ValueError(
+                f"{self.path}, line {bare[0]} lacks the % that others in {name!r} have"
+            )
+        return is_marked
 
 
 def _plain(cell: str) -> str:
@@ -74,14 +87,23 @@ def _value(text: str, mark: str) -> float:
 
 def read_table(path: Path, order: str | None) -> Table:
     """`order` is dmy or mdy, for dates that could be either."""
-    lines = _read(path).split("\n")
+    lines = read_text(path, MAX_FILE_BYTES, fallback="cp1252").replace("\ufeff", "").split("\n")
     for first, line in enumerate(lines[:_HEADER_LINES]):
         for delimiter in ";\t,|":
             cells = _cells(line, delimiter)
-            dated = next((i for i, cell in enumerate(cells[:3]) if looks_like_date(cell)), None)
+            dated = next((i for i, cell in enumerate(cells) if looks_like_date(cell)), None)
             above = [_cells(each, delimiter) for each in lines[:first] if each.strip(" ,;\t|")]
-            if dated is not None and any(cells[dated + 1 :]) and _ends_in_header(above):
+            following = next((each for each in lines[first + 1 : first + 9] if each.strip()), "")
+            is_table = any(map(looks_like_date, _cells(following, delimiter)))
+            if (
+                dated is not None
+                and any(cells[dated + 1 :])
+                and is_table
+                and _ends_in_header(above)
+            ):
                 names = _names(above)[dated + 1 :]
+                while len(names) > 1 and not names[-1]:  # Excel's spare columns
+                    names.pop()
                 rows = _rows(path, lines, first, delimiter, dated, above[-1], len(names))
                 dates, form = read_dates(path, [(n, row[0]) for n, row in rows], order)
                 is_french = form.startswith("YYYYMM") and not above[-1][0] and len(above) > 1
@@ -89,23 +111,8 @@ def read_table(path: Path, order: str | None) -> Table:
                 return Table(path, names, body, dates, form, delimiter, is_french)
     raise ValueError(
         f"{path} has no header followed by rows of a date and numbers; it begins "
-        f"{lines[0]!r:.100}. Save it as CSV, with a header"
+        f"{lines[:2]!r:.200}. Give it a header, and dates such as 2024-12-31"
     )
-
-
-def _read(path: Path) -> str:
-    if not path.is_file():
-        raise ValueError(f"There is no file at {path.absolute()}")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Pass daily data or coarser")
-    data = path.read_bytes()
-    if data.startswith((b"PK", b"\xd0\xcf", b"\x1f\x8b", b"PAR1")):
-        raise ValueError(f"{path} is a workbook or an archive. Save its table as CSV")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # Excel's; dates and numbers are ASCII
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -115,16 +122,22 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _ends_in_header(above: list[list[str]]) -> bool:
     """Not so where a title happens to hold a date, or a table has lost its header."""
-    return bool(above) and len(above[-1]) > 1 and not any(map(looks_like_date, above[-1]))
+    is_wide = bool(above) and len(above[-1]) > 1
+    return is_wide and not any(map(looks_like_date, above[-1])) and not _holds_data(above[-1])
+
+
+def _holds_data(cells: list[str]) -> bool:
+    return any(re.fullmatch(r"[+-]?[\d.,]*\d[.,]\d+", _plain(each)) for each in cells[1:])
 
 
 def _names(above: list[list[str]]) -> list[str]:
-    if not any(above[-1][1:]) and above[2:]:  # yfinance: Price, Ticker, and a line with Date alone
-        pairs = list(zip(above[-3], above[-2], strict=False))
-        if above[-3][0] == "Ticker":
-            pairs = [(field, ticker) for ticker, field in pairs]
-        return [f"{field} {ticker}" for field, ticker in pairs]
-    return above[-1]
+    """yfinance has a row of fields and one of tickers, and may add a line with Date alone."""
+    if not any(above[-1][1:]) and above[2:]:
+        above = above[:-1]
+    elif not above[1:] or above[-1][0] not in ("Price", "Ticker") or not any(above[-2][1:]):
+        return above[-1]
+    fields, tickers = above[-2:] if "Close" not in above[-1] else above[:-3:-1]
+    return [f"{field} {ticker}" for field, ticker in zip(fields, tickers, strict=False)]
 
 
 def _rows(
@@ -144,12 +157,20 @@ def _rows(
         if not any(cells) or (cells == header and not stray):
             continue
         own = [*cells[dated:], *[""] * (width + 1)]
-        if stray and cells == header:
+        if (
+            stray
+            and (cells == header or not lines[stray[0] - 2].strip(" ,;\t|"))
+            and not looks_like_date(own[0])
+        ):
             break
-        if not looks_like_date(own[0]):
+        is_dated = looks_like_date(own[0])
+        # A line of totals may end a table; several with numbers are rows with another kind of date.
+        if not is_dated and not (stray and stray[0] == number - 1 and _holds_data(own)):
             stray = stray or (number, line)
         elif stray:
-            raise ValueError(f"{path}, line {stray[0]}: {stray[1]!r:.100} has no date. Mend it")
+            raise ValueError(
+                f"{path}, line {stray[0]}: {stray[1]!r:.100} has no date like those above it"
+            )
         elif any(own[width + 1 :]):
             raise ValueError(f"{path}, line {number} has too many cells. Quote numbers with commas")
         else:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-MAX_FILE_BYTES = 512 * 2**20
+from playtune import read_text
+
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".txt", ".parquet")
 _QUESTION = ("question", "problem", "prompt", "query", "input")
 _ANSWER = ("answer", "solution", "target", "completion", "output")
@@ -59,18 +60,13 @@ class Columns:
 def read_file(path: Path, columns: Columns) -> list[Item]:
     if not path.is_file():
         raise ValueError(f"There is no file at {path.absolute()}")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Pass a part of it")
-    data = path.read_bytes()
-    if data.startswith(b"PAR1"):
+    with path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+    if is_parquet:
         from pyarrow.parquet import read_table
 
         return _numbered(str(path), read_table(path).to_pylist(), columns)
-    try:
-        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line} is not UTF-8. Save it as CSV UTF-8") from None
+    text = read_text(path)
     is_json = text.lstrip().startswith(("{", "["))
     return list((_json_items if is_json else _table_items)(path, text, columns))
 

@@ -18,6 +18,7 @@ from playtune.games.types import (
     Turn,
 )
 from playtune.notebook import run_live, show_report
+from playtune.text_files import read_text
 
 __all__ = [
     "GRPO",
@@ -38,6 +39,7 @@ __all__ = [
     "Turn",
     "load_recipe",
     "main",
+    "read_text",
     "run_live",
     "show_report",
 ]

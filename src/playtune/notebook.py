@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 from playtune.jobs.local import worker_environment
@@ -60,7 +61,9 @@ def _read(process: "subprocess.Popen[str]", lines: deque[str]) -> None:
 
 
 def _progress(out: Path | None, text: str) -> str:
-    charts = Curves(out).learning() if out else []
+    charts = []
+    with suppress(Exception):  # Drive can fail for a moment, and a picture must not end the run
+        charts = Curves(out).learning() if out else []
     boxes = "".join(f'<div style="display:inline-block;width:340px">{c}</div>' for c in charts)
     return f"{boxes}<pre>{html.escape(as_text(text))}</pre>"
 

@@ -13,8 +13,8 @@ from playtune.games.rewards import RewardSpec
 from playtune.runs.resume import Flags
 
 MOST_ARMS = 64
-_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
-_ITEM = re.compile(r"(?:\[[^\]]*\]|[^,])+")  # up to a comma outside brackets
+_NAME = r"(?!ablation\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+_BEFORE_A_SETTING = re.compile(r",(?=\s*[\w.-]+\s*=)")
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ def _parse(text: str) -> tuple[str, Flags]:
             f"{text!r} is not an arm. Write NAME=REWARD,REWARD,KEY=VALUE, with a name of letters, "
             "digits and _.-"
         )
-    items = [item.strip() for item in _ITEM.findall(rest) if item.strip()]
-    rewards = ",".join(item for item in items if "=" not in item)
-    settings = [parse_assignment(item) for item in items if "=" in item]
-    return name, [*([("grpo.rewards", rewards)] if rewards else []), *settings]
+    # The rewards come first, so a setting's value may have commas too.
+    rewards, *settings = _BEFORE_A_SETTING.split(f",{rest}")
+    own = [("grpo.rewards", rewards.strip(", "))] if rewards.strip(", ") else []
+    return name, [*own, *map(parse_assignment, settings)]
 
 
 def _left_out(settings: Settings) -> list[tuple[str, Flags]]:

@@ -29,9 +29,10 @@ def table(results: Results) -> str:
     rows = [("arm", "seeds", "score [95% interval]", f"against {first}", "detectable", "verdict")]
     for name, own in results.items():
         detectable = "" if own["detectable"] is None else f"{own['detectable']:.3f}"
-        compared = (_shown(own["vs_first"]), detectable, own["verdict"])
+        verdict = own["verdict"] if own["paired_seeds"] else "not compared"
+        compared = (_shown(own["vs_first"]), detectable, verdict)
         rest = compared if name != first else ("", "", "")
-        rows.append((name, str(len(own["seeds"])), _shown(own["score"]), *rest))
+        rows.append((name, str(own["paired_seeds"]), _shown(own["score"]), *rest))
     metrics = [("metric", first, *(f"{name}, against it" for name in others))]
     for metric, own_value in results[first]["metrics"].items():
         leads = [results[name]["metrics"].get(metric) for name in others]
@@ -41,7 +42,10 @@ def table(results: Results) -> str:
 
 
 def _notes(results: Results) -> list[str]:
-    if max(len(own["seeds"]) for own in results.values()) < 2:
+    most = max(own["paired_seeds"] for own in list(results.values())[1:])
+    if not most:
+        return ["No arm has finished a seed that the first one has, so none can be compared."]
+    if most == 1:
         return [
             "With one seed there is no interval. Another seed alone may move a score as much as an",
             "arm does, so nothing can be concluded about the arms, however large the gap.",
@@ -51,6 +55,7 @@ def _notes(results: Results) -> list[str]:
         f"Differences are paired by seed, and allow for {len(results)} arms. `detectable` is the",
         f"smallest true difference that these seeds would show {POWER:.0%} of the time.",
         "The verdict no_evidence does not rule out a smaller one.",
+        "The metrics' intervals do not allow for the number of metrics.",
     ]
 
 

@@ -1,9 +1,11 @@
 """Compares arms. Training seeds are the units, and arms are paired by seed."""
 
+import math
 from collections.abc import Hashable, Mapping
 from statistics import fmean
 from typing import NamedTuple, TypedDict
 
+from playtune.errors import BadInput
 from playtune.evaluation.intervals import Interval, above_zero, below_zero, interval
 from playtune.evaluation.results import Verdict
 
@@ -20,10 +22,11 @@ class Scores(NamedTuple):
 class Comparison(TypedDict):
     score: Interval | None
     vs_first: Interval | None
-    verdict: Verdict
 
 
 class ArmResult(Comparison):
+    verdict: Verdict
+    paired_seeds: int
     detectable: float | None
     seeds: dict[int, float]
     metrics: dict[str, Comparison]
@@ -42,7 +45,9 @@ def compare_arms(arms: Mapping[str, BySeed]) -> dict[str, ArmResult]:
         names = dict.fromkeys(metric for each in own.values() for metric in each.metrics)
         results[name] = {
             **scores,
-            "detectable": _detectable(scores["vs_first"], len(own.keys() & first.keys()), miss),
+            "verdict": verdict_of(scores["vs_first"]),
+            "paired_seeds": (paired := len(own.keys() & first.keys())),
+            "detectable": _detectable(scores["vs_first"], paired, miss),
             "seeds": {seed: fmean(each.by_unit.values()) for seed, each in own.items()},
             "metrics": {m: _compare(_metric(own, m), _metric(first, m), miss) for m in names},
         }
@@ -59,12 +64,16 @@ def _metric(runs: BySeed, name: str) -> _Table:
 
 
 def _compare(ours: _Table, first: _Table, miss: float) -> Comparison:
-    differences = {
-        seed: {unit: value - first[seed][unit] for unit, value in ours[seed].items()}
-        for seed in ours.keys() & first.keys()
-    }
-    lead = _over_seeds(differences, miss)
-    return {"score": _over_seeds(ours, 0.05), "vs_first": lead, "verdict": verdict_of(lead)}
+    leads = {seed: differences(ours[seed], first[seed]) for seed in ours.keys() & first.keys()}
+    return {"score": _over_seeds(ours, 0.05), "vs_first": _over_seeds(leads, miss)}
+
+
+def differences(
+    ours: Mapping[Hashable, float], first: Mapping[Hashable, float]
+) -> dict[Hashable, float]:
+    if ours.keys() != first.keys():
+        raise BadInput("The runs were dealt different final games. Deal them by the seed alone.")
+    return {unit: value - first[unit] for unit, value in ours.items()}
 
 
 def verdict_of(lead: Interval | None) -> Verdict:
@@ -74,7 +83,7 @@ def verdict_of(lead: Interval | None) -> Verdict:
 
 
 def _over_seeds(table: _Table, miss: float) -> Interval | None:
-    """Never narrower than over the games: seeds that agree may do so on a single lucky game."""
+    """The games add their own margin: seeds that agree may do so on a single lucky game."""
     if not table:
         return None
     cells = [(seed, unit, value) for seed, own in table.items() for unit, value in own.items()]
@@ -82,7 +91,8 @@ def _over_seeds(table: _Table, miss: float) -> Interval | None:
     by_game = interval(((unit, value) for _, unit, value in cells), miss)
     if by_seed["hi"] is None or by_game["hi"] is None:
         return by_seed
-    return max(by_seed, by_game, key=_margin)
+    mean, margin = by_seed["mean"], math.hypot(_margin(by_seed), _margin(by_game))
+    return {"mean": mean, "lo": mean - margin, "hi": mean + margin}
 
 
 def _margin(span: Interval) -> float:

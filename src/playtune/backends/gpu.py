@@ -87,6 +87,10 @@ class GpuBackend(Backend):
                 torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
             ):
                 hidden = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+            if hidden.shape[-1] != self.head.shape[1]:
+                raise BadInput(
+                    f"Unsloth gives no hidden states of {self.settings.model}. Try Qwen3."
+                )
             firsts = torch.tensor([[len(row.prompt) - 1] for row in own], device=device)
             is_past_prompt = torch.arange(ids.shape[1], device=device) >= firsts
             yield indices, hidden[is_past_prompt & mask.bool()]

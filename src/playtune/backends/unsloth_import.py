@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -24,11 +25,19 @@ def import_unsloth(settings: Settings, scratch: Path) -> None:
         )
 
 
+def _can_import_vllm() -> bool:
+    """In another process, since a failed import leaves half of it behind."""
+    command = [sys.executable, "-P", "-c", "from vllm import LLM"]
+    return not subprocess.run(command, capture_output=True, check=False).returncode
+
+
 def _first_import(settings: Settings, scratch: Path) -> None:
     sampler = "model" if settings.full_training else settings.sampler
     for package in ("unsloth", "vllm") if sampler == "vllm" else ("unsloth",):
         if importlib.util.find_spec(package) is None:
             raise BadInput(f"The GPU backend needs {package}. {INSTALL_HINT}")
+    if sampler == "vllm_or_model" and not _can_import_vllm():
+        sampler, sys.modules["vllm"] = "model", None  # type: ignore[assignment]  # TRL would try it
     # With several cards in sight, the variables that TRL sets for vLLM make the next stage's
     # trainer a distributed one.
     os.environ["CUDA_VISIBLE_DEVICES"] = visible_device()

@@ -14,7 +14,7 @@ from playtune.checks.template import check_template
 from playtune.checks.trial import Trial
 from playtune.config.settings import GRPO, SFT, Distill, Settings
 from playtune.distilling.gold import GoldStore
-from playtune.distilling.teachers import Teachers, check_vocabulary
+from playtune.distilling.teachers import Teachers, check_pair
 from playtune.errors import FaultInUserCode, Stopped
 from playtune.games.conformance import check_conformance
 from playtune.model.chat import Chat
@@ -50,10 +50,10 @@ class Preflight:
         chat, config = load_chat(settings.model)
         self.model_revision = getattr(config, "_commit_hash", None)
         for taught in settings.distillations:
-            check_vocabulary(settings, taught)
+            check_pair(settings, taught)
             if taught.gold and taught.gold_weight:
-                store = GoldStore(Path(taught.gold), chat.vocabulary, settings.context)
-                self._ok(f"{taught.gold} holds {len(store):,} gold trajectories")
+                store = GoldStore(Path(taught.gold), chat, settings.context)
+                self._ok(f"{taught.gold} holds {len(store):,} gold trajectories, of {store.game}")
         prompts = opening_prompts(game, "validation", settings.validation_games, chat, settings)
         if settings.final_evaluation:
             prompts += opening_prompts(game, "final", settings.final_games, chat, settings)

@@ -24,7 +24,7 @@ class StudentWatch:
     def state(self) -> dict[str, int]:
         return dict(self._seen)
 
-    def watch_answers(self, stage: Distill, episodes: Sequence[Episode]) -> None:
+    def watch_answers(self, stage: Distill, step: int, episodes: Sequence[Episode]) -> None:
         turns = turns_of(episodes)
         loops = [turn for turn in turns if is_looping(turn.answer_ids)]
         counts = {
@@ -35,16 +35,16 @@ class StudentWatch:
         seen = self._seen = {name: self._seen.get(name, 0) + new for name, new in counts.items()}
         if seen["answers"] < _WINDOW:
             return
-        self._seen = {}
-        if loops and seen["loops"] > _MANY * seen["answers"]:
+        self._seen, example = {}, f"\nOne answer: {loops[0].text!r:.500}" if loops else ""
+        if seen["loops"] > _MANY * seen["answers"]:
             self._findings.report(
                 "looping",
                 f"{seen['loops']} of the last {seen['answers']} answers loop. A teacher goes along "
                 "with a loop, so reverse_kl can fall while the student gets worse. Raise "
-                f"gold_weight, or lower the learning rate.\nOne answer: {loops[0].text!r:.500}",
+                f"gold_weight, or lower the learning rate.{example}",
             )
         if seen["dropped"] > _MANY * seen["answers"]:
-            is_dead = seen["dropped"] > _MOSTLY * seen["answers"] and not stage.gold_weight
+            is_dead = seen["dropped"] > _MOSTLY * seen["answers"] and not stage.gold_weight_at(step)
             (self._findings.report if is_dead else self._findings.warn)(
                 "truncation",
                 f"{seen['dropped']} of the last {seen['answers']} answers hit the cap and were "

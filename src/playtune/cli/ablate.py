@@ -63,6 +63,7 @@ def ablate(arguments: list[str]) -> None:
         show("")
         _set_aside_outdated(orders)
         failures = run_all(orders, out, places, show)
+        _set_aside_outdated(orders)  # a file may have been edited meanwhile
         results = compare_arms({arm.name: _finished(out, arm.name, seeds) for arm in arms})
         write_results(out, results, failures)
     show(f"\n{table(results)}\n\nSee ablation.json, .csv and .svg in {out}, and each run's report.")
@@ -99,7 +100,7 @@ def _set_aside_outdated(orders: Sequence[Order]) -> None:
         if changed := changed_files(config, make_plan(order.settings).fingerprints()):
             names = (out.with_name(f"{out.name}.outdated{number}") for number in itertools.count(1))
             aside = out.rename(next(each for each in names if not each.exists()))
-            show(f"{changed[0]} has changed, so {out} starts again. The old one is in {aside}")
+            show(f"{changed[0]} has changed, so {out} must be run again. It is now {aside}")
 
 
 def _finished(out: Path, arm: str, seeds: Sequence[int]) -> dict[int, Scores]:

@@ -4,12 +4,11 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from playtune.ablation.statistics import verdict_of
+from playtune.ablation.statistics import differences, verdict_of
 from playtune.cli.train import user_path
 from playtune.config.profiles import PROFILES, choose_profile
 from playtune.config.recipe import load_recipe
 from playtune.config.resolve import parse_assignment, resolve
-from playtune.config.settings import Settings
 from playtune.errors import BadInput, Stopped
 from playtune.evaluation.exam import exam
 from playtune.evaluation.intervals import interval
@@ -21,7 +20,7 @@ from playtune.runs.claims import held, next_free, require_empty
 from playtune.runs.launch import launch
 from playtune.runs.order import Order
 from playtune.runs.plan import make_plan
-from playtune.runs.resume import changed_files, read_stored, require_config
+from playtune.runs.resume import changed_files, flat, read_stored, require_config
 from playtune.runs.subjects import Subject, find_subject, settings_to_play, stored_settings
 from playtune.runs.terminal import show
 
@@ -52,9 +51,7 @@ def compare(arguments: list[str]) -> None:
     rows = [("", "score [95% interval]", "against the first", "verdict")]
     rows.append((subjects[0].name, show_interval(interval(first.items())), "", ""))
     for subject, own in zip(subjects[1:], others, strict=True):
-        if own.keys() != first.keys():
-            raise BadInput(f"{subject.name} was dealt other games. Deal them by the seed alone.")
-        lead = interval(((unit, own[unit] - first[unit]) for unit in first), 0.05 / len(others))
+        lead = interval(differences(own, first).items(), 0.05 / len(others))
         shown = show_interval(interval(own.items())), show_interval(lead), verdict_of(lead)
         rows.append((subject.name, *shown))
     show(f"On the same {orders[0].settings.final_games} games, {len(first)} independent:\n")
@@ -65,9 +62,7 @@ def compare(arguments: list[str]) -> None:
 def _played(subjects: list[Subject], orders: list[Order], out: Path | None) -> list[Path]:
     """Where each one's final games are. Those that are missing are played."""
     pairs = zip(subjects, orders, strict=True)
-    runs = [
-        subject.run if _has_played(subject, order.settings) else None for subject, order in pairs
-    ]
+    runs = [subject.run if _has_played(subject, order) else None for subject, order in pairs]
     if None in runs:
         if out and out.exists():
             require_empty(out)
@@ -84,14 +79,17 @@ def _played(subjects: list[Subject], orders: list[Order], out: Path | None) -> l
     return [run or Path(str(out), str(index + 1)) for index, run in enumerate(runs)]
 
 
-def _has_played(subject: Subject, wanted: Settings) -> bool:
+def _has_played(subject: Subject, order: Order) -> bool:
     """The same games, of a game whose files are as they were."""
-    files = make_plan(wanted).fingerprints(with_weights=False)
+    files = make_plan(order.settings).fingerprints(with_weights=False)
     if not subject.run or not subject.is_whole_run:
         return False
     own, summary = stored_settings(subject.run), read_stored(subject.run, "summary.json") or {}
     is_unchanged = not changed_files(require_config(subject.run), files)
-    return bool(summary.get("final")) and exam(own) == exam(wanted) and is_unchanged
+    then, now = (dict(flat(each.model_dump())) for each in (own, order.settings))
+    is_as_asked = all(then.get(key) == now.get(key) for key, _ in order.flags)
+    is_same_exam = exam(own) == exam(order.settings)
+    return bool(summary.get("final")) and is_same_exam and is_unchanged and is_as_asked
 
 
 def order_to_play(

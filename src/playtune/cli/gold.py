@@ -38,8 +38,9 @@ def write_gold(arguments: list[str]) -> None:
 
 def _write(plan: Plan, directory: RunDirectory) -> None:
     import_stack(plan.settings, directory.scratch)
+    from playtune.backends.base import load_chat
     from playtune.distilling.gold import write_store
-    from playtune.distilling.teachers import Teacher
+    from playtune.distilling.teachers import Teacher, check_pair
 
     settings = with_original_in_place(plan, directory)
     [stage] = settings.distillations
@@ -53,5 +54,8 @@ def _write(plan: Plan, directory: RunDirectory) -> None:
         "game": [Path(settings.game_file).stem, settings.game | stage.game],
         "data": sorted(map(plugins.fingerprint, game.files())),
     }
-    teacher = Teacher(load_backend(own, directory.scratch))
-    write_store(directory.path, teacher, game, stage, source, stage.gold_matches, directory.say)
+    check_pair(settings, stage)
+    teacher, student = Teacher(load_backend(own, directory.scratch)), load_chat(settings.model)[0]
+    write_store(
+        directory.path, teacher, student, game, stage, source, stage.gold_matches, directory.say
+    )

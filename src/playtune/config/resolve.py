@@ -11,6 +11,7 @@ from playtune.config.adapters import adapter_settings
 from playtune.config.profiles import PROFILES
 from playtune.config.recipe import Recipe
 from playtune.config.settings import STAGE_TYPES, Checks, Distill, Settings, Stage
+from playtune.config.teachers import teachers_shape
 from playtune.errors import BadInput, invalid_value, unknown
 from playtune.games.rewards import RewardSpec
 
@@ -42,6 +43,8 @@ def resolve(
         # What an adapter knows about itself beats the profile and the recipe.
         draft.apply(adapter_settings(settings, asked=dict(flags).keys()).items())
         settings = draft.finish(name, profile)
+    elif (shape := teachers_shape(settings)) and shape.keys().isdisjoint(dict(flags)):
+        settings = settings.model_copy(update=shape)
     _check_distillation(settings, dict(flags))
     return settings
 

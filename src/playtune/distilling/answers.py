@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from playtune.backends.base import Backend, Weights
 from playtune.games.matchups import play_fixed
 from playtune.games.types import Episode, Game, Split, Turn
+from playtune.model.chat import Chat
 from playtune.model.rows import Ids, Row
 from playtune.seeds import seed_globals
 
@@ -31,8 +32,16 @@ def turns_of(episodes: Sequence[Episode]) -> list[Turn]:
     return [turn for episode in episodes for turn in episode.turns]
 
 
-def rows_of(turns: Sequence[Turn]) -> list[Row]:
-    return [Row(t.prompt_ids, t.answer_ids, sampler_logprobs=t.sampler_logprobs) for t in turns]
+def rows_of(turns: Sequence[Turn], chat: Chat | None = None) -> list[Row]:
+    """With `chat`, the prompts are rendered again for another model."""
+    return [
+        Row(
+            chat.prompt_ids(turn.messages) if chat else turn.prompt_ids,
+            turn.answer_ids,
+            sampler_logprobs=turn.sampler_logprobs,
+        )
+        for turn in turns
+    ]
 
 
 def repetition_ratio(turns: Sequence[Turn]) -> float:

@@ -17,13 +17,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from playtune.backends.base import Backend
+from playtune.backends.base import Backend, load_chat
 from playtune.config.settings import Distill
 from playtune.distilling.answers import rows_of, sample_episodes, turns_of
 from playtune.distilling.divergences import TopK, top_k
 from playtune.distilling.teachers import Teacher
 from playtune.errors import BadInput
-from playtune.games.types import Game
+from playtune.games.types import Game, Turn
+from playtune.model.chat import Chat
 from playtune.model.rows import Row
 from playtune.runs.directory import RunDirectory, write_document
 from playtune.runs.resume import read_stored
@@ -40,11 +41,13 @@ def stage_gold(
     settings, folder = student.settings, Path(stage.gold or directory.path / "gold" / stage.name)
     if not stage.gold_weight:
         return no_gold
+    chat, _ = load_chat(settings.model)  # as published, since Unsloth may add a token
     if not stage.gold:
         steps = sum(stage.gold_weight_at(step) > 0 for step in range(stage.steps))
         matches = min(stage.gold_matches, steps * stage.batch_size)
-        write_store(folder, teacher, game, stage, {}, matches, directory.say)
-    store = GoldStore(folder, student.chat.vocabulary, settings.context)
+        directory.say("  Writing gold trajectories, which the time left does not count")
+        write_store(folder, teacher, chat, game, stage, {}, matches, directory.say)
+    store = GoldStore(folder, chat, settings.context)
     return partial(store.batch, stage.batch_size, derive_seed(settings.seed, stage.name))
 
 
@@ -55,6 +58,7 @@ def no_gold(step: int) -> tuple[list[Row], list[TopK]]:
 def write_store(
     folder: Path,
     teacher: Teacher,
+    student: Chat,
     game: Game,
     stage: Distill,
     source: dict[str, Any],
@@ -65,7 +69,9 @@ def write_store(
     settings = teacher.backend.settings
     size = _SHARD_MATCHES[settings.backend]
     manifest = source | {
-        "vocabulary": teacher.backend.chat.vocabulary,
+        "vocabulary": student.vocabulary,
+        "template": student.sample_prompt,
+        "load_in_4bit": settings.load_in_4bit,
         "top_k": stage.top_k,
         "max_answer_tokens": settings.max_answer_tokens,
         "seed": settings.seed,
@@ -79,7 +85,7 @@ def write_store(
         seeds = range(first + number * size, first + (number + 1) * size)
         played = sample_episodes(teacher.backend, teacher.weights, game, "train", seeds, seeds[0])
         draft = file.with_suffix(".partial")
-        save_file(_shard(teacher, rows_of(turns_of(played)), stage.top_k), draft)
+        save_file(_shard(teacher, student, turns_of(played), stage.top_k), draft)
         with draft.open("rb") as written:
             os.fsync(written.fileno())
         draft.replace(file)
@@ -97,10 +103,11 @@ def _claim(folder: Path, manifest: dict[str, Any]) -> None:
         )
 
 
-def _shard(teacher: Teacher, rows: list[Row], k: int) -> dict[str, torch.Tensor]:
-    odds = teacher.read(rows).of(range(len(rows)))
+def _shard(teacher: Teacher, student: Chat, turns: list[Turn], k: int) -> dict[str, torch.Tensor]:
+    rows = rows_of(turns, student)
+    odds = teacher.read(turns).of(range(len(rows)))
     # Some heads have rows beyond the last token, which a student's head may lack.
-    known = len(teacher.backend.chat.tokenizer)
+    known = len(student.tokenizer)
     tops = [top_k(odds.logits(tile)[:, :known].log_softmax(dim=-1), k) for tile in odds.tiles()]
     top = TopK(*(torch.cat(each).cpu() for each in zip(*tops, strict=True)))
     return {
@@ -115,15 +122,19 @@ def _shard(teacher: Teacher, rows: list[Row], k: int) -> dict[str, torch.Tensor]
 class GoldStore:
     """Holds only the lengths. A trajectory is read from the disk when a batch needs it."""
 
-    def __init__(self, folder: Path, vocabulary: str, context: int) -> None:
+    def __init__(self, folder: Path, student: Chat, context: int) -> None:
         self._files = sorted(folder.glob("*.safetensors"))
         if not (manifest := read_stored(folder, MANIFEST)) or not self._files:
             raise BadInput(f"{folder} holds no gold trajectories. Write them with: playtune gold")
-        if manifest["vocabulary"] != vocabulary:
+        if (manifest["vocabulary"], manifest["template"]) != (
+            student.vocabulary,
+            student.sample_prompt,
+        ):
             raise BadInput(
-                f"The teacher of {folder} had another vocabulary than the student. "
-                "Write the store again, with a teacher of the student's family."
+                f"{folder} was written for a student with another vocabulary or chat template. "
+                "Write another store, with this --model."
             )
+        self.game = manifest.get("game")
         self._lengths = [self._read_lengths(file) for file in self._files]
         self._starts = [0, *itertools.accumulate(map(len, self._lengths))]
         if (longest := max(int(each.sum(dim=1).max()) for each in self._lengths)) > context:

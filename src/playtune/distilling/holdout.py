@@ -45,7 +45,7 @@ def _mean_kls(
     student: Backend, weights: Weights | None, teacher: Teacher, episodes: list[Episode]
 ) -> list[float]:
     rows = rows_of(turns_of(episodes))
-    readings = read(student, weights, rows), teacher.read(rows)
+    readings = read(student, weights, rows), teacher.read(turns_of(episodes))
     size = min(len(each.head) for each in readings)
     ours, theirs = (each.of(range(len(rows)), size) for each in readings)
     terms = torch.cat([kl(ours.logprobs(tile), theirs.logprobs(tile)) for tile in ours.tiles()])

@@ -1,6 +1,5 @@
 """A distillation step's two losses, a pass at a time. Each notes the sums that are logged."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -74,13 +73,3 @@ def gold_parts(
 
 def _gold_tile(top: TopK, tile: slice, student: torch.Tensor) -> torch.Tensor:
     return gold_kl(TopK(*(each[tile] for each in top)), student).sum()
-
-
-def merged(rows: Sequence[Row]) -> list[Row]:
-    """Identical answers have identical losses, so one row stands for all."""
-    counts = Counter((row.prompt, row.answer) for row in rows)
-    distinct = {(row.prompt, row.answer): row for row in rows}
-    return [
-        Row(*key, sampler_logprobs=row.sampler_logprobs, copies=counts[key])
-        for key, row in distinct.items()
-    ]

@@ -39,10 +39,11 @@ def _require_prunable(model: Any, settings: Settings) -> None:
     layers = getattr(model.get_decoder(), "layers", [])
     mlps = [getattr(layer, "mlp", None) for layer in layers]
     is_quantised = getattr(model.config, "quantization_config", None)
-    if is_quantised or not mlps or not all(hasattr(each, "gate_proj") for each in mlps):
+    is_plain = hasattr(model.config, "intermediate_size") and not is_quantised
+    if not is_plain or not mlps or not all(hasattr(each, "gate_proj") for each in mlps):
         raise BadInput(
-            f"{settings.model} cannot be pruned: that needs unquantised weights and a gated MLP in "
-            "each layer. Prune it yourself, and pass --model PRUNED --teacher ORIGINAL."
+            f"{settings.model} cannot be pruned: that needs an unquantised text model with gated "
+            "MLPs. Prune it yourself, and pass --model PRUNED --teacher ORIGINAL."
         )
     if settings.prune_layers >= len(layers):
         raise BadInput(f"{settings.model} has {len(layers)} layers. Lower prune_layers.")

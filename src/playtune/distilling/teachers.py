@@ -8,28 +8,39 @@ from playtune.backends import load_backend
 from playtune.backends.base import Backend, Weights, load_chat
 from playtune.config.settings import Distill, Settings
 from playtune.config.teachers import shares_the_model, teacher_settings
+from playtune.distilling.answers import rows_of
 from playtune.distilling.readings import Reading, read
 from playtune.errors import BadInput
-from playtune.model.rows import Row
+from playtune.games.types import Turn
+
+_LOGIT_CHANGES = ("final_logit_softcapping", "logit_scale", "logits_scaling")
 
 
 @dataclass(frozen=True)
 class Teacher:
     backend: Backend
     weights: Weights | None = None
+    has_own_template: bool = False
 
-    def read(self, rows: Sequence[Row]) -> Reading:
-        return read(self.backend, self.weights, rows)
+    def read(self, turns: Sequence[Turn]) -> Reading:
+        """The student's answers, after the prompts as the teacher is used to seeing them."""
+        chat = self.backend.chat if self.has_own_template else None
+        return read(self.backend, self.weights, rows_of(turns, chat))
 
 
 Teachers = dict[str, Teacher]
 """By the name of the stage."""
 
 
-def check_vocabulary(settings: Settings, stage: Distill) -> None:
-    """Needs no weights."""
+def check_pair(settings: Settings, stage: Distill) -> None:
+    """Whether the two models' odds can be compared. It needs no weights."""
     teacher = teacher_settings(settings, stage).model
-    ours, theirs = (load_chat(each)[0] for each in (settings.model, teacher))
+    (ours, our_config), (theirs, their_config) = map(load_chat, (settings.model, teacher))
+    for model, config in ((settings.model, our_config), (teacher, their_config)):
+        if any(
+            getattr(config.get_text_config(), key, 1) not in (None, 1) for key in _LOGIT_CHANGES
+        ):
+            raise BadInput(f"{model} scales or caps its logits, which distillation cannot follow.")
     if ours.vocabulary != theirs.vocabulary:
         raise BadInput(
             f"The teacher {teacher} has another vocabulary than the student {settings.model} "
@@ -55,7 +66,9 @@ def load_student_and_teachers(settings: Settings, scratch: Path) -> tuple[Backen
     student, teachers = load_backend(settings, scratch), {}
     for name, own in wanted.items():
         if other := loaded.get((own.model, own.adapter)):
-            teachers[name] = Teacher(other)
+            teachers[name] = Teacher(
+                other, None, other.chat.sample_prompt != student.chat.sample_prompt
+            )
         else:
             weights = student.read_adapter(own.adapter) if own.adapter else student.base_weights
             teachers[name] = Teacher(student, weights)

@@ -1,6 +1,8 @@
 """The distillation stage. TRL's own trainers for it have no anchor, gold store or CPU path."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,7 +13,7 @@ from playtune.backends.base import Backend
 from playtune.config.settings import Distill
 from playtune.distilling.answers import is_looping, repetition_ratio, rows_of, turns_of
 from playtune.distilling.divergences import TopK
-from playtune.distilling.losses import OnPolicyLoss, gold_parts, merged
+from playtune.distilling.losses import OnPolicyLoss, gold_parts
 from playtune.distilling.readings import read
 from playtune.distilling.teachers import Teacher
 from playtune.games.types import Episode, Turn
@@ -56,11 +58,15 @@ class DistillTrainer(SupervisedTrainer):
         self.samples += len(episodes)
         self.scalars |= episode_scalars(episodes) | _answer_scalars(turns)
         self.scalars |= {"tokens": tokens, "dropped_truncated": len(turns) - len(kept)}
-        if not (rows := merged(rows_of(kept))):
+        if not kept:
             return
+        # Identical answers have identical losses, so one row stands for all.
+        copies = Counter((turn.prompt_ids, turn.answer_ids) for turn in kept)
+        distinct = list({(turn.prompt_ids, turn.answer_ids): turn for turn in kept}.values())
+        rows = [replace(row, copies=copies[row.prompt, row.answer]) for row in rows_of(distinct)]
         with self.backend.stopwatch.part("reference"):
             anchor = read(self.backend, self._anchor, rows) if self._anchor else None
-            loss = OnPolicyLoss(self._stage, self._teacher.read(rows), anchor)
+            loss = OnPolicyLoss(self._stage, self._teacher.read(distinct), anchor)
         self.backend.train_mode()
         for part in loss.parts(self.backend, rows):
             yield part * share / tokens

@@ -45,6 +45,8 @@ def load_game(name_or_path: str, options: Mapping[str, Any], timeout: float = 0)
     try:
         with time_limit(timeout):
             return game_class(**values)
+    except BadInput:
+        raise
     except ImportError as error:
         raise BadInput(f"The game cannot be set up: {error}") from error
     except ValidationError as error:

@@ -3,23 +3,30 @@
 Jobs are followed with squeue, since submitit's own watch needs the accounting database.
 """
 
+import os
 import pickle
+import re
 import shlex
 import shutil
 import signal
 import subprocess
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from playtune.errors import BadInput
 from playtune.jobs.local import worker_environment
 from playtune.jobs.queue import Job
-from playtune.jobs.worker import work
+from playtune.jobs.worker import work_on_a_node
 
 _MINUTES = 240
+# Each with the options that replace it.
+_FOR_A_GPU = {"gres": ("gpu:1", r"\bgpus"), "mem": ("48G", "mem-"), "cpus-per-task": (4, "cpus-")}
 _MOST_SUBMISSIONS = 50
+_CACHE_SECONDS = 90  # for which a network file system may hide a new file
 _CUT_SHORT = {"PREEMPTED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL"}
 _ENDED = {*_CUT_SHORT, "COMPLETED", "FAILED", "CANCELLED", "OUT_OF_MEMORY", "DEADLINE", ""}
 
@@ -39,11 +46,21 @@ class SlurmPlaces:
             import submitit
         except ImportError:
             raise BadInput('--slurm needs an extra: pip install ".[slurm]"') from None
-        if not shutil.which("sbatch"):
-            raise BadInput("--slurm needs sbatch. Run this on a login node of the cluster.")
+        if not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
+            raise BadInput("--slurm needs sbatch, squeue and scancel. Run this on a login node.")
         self._submitit, self._at_once, self._say = submitit, at_once, say
-        resources = {"gres": "gpu:1", "mem": "48G", "cpus-per-task": 4} if on_gpus else {}
-        self._options = {"partition": partition, "time": _MINUTES, **resources, **options}
+        asked = " ".join(options)
+        usual = {
+            key: value for key, (value, rival) in _FOR_A_GPU.items() if not re.search(rival, asked)
+        }
+        self._options = {
+            "partition": partition,
+            "time": _MINUTES,
+            **(usual if on_gpus else {}),
+            **options,
+        }
+        self._said: set[str] = set()
+        self._ended_at: dict[str, float] = {}
         self._jobs: dict[str, Any] = {}
         self._running: set[str] = set()
         self._submissions: Counter[str] = Counter()
@@ -54,13 +71,14 @@ class SlurmPlaces:
     def start(self, job: Job) -> None:
         """Or takes up the job that an earlier command left in the queue."""
         noted = job.file(".slurm")
-        if noted.exists() and _state(known := noted.read_text()) not in _ENDED:
+        if noted.exists() and self._state(known := noted.read_text()) not in _ENDED:
             self._jobs[job.name] = self._submitit.SlurmJob(job.folder, known)
         else:
             self._submit(job)
         self._running.add(job.name)
 
     def _submit(self, job: Job) -> None:
+        self._jobs.pop(job.name, None)
         executor = self._submitit.SlurmExecutor(job.folder)
         exports = [f"export {key}={shlex.quote(v)}" for key, v in worker_environment().items()]
         executor.update_parameters(
@@ -71,17 +89,29 @@ class SlurmPlaces:
             additional_parameters={k: v for k, v in self._options.items() if k != "time"},
         )
         try:
-            self._jobs[job.name] = executor.submit(work, str(job.file(".json")))
+            self._jobs[job.name] = executor.submit(work_on_a_node, str(job.file(".json")))
         except self._submitit.core.utils.FailedJobError as error:
-            cause = str(error).strip()
-            raise BadInput(f"Slurm refused the job: {cause}\nCheck --slurm and --sbatch.") from None
+            cause = f"Slurm refused the job: {str(error).strip()}"
+            if not self._jobs and not self._submissions.total():
+                raise BadInput(f"{cause}\nCheck --slurm and --sbatch.") from None
+            self._say_once(f"  {cause}\n  It will be offered again.")  # most often, a quota
+            return
         self._submissions[job.name] += 1
         job.file(".slurm").write_text(self._jobs[job.name].job_id)
 
     def has_ended(self, job: Job) -> bool:
         """A job that Slurm itself puts back in the queue has not."""
-        submitted = self._jobs[job.name]
-        if (state := _state(submitted.job_id)) not in _ENDED:
+        if not (submitted := self._jobs.get(job.name)):
+            self._submit(job)
+            return False
+        if (state := self._state(submitted.job_id)) not in _ENDED:
+            return False
+        ended_at = self._ended_at.setdefault(submitted.job_id, time.monotonic())
+        for folder in (job.folder, job.order.out):
+            with suppress(OSError):
+                os.listdir(folder)  # which refreshes such a cache
+        is_due = state in ("COMPLETED", "") and not submitted.paths.result_pickle.exists()
+        if is_due and time.monotonic() < ended_at + _CACHE_SECONDS:
             return False
         if self._submissions[job.name] < _MOST_SUBMISSIONS and _was_cut_short(submitted, state):
             self._say(f"  {job.name} was cut short, and goes back in the queue")
@@ -94,16 +124,22 @@ class SlurmPlaces:
         return Path(self._jobs[job.name].paths.stdout)
 
     def end_all(self) -> None:
-        if numbers := [self._jobs[name].job_id for name in self._running]:
+        if numbers := [self._jobs[name].job_id for name in self._running & self._jobs.keys()]:
             subprocess.run(["scancel", *numbers], check=False)
 
+    def _state(self, number: str) -> str:
+        """Empty once Slurm has forgotten the job."""
+        command = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={number}"]
+        reply = subprocess.run(command, capture_output=True, text=True, check=False)
+        if reply.returncode and "Invalid job id" not in reply.stderr:
+            self._say_once(f"  Waiting, since squeue fails: {reply.stderr.strip()}")
+            return "UNKNOWN"
+        return reply.stdout.strip()
 
-def _state(number: str) -> str:
-    """Empty once Slurm has forgotten the job."""
-    command = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={number}"]
-    reply = subprocess.run(command, capture_output=True, text=True, check=False)
-    is_unreachable = reply.returncode and "Invalid job id" not in reply.stderr
-    return "UNKNOWN" if is_unreachable else reply.stdout.strip()
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._say(text)
 
 
 def _was_cut_short(submitted: Any, state: str) -> bool:

@@ -39,6 +39,11 @@ class Chat:
         tokens = sorted(self.tokenizer.get_vocab().items())
         return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
 
+    @cached_property
+    def sample_prompt(self) -> str:
+        """Tells chat templates apart."""
+        return self.render([{"role": "user", "content": "?"}], add_generation_prompt=True)
+
     def prompt_ids(self, messages: Messages) -> Ids:
         return self.encode(self.render(messages, add_generation_prompt=True))
 

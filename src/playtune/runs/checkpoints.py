@@ -83,7 +83,8 @@ def load_checkpoint(directory: RunDirectory) -> State | None:
         shutil.rmtree(aside, ignore_errors=True)
         damaged.rename(aside)
     rest = torch.load(whole / _REST, map_location="cpu", weights_only=True)
-    return State(weights=load_file(whole / _hashed(whole)[0]), **rest)
+    mapped = load_file(whole / _hashed(whole)[0])  # its file will be discarded
+    return State(weights={name: each.clone() for name, each in mapped.items()}, **rest)
 
 
 def _hashed(folder: Path) -> tuple[str, str]:

@@ -27,6 +27,7 @@ _PACKAGES = ("torch", "transformers", "trl", "peft", "datasets", "accelerate")
 _GPU_PACKAGES = ("unsloth", "unsloth_zoo", "vllm", "bitsandbytes")
 _BEFORE_CONFIG = {LOCK, "scratch", "config.json.partial", "summary.json", "training.log"}
 _RESERVED_BYTES = 2**20
+_GOOGLE_DRIVE = "/content/drive"
 
 
 class RunDirectory:
@@ -136,7 +137,11 @@ class RunDirectory:
     def _discard(self, folder: Path) -> None:
         """Moved first, so that no half of it stays under its name."""
         shutil.rmtree(self.scratch / "discarded", ignore_errors=True)
-        shutil.rmtree(shutil.move(folder, self.scratch / "discarded"))
+        discarded = Path(shutil.move(folder, self.scratch / "discarded"))
+        if discarded.is_relative_to(_GOOGLE_DRIVE):  # its bin would keep them, and fill the quota
+            for file in filter(Path.is_file, discarded.rglob("*")):
+                os.truncate(file, 0)
+        shutil.rmtree(discarded)
 
     def add_metrics(self, step: int, stage: str, scalars: Mapping[str, float]) -> None:
         record = {"step": step, "time": time.time(), "stage": stage, "scalars": scalars}

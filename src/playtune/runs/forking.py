@@ -3,15 +3,20 @@
 import shutil
 from collections.abc import Mapping
 
+from playtune.errors import BadInput
 from playtune.runs.claims import LOCK, writable
 from playtune.runs.directory import RunDirectory
 from playtune.runs.order import Order
+from playtune.runs.resume import changed_files, require_config
 
 _NOT_INHERITED = shutil.ignore_patterns(LOCK, "summary.json", "report.html")
 
 
 def fork(order: Order, fingerprints: Mapping[str, str]) -> None:
     assert order.out and order.trunk
+    used = require_config(order.trunk)["fingerprints"]
+    if changed := changed_files({"fingerprints": fingerprints}, used):
+        raise BadInput(f"{changed[0]} has changed since {order.trunk} was trained with it.")
     draft = order.out.with_name(f"{order.out.name}.partial")
     with writable():
         shutil.rmtree(draft, ignore_errors=True)

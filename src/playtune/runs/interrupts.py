@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM end a run at once, except during an update or a save."""
+"""SIGINT, SIGTERM and SIGHUP end a run at once, except during an update or a save."""
 
 import signal
 import threading
@@ -17,7 +17,8 @@ class Interrupts:
     @contextmanager
     def installed(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+        numbers = (signal.SIGINT, signal.SIGTERM, *hangup) if is_main else ()
         earlier = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield

@@ -17,7 +17,7 @@ from playtune.runs.directory import RunDirectory, checkpoint_folders, package_ve
 from playtune.runs.exhaustion import explained
 from playtune.runs.forking import fork
 from playtune.runs.interrupts import Interrupts
-from playtune.runs.models import with_model_in_place
+from playtune.runs.models import forget_models, with_model_in_place
 from playtune.runs.order import Order
 from playtune.runs.plan import Plan, make_plan
 from playtune.runs.progress import duration
@@ -109,6 +109,7 @@ class _Attempt:
             self._results, self.findings.warnings = stored.results, list(stored.warnings)
         elif order.resume:
             directory.say("There is no checkpoint yet, so the run starts from its beginning.")
+            forget_models(self.plan, directory)
         settings = with_model_in_place(self.plan, directory)
         directory.say("\nPreflight")
         preflight = Preflight(self.plan, settings, directory, self.findings)

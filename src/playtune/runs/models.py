@@ -1,5 +1,6 @@
 """Models that a run makes for itself: the tiny random one, and a pruned student."""
 
+import shutil
 from pathlib import Path
 
 from playtune.config.profiles import TINY_MODEL
@@ -8,6 +9,14 @@ from playtune.runs.directory import RunDirectory
 from playtune.runs.plan import Plan
 
 _CALIBRATION_MATCHES = 32
+
+
+def forget_models(plan: Plan, directory: RunDirectory) -> None:
+    """Before a run's first checkpoint, a resume may come with any other settings."""
+    asked = Path(plan.settings.model).resolve()
+    for folder in (directory.path / name for name in ("base_model", "pruned_model")):
+        if folder.resolve() != asked:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def with_model_in_place(plan: Plan, directory: RunDirectory) -> Settings:

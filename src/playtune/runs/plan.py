@@ -5,7 +5,6 @@ from pathlib import Path
 
 from playtune import plugins
 from playtune.config.settings import GRPO, POOL, SECOND, SFT, Distill, Settings, Stage
-from playtune.config.teachers import teacher_settings
 from playtune.errors import BadInput, FaultInUserCode, unknown
 from playtune.games.loading import load_guarded_game
 from playtune.games.rewards import Reward, load_rewards
@@ -87,8 +86,6 @@ def make_plan(settings: Settings) -> Plan:
             rewards = load_rewards(stage.rewards, settings.code_timeout)
             stages.append(PlannedStage(stage, own_game, rewards=rewards))
         elif isinstance(stage, Distill):
-            if stage.teacher:
-                teacher_settings(settings, stage)  # for its errors
             stages.append(PlannedStage(stage, own_game))
         else:
             traces = stage_traces(stage, own_game, settings.seed)

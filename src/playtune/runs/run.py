@@ -180,7 +180,7 @@ class Run:
         kept = episodes[:_KEPT_EPISODES]
         self.directory.add_episodes(f"train_{stage.name}", kept, step=self.state.steps + 1)
         with self._watching():
-            self._students.watch_answers(stage, episodes)
+            self._students.watch_answers(stage, step, episodes)
         return episodes
 
     def _collect(self, planned: PlannedStage, stage: GRPO, cast: Cast, number: int) -> Rollout:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from playtune.errors import BadInput
+from playtune.text_files import read_text
 from playtune.traces.forms import SHAPES, Trace, is_message, parse_trace
 
-MAX_FILE_BYTES = 512 * 2**20
 MAX_TRACE_CHARACTERS = 4_000_000
 
 _GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-order mark in the middle
@@ -17,7 +17,7 @@ _DECODER = json.JSONDecoder()
 
 
 def read_traces(path: Path) -> list[Trace]:
-    text = _read(path)
+    text = read_text(path)
     traces: list[Trace] = []
     line, counted = 1, 0
     for start, end, record in _records(path, text):
@@ -31,21 +31,6 @@ def read_traces(path: Path) -> list[Trace]:
     if not traces:
         raise BadInput(f"{path} is empty. {SHAPES}")
     return traces
-
-
-def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:  # it may be a pipe, which has no size to ask for
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise BadInput(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Pass a part of it.")
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise BadInput(f"The traces in {path} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _records(path: Path, text: str) -> Iterator[tuple[int, int, Any]]:

@@ -1,4 +1,4 @@
-"""Sets up TRL's `report_to`, so that what a tracker writes lands in the run directory."""
+"""Sets up TRL's `report_to`, so that nothing leaves the machine unasked."""
 
 import importlib.util
 import os
@@ -13,7 +13,10 @@ from playtune.errors import BadInput
 def require_trackers(settings: Settings) -> None:
     for name in settings.report_to:
         if importlib.util.find_spec(name) is None:
-            raise BadInput(f"report_to={name} needs its package. Run: pip install {name}")
+            raise BadInput(
+                f"report_to={name} needs its package. Run pip install {name}, or in a checkout: "
+                f"bash run.sh python -m pip install {name}"
+            )
 
 
 @contextmanager
