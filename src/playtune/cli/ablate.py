@@ -11,6 +11,7 @@ from playtune.ablation.arms import Arm, make_arms
 from playtune.ablation.outputs import table, write_results
 from playtune.ablation.sharing import plan_runs, run_folder
 from playtune.ablation.statistics import Scores, compare_arms
+from playtune.cli.options import add_assignments
 from playtune.cli.train import named_recipe, order_from, recipe_parser
 from playtune.config.resolve import parse_assignment, resolve
 from playtune.errors import BadInput, Stopped
@@ -134,11 +135,5 @@ def _parser() -> argparse.ArgumentParser:
         "--jobs", type=int, metavar="N", help="runs at once (default: one for each GPU, or one)"
     )
     parser.add_argument("--slurm", metavar="PARTITION", help="send the runs to a cluster")
-    parser.add_argument(
-        "--sbatch",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="an option of sbatch, such as account=lab or time=600",
-    )
+    add_assignments(parser, "--sbatch", "an option of sbatch, such as account=lab or time=600")
     return parser

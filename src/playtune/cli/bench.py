@@ -10,7 +10,7 @@ from typing import Any
 from playtune.bench import runner
 from playtune.bench.results import growth_table, race_table
 from playtune.bench.workloads import WORKLOADS
-from playtune.cli.train import user_path
+from playtune.cli.options import user_path
 from playtune.config.profiles import PROFILES, RANDOM_MODELS, choose_profile
 from playtune.config.recipe import Recipe
 from playtune.config.resolve import parse_assignment, resolve

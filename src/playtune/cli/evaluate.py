@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from playtune.ablation.statistics import differences, verdict_of
-from playtune.cli.train import user_path
+from playtune.cli.options import add_data_and_set, data_and_set, user_path
 from playtune.config.profiles import PROFILES, choose_profile
 from playtune.config.recipe import load_recipe
-from playtune.config.resolve import parse_assignment, resolve
+from playtune.config.resolve import resolve
 from playtune.errors import BadInput, Stopped
 from playtune.evaluation.exam import exam
 from playtune.evaluation.intervals import interval
@@ -104,8 +104,7 @@ def order_to_play(
         recipe = options.recipe or "v2_phase_all"
         profile = options.profile or choose_profile()[0]
         like, why = resolve(load_recipe(recipe), recipe, profile), f"on the games of {recipe}"
-    data = [] if options.data is None else [("game.data", options.data)]
-    flags = [*data, *map(parse_assignment, options.set)]
+    flags = data_and_set(options)
     settings = settings_to_play(subject, like, profile, flags)
     return Order(settings, flags, why, out, resume=False, start=subject.start)
 
@@ -118,12 +117,5 @@ def subject_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--profile", choices=list(PROFILES), help="default: the run's, or by the GPU"
     )
-    parser.add_argument("--data", metavar="FILE", help="short for --set game.data=FILE")
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="a setting, such as final_games=1000 or game.quarters=4",
-    )
+    add_data_and_set(parser, "a setting, such as final_games=1000 or game.quarters=4")
     return parser

@@ -4,7 +4,7 @@ import argparse
 
 from playtune.backends import import_stack, load_backend
 from playtune.checks.findings import Findings
-from playtune.cli.train import user_path
+from playtune.cli.options import user_path
 from playtune.errors import BadInput
 from playtune.games.loading import load_guarded_game
 from playtune.runs.directory import RunDirectory

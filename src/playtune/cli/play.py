@@ -4,7 +4,7 @@ import argparse
 import random
 from collections.abc import Sequence
 
-from playtune.config.resolve import parse_assignment
+from playtune.cli.options import add_data_and_set, data_and_set
 from playtune.config.settings import Settings
 from playtune.errors import BadInput
 from playtune.games.conformance import check_conformance
@@ -52,20 +52,12 @@ def check_game(arguments: list[str]) -> None:
 def _parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"playtune {command}", description=description)
     parser.add_argument("game", metavar="GAME", help="a name from `list`, or a path")
-    parser.add_argument("--data", metavar="FILE", help="short for --set game.data=FILE")
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="game.NAME=VALUE",
-        help="an option of the game",
-    )
+    add_data_and_set(parser, "an option of the game, such as game.rounds=5")
     return parser
 
 
 def _game(options: argparse.Namespace) -> Game:
-    values = {key.removeprefix("game."): value for key, value in map(parse_assignment, options.set)}
-    values |= {} if options.data is None else {"data": options.data}
+    values = {key.removeprefix("game."): value for key, value in data_and_set(options)}
     return load_guarded_game(options.game, values, Settings.model_fields["code_timeout"].default)
 
 

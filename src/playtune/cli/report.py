@@ -4,7 +4,7 @@ import argparse
 
 from jinja2 import UndefinedError
 
-from playtune.cli.train import user_path
+from playtune.cli.options import user_path
 from playtune.errors import BadInput
 from playtune.report.page import write_report
 from playtune.runs.claims import writable

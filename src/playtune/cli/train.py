@@ -1,11 +1,11 @@
 """The options of a recipe."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any
 
 from playtune import plugins
+from playtune.cli.options import add_assignments, user_path
 from playtune.cli.play import check_game
 from playtune.config.profiles import PROFILES, choose_profile
 from playtune.config.recipe import Recipe, load_recipe
@@ -125,13 +125,8 @@ def recipe_parser(name: str) -> argparse.ArgumentParser:
         "--resume", action="store_true", help="go on from the last checkpoint in --out"
     )
     parser.add_argument("--skip-sft", action="store_true", help="go straight to GRPO")
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="any other setting, such as grpo.learning_rate=1e-5 or phase1.game.quarters=6",
-    )
+    example = "grpo.learning_rate=1e-5 or phase1.game.quarters=6"
+    add_assignments(parser, "--set", f"any other setting, such as {example}")
     return parser
 
 
@@ -144,7 +139,3 @@ def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Nam
         else:
             joined.append(argument)
     return parser.parse_args(joined)
-
-
-def user_path(text: str) -> Path:
-    return Path(os.path.expanduser(text))

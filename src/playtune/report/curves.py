@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from markupsafe import Markup
 
@@ -33,12 +35,16 @@ _MOST_REWARDS = 48
 
 
 class Curves:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, validations: Sequence[Mapping[str, Any]] = ()) -> None:
         self._points: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(dict)
         self._spans: dict[str, tuple[int, int]] = {}
         self.steps = 0
         self.seconds: dict[str, float] = defaultdict(float)
         """By part of a step."""
+        for each in validations:
+            if not each["step"]:  # before a distillation, so it has no line among the metrics
+                values = {"score": each["score"]["mean"], **each["metrics"]}
+                self._add(0, each["stage"], {f"validation/{n}": v for n, v in values.items()})
         for line in read_lines(run / "metrics.jsonl"):
             self._add(line["step"], line["stage"], line["scalars"])
 

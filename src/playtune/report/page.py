@@ -24,9 +24,8 @@ _PARTS = {
 
 
 def write_report(run: Path) -> Path:
-    config, curves = require_config(run), Curves(run)
-    summary = read_stored(run, "summary.json") or {}
-    final = summary.get("final")
+    config, summary = require_config(run), read_stored(run, "summary.json") or {}
+    final, curves = summary.get("final"), Curves(run, summary.get("validation", ()))
     page = render(
         "page.html",
         name=run.resolve().name,
@@ -52,5 +51,5 @@ def _times(in_steps: Mapping[str, float], summary: Mapping[str, Any]) -> dict[st
     times = {title: in_steps.get(part, 0) for part, title in _PARTS.items()}
     times["Checks and checkpoints"] = sum(summary.get("check_seconds", {}).values())
     # After a resume, the summary's time leaves out the earlier steps.
-    times["Loading, evaluation and export"] = summary.get("seconds", 0) - sum(times.values())
+    times["Loading, evaluation and all else"] = summary.get("seconds", 0) - sum(times.values())
     return {title: seconds for title, seconds in times.items() if seconds > 0}

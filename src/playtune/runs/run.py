@@ -6,21 +6,15 @@ from typing import Any
 
 from playtune.backends.base import Backend, Weights, adapter_distance
 from playtune.checks.findings import Findings
-from playtune.checks.groups import AlreadySolved, GroupWatch
+from playtune.checks.groups import AlreadySolved
 from playtune.checks.preflight import Preflight
-from playtune.checks.probes import Probed
-from playtune.checks.students import StudentWatch
 from playtune.checks.updates import UpdateWatch
-from playtune.config.settings import GRPO, SECOND, SFT, Distill, Stage
-from playtune.distilling.answers import sample_episodes
-from playtune.distilling.gold import stage_gold
+from playtune.config.settings import GRPO, SECOND, Distill, Stage
 from playtune.distilling.holdout import measure_distance
 from playtune.distilling.teachers import Teachers
-from playtune.distilling.trainer import DistillTrainer
 from playtune.errors import Stopped
 from playtune.evaluation.holdout import play_validation
 from playtune.evaluation.results import summarise
-from playtune.games.types import Episode, Game
 from playtune.runs.checkpoints import State
 from playtune.runs.directory import RunDirectory
 from playtune.runs.export import export
@@ -29,16 +23,9 @@ from playtune.runs.narrator import Narrator
 from playtune.runs.plan import Plan, PlannedStage
 from playtune.runs.progress import Forecast, Goodput, answers_per_step, validates_at
 from playtune.runs.proof import by_seat, prove
-from playtune.seeds import derive_seed
-from playtune.traces.batches import batches
+from playtune.runs.stages import Stages
 from playtune.training.cast import Cast
-from playtune.training.collecting import collect, group_seeds
-from playtune.training.grpo import GameTrainer
-from playtune.training.rollout import Rollout
-from playtune.training.sft import WarmStartTrainer
 from playtune.training.trainer import OwnSteps, Scalars
-
-_KEPT_EPISODES = 8
 
 
 class Run:
@@ -54,16 +41,14 @@ class Run:
     ) -> None:
         self.plan, self.backend, self.directory = plan, backend, directory
         self.settings = backend.settings
-        self._keeper, self._findings, self._probed = keeper, findings, preflight.probed
+        self._keeper, self._findings, self._teachers = keeper, findings, teachers
         self._forecast = Forecast(self.settings, preflight.paces)
         self._forecast.skip_to(self.state.stage, self.state.stage_step)
         self._narrator = Narrator(directory.say, self._forecast)
         self._goodput = Goodput()
         self._watching = partial(findings.stopwatch.part, "watchdog")
-        self._groups = GroupWatch(findings, self.state.watchdog.get("groups", {}))
+        self._stages = Stages(backend, teachers, directory, keeper, findings, preflight.probed)
         self._updates = UpdateWatch(findings, backend.model, self.state.watchdog.get("updates", {}))
-        self._students = StudentWatch(findings, self.state.watchdog.get("students", {}))
-        self._teachers = teachers
         self._trainer: OwnSteps
         self._is_accepted = True
 
@@ -111,30 +96,21 @@ class Run:
         """For `check`, which can do so only where no stage has to be trained first."""
         planned = next((each for each in self.plan.stages if each.stage.steps), None)
         if planned and isinstance(planned.stage, GRPO):
-            self._enter(planned)
+            self._stages.enter(planned)
             try:
-                self._collect(planned, planned.stage, Cast(self.backend, planned.stage), 0)
+                self._stages.rollout(planned, planned.stage, Cast(self.backend, planned.stage), 0)
             except AlreadySolved as seen:
                 self._findings.warn("flat_reward", f"The task is already solved: {seen}.")
         elif any(isinstance(each.stage, GRPO) and each.stage.steps for each in self.plan.stages):
             self.directory.say("  Real groups are tried after the warm start, or with --skip-sft.")
 
     def _commit(self, **changes: Any) -> None:
-        watchdog = {
-            "groups": self._groups.state(),
-            "updates": self._updates.state(),
-            "students": self._students.state(),
-        }
+        watchdog = self._stages.watchdog_state() | {"updates": self._updates.state()}
         self._keeper.commit(watchdog=watchdog, warnings=list(self._findings.warnings), **changes)
 
-    def _enter(self, planned: PlannedStage) -> None:
-        self._findings.stage = planned.stage.name
-        self._groups.best_score = planned.game.best_score()
-        self._groups.responsive = self._probed.get(planned.stage.name, Probed()).responsive
-
     def _train(self, planned: PlannedStage) -> None:
-        stage, scratch = planned.stage, self.directory.scratch
-        self._enter(planned)
+        stage = planned.stage
+        self._stages.enter(planned)
         self._narrator.stage(planned)
         if self.state.unrecorded:
             self._record(stage, self.state.unrecorded)
@@ -143,16 +119,10 @@ class Run:
         if SECOND not in getattr(stage, "opponents", ()):  # the first adapter learns both seats
             kept = {name: own for name, own in self.state.snapshots.items() if name != SECOND}
             self._commit(snapshots=kept)
-        on_step = partial(self._after_update, stage)
-        if isinstance(stage, SFT):
-            rows = batches(stage, planned.traces, self.backend.chat, self.settings.context)
-            self._trainer = WarmStartTrainer(self.backend, stage, rows, scratch, on_step)
-        elif isinstance(stage, Distill):
-            self._trainer = self._distill_trainer(planned.game, stage)
-        else:
-            cast = Cast(self.backend, stage, self.state.snapshots.get(SECOND))
-            rollouts = partial(self._collect, planned, stage, cast)
-            self._trainer = GameTrainer(self.backend, stage, rollouts, scratch, on_step, cast)
+        is_first = not self.state.results.get("validation")
+        if isinstance(stage, Distill) and self.settings.validation_games and is_first:
+            self._commit(**self._validate(stage, {}))
+        self._trainer = self._stages.trainer(planned, partial(self._after_update, stage))
         try:
             self._trainer.track(self.directory.path, self.state.steps - self.state.stage_step)
             self._trainer.take_steps(self.state.trainer, self._before_update)
@@ -162,42 +132,6 @@ class Run:
             self._forecast.skip_to(self.state.stage + 1, 0)
             self._save_adapter(stage.name, self.state.weights)
         del self._trainer  # and its optimizer, before the next stage makes one
-
-    def _distill_trainer(self, game: Game, stage: Distill) -> DistillTrainer:
-        backend, teacher = self.backend, self._teachers[stage.name]
-        if self.settings.validation_games and not self.state.results.get("validation"):
-            self._commit(**self._validate(stage, {}))
-        gold = stage_gold(backend, teacher, game, stage, self.directory)
-        sample, on_step = partial(self._sample, game, stage), partial(self._after_update, stage)
-        return DistillTrainer(
-            backend, stage, teacher, sample, gold, self.directory.scratch, on_step
-        )
-
-    def _sample(self, game: Game, stage: Distill, step: int) -> list[Episode]:
-        seeds = group_seeds(self.settings.seed, stage, step)
-        seed = derive_seed(self.settings.seed, stage.name, step)
-        episodes = sample_episodes(self.backend, None, game, "train", seeds, seed)
-        kept = episodes[:_KEPT_EPISODES]
-        self.directory.add_episodes(f"train_{stage.name}", kept, step=self.state.steps + 1)
-        with self._watching():
-            self._students.watch_answers(stage, step, episodes)
-        return episodes
-
-    def _collect(self, planned: PlannedStage, stage: GRPO, cast: Cast, number: int) -> Rollout:
-        sample = partial(collect, self.backend, planned.game, planned.rewards, stage, cast)
-        rollout = sample(number)
-        group = number % len(rollout.total)  # one group a step is kept, a different one each time
-        self.directory.add_episodes(
-            f"train_{stage.name}",
-            rollout.groups[group][:_KEPT_EPISODES],
-            {name: table[group].tolist() for name, table in rollout.rewards.items()},
-            step=self.state.steps + 1,
-        )
-        with self._watching():
-            if number == 0:
-                self._groups.begin_stage(rollout, sample)
-            self._groups.watch(rollout)
-        return rollout
 
     def _before_update(self) -> None:
         # In fp16 an overflow is normal, and the scaler skips the step.
@@ -252,7 +186,7 @@ class Run:
         steps_left = sum(each.steps for each in self.settings.stages) - state.steps
         with self._watching():
             if state.stage_step == 1:
-                self._students.watch_first_step(scalars)
+                self._stages.students.watch_first_step(scalars)
             self._updates.watch(state.steps, scalars, steps_left)
         self._commit(unrecorded=None, **changes)
         if not is_last:

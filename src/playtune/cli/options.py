@@ -1,0 +1,26 @@
+"""Options that several commands have."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from playtune.config.resolve import parse_assignment
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def add_assignments(parser: argparse.ArgumentParser, flag: str, meaning: str) -> None:
+    parser.add_argument(flag, action="append", default=[], metavar="KEY=VALUE", help=meaning)
+
+
+def add_data_and_set(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--data", metavar="FILE", help="short for --set game.data=FILE")
+    add_assignments(parser, "--set", meaning)
+
+
+def data_and_set(options: argparse.Namespace) -> list[tuple[str, Any]]:
+    data = [] if options.data is None else [("game.data", options.data)]
+    return [*data, *map(parse_assignment, options.set)]
