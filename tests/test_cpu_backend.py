@@ -89,7 +89,7 @@ def test_ten_times_the_rows_keep_no_more_activations(tiny_model):
 
 @pytest.mark.parametrize("temperature", [0.05, 1.0])
 def test_the_head_in_tiles_equals_log_softmax(monkeypatch, temperature):
-    monkeypatch.setitem(head._LOGITS_AT_ONCE, "cpu", 150)
+    monkeypatch.setitem(head.LOGITS_AT_ONCE, "cpu", 150)
     torch.manual_seed(0)
     weights, states = torch.randn(50, 8), torch.randn(11, 8, requires_grad=True)
     positions, targets, upstream = torch.randint(11, [40]), torch.randint(50, [40]), torch.randn(40)

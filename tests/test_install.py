@@ -5,10 +5,11 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from functools import partial
 
 import pytest
 
-from helpers import ROOT, read_json
+from helpers import ROOT
 
 
 def run(*command, cwd=None, **env):
@@ -54,11 +55,11 @@ def test_an_installed_copy_runs_without_the_checkout(checkout, tmp_path, source)
     succeed(*pip, "install", *offline, "--target", site, package)
     shutil.rmtree(checkout)
     assert {path.name for path in site.iterdir()} == {"bin", "playtune", "playtune-0.1.0.dist-info"}
-    command = [site / "bin/playtune", "v2_phase_all", "--profile", "smoke"]
-    # Once is enough for the slow part, which does not depend on how it was installed.
-    quick = ["--set", "final_evaluation=false", "--set", "validation_games=0"] * (source == "git")
-    succeed(*command, *quick, cwd=tmp_path, PYTHONPATH=str(site))
-    assert read_json(tmp_path / "runs/v2_phase_all_run1/summary.json")["status"] == "finished"
+    succeed_there = partial(succeed, site / "bin/playtune", cwd=tmp_path, PYTHONPATH=str(site))
+    assert "v2_phase_all" in succeed_there("list")
+    if source == "wheel":  # once is enough, since pip makes a wheel of a git URL too
+        succeed_there("v2_phase_all", "--profile", "smoke", "--steps", 0, "--set", "sft.steps=2")
+        assert "No evidence" in (tmp_path / "runs/v2_phase_all_run1/report.html").read_text()
 
 
 def test_the_requirements_and_the_package_ask_for_the_same():

@@ -16,7 +16,7 @@ import torch
 
 from helpers import ROOT, on_call, read_json, run_cli, sets, terminate, write_toy_recipe
 from playtune.backends.cpu import CpuBackend
-from playtune.runs import keeper, run
+from playtune.runs import keeper, proof, run
 from playtune.runs.directory import RunDirectory
 from playtune.training import grpo
 from playtune.training.grpo import GameTrainer
@@ -81,7 +81,7 @@ def files(folder):
         (RunDirectory, "add_metrics", 24),
         (RunDirectory, "add_metrics", 32),
         (shutil, "rmtree", 16),
-        (run, "compare", 1),
+        (proof, "compare", 1),
         (CpuBackend, "export", 1),
     ],
 )

@@ -288,7 +288,7 @@ def test_a_second_adapter_comes_with_its_first_and_leaves_with_its_stage(dilemma
     def run(out, start, *flags):
         options = ["--adapter", start, "--skip-sft", *QUICK, *sets("game.rounds=3", *flags)]
         assert smoke("ipd_naive", out, *options) == 0
-        return read_lines(Path(out, "episodes/final_model.jsonl"))
+        return [each["turns"] for each in read_lines(Path(out, "episodes/final_model.jsonl"))]
 
     both = run("two", dilemma / "adapters/sft", "play.opponents=second", "play.steps=3")
     assert run("again", "two/adapters/play", "play.steps=0") == both

@@ -61,7 +61,7 @@ from playtune.runs.directory import RunDirectory
 from playtune.sharing.decoding import Decoder
 from playtune.training.grpo import GameTrainer
 from playtune.training.rollout import Rollout
-from playtune.training.sft import WarmStartTrainer
+from playtune.training.sft import SupervisedTrainer
 from robustness import outcome
 
 flex._validate_device = lambda *_: None  # only the compiled form lacks a backward pass on a CPU
@@ -157,7 +157,7 @@ def whole_run(folder):
     flags = ["backend=gpu", "export=false", "grpo.eval_every=2", "phase2.kl_weight=0.1"]
     options = [part for flag in flags for part in ("--set", flag)]
     status = run_cli("v2_phase_all", "--profile", "smoke", "--out", folder / "run", *options)
-    bases = [each.__bases__[1].__name__ for each in (WarmStartTrainer, GameTrainer)]
+    bases = [each.__bases__[1].__name__ for each in (SupervisedTrainer, GameTrainer)]
     return {"status": status, "events": list(events), "bases": bases}
 
 

@@ -26,12 +26,13 @@ class CommandFailed(Exception):
 
 def run_live(*arguments: object) -> None:
     """Runs a playtune command, showing its last lines and, with `--out`, the curves so far."""
-    from IPython.display import HTML, display
+    from IPython.display import HTML, DisplayHandle
 
     words = list(map(str, arguments))
     out = Path(words[words.index("--out") + 1]) if "--out" in words[:-1] else None
     lines: deque[str] = deque(maxlen=_SHOWN_LINES)
-    view = display(HTML(""), display_id=True)
+    view = DisplayHandle()
+    view.display(HTML(""))
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "playtune", *words],
         env=os.environ | worker_environment(),

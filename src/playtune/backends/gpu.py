@@ -123,17 +123,17 @@ def load_gpu_backend(settings: Settings, scratch: Path) -> GpuBackend:
 def load_with_unsloth(settings: Settings, vllm: bool) -> tuple[Any, Any]:
     from unsloth import FastLanguageModel
 
+    # A teacher takes the student's loader, since LoRA's patches the classes that this one compiles.
+    # A student needs fp32, or its small updates would round to nothing.
+    in_full = {"full_finetuning": True, "float32_mixed_precision": settings.lora_rank > 0}
     with loading(settings.model):
         model, tokenizer = FastLanguageModel.from_pretrained(
             model_name=settings.model,
             max_seq_length=settings.context,
             load_in_4bit=settings.load_in_4bit,
             fast_inference=vllm,
-            # For a teacher too: LoRA's loader patches the classes that the other one compiles.
-            full_finetuning=settings.full_training,
-            # Small updates would round to nothing in 16 bits.
-            float32_mixed_precision=True if settings.full_training and settings.lora_rank else None,
             max_lora_rank=min(rank for rank in _VLLM_RANKS if rank >= settings.lora_rank),
+            **(in_full if settings.full_training else {}),
         )
     # Beside vLLM, Unsloth rebuilds the model from a stub that lacks the published stop tokens.
     with suppress(OSError):
