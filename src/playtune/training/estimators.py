@@ -6,7 +6,7 @@ Piche et al. (2025).
 
 import numpy as np
 
-from playtune.training.advantages import Array, flat_groups
+from playtune.training.advantages import Array, group_advantages
 
 BASELINE_DECAY = 0.95  # as in SPIRAL
 
@@ -21,9 +21,8 @@ def discounted(values: Array, discount: float) -> Array:
 
 def centred(returns: Array) -> Array:
     """Less the mean over the first axis, which is a group's matches. Exactly zero where flat."""
-    by_match = returns.reshape(len(returns), -1)
-    is_flat = flat_groups(by_match.T).reshape(returns.shape[1:])
-    return np.where(is_flat, 0.0, returns - returns.mean(axis=0))
+    by_place = returns.reshape(len(returns), -1).T
+    return group_advantages(by_place, "none").T.reshape(returns.shape)
 
 
 def leave_one_out(returns: Array) -> Array:
