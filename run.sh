@@ -27,7 +27,7 @@ find_python() {
 wants_gpu_packages() {
     case " $* " in
         *" backend=gpu "* | *" --set=backend=gpu "*) return 0 ;;
-        *" --profile"[\ =]cpu" "* | *" --profile"[\ =]smoke" "*) return 1 ;;
+        " quickstart "* | *" --profile"[\ =]cpu" "* | *" --profile"[\ =]smoke" "*) return 1 ;;
     esac
     [[ ${CUDA_VISIBLE_DEVICES-0} != "" && ${CUDA_VISIBLE_DEVICES-0} != -1 ]] &&
         nvidia-smi --list-gpus >/dev/null 2>&1

@@ -42,10 +42,10 @@ LAYOUTS = {
         PRICES[::-1],
     ),
     "yfinance": lines(
-        "Price,Close,High\nTicker,XLK,XLK\nDate,,", lambda d, v: f"{d:%F} 00:00:00-05:00,{v},1"
+        "Price,Close,High\nTicker,LOW,LOW\nDate,,", lambda d, v: f"{d:%F} 00:00:00-05:00,{v},1"
     ),
     "yfinance by ticker": lines(",XLK,XLK\n,Open,Close\nDate,,", lambda d, v: f"{d:%F},1,{v}"),
-    "adjusted": lines("timestamp,close,adjusted_close,,", lambda d, v: f"{d:%F},7,{v},,"),
+    "adjusted": lines("day,close,adjOpen,adjClose,,", lambda d, v: f"{d:%F},7,1,{v},,") + "Total,9",
     "months from excel": lines("Month,Price", lambda d, v: f"{d:%b-%y},{v}", MONTHLY["TECH"]),
     "polish stooq": lines("Data,Otwarcie,Zamkniecie,Wolumen", lambda d, v: f"{d:%F},1,{v},5"),
     "fred": lines("DATE,SP500", lambda d, v: f"{d:%F},{v}") + "2019-12-28,.\n2019-12-29,\n",
@@ -137,12 +137,15 @@ PLAIN = lines("Date,Close", lambda d, v: f"{d:%F},{v}")
         ),
         (lines("Date,Close,,", lambda d, v: f"{d:%F},{v:,.2f},"), "too many cells"),
         (PLAIN + "43861,2000.5\n43862,2001.5\n", "has no date"),
+        (PLAIN + "\n2020-01-xx,2000\n2020-02-xx,2001\n2020-03-31,2000\n", "has no date"),
+        (PLAIN + "2020-01-3x,2000\n", "has no date"),
+        (PLAIN.replace("Close\n", "Close\n2014-12-3x,2000\n"), "has no header"),
         (PLAIN + "2020-02-31,2000\n", "is not a date"),
         (PLAIN + "oops,1\n2020-01-31,2000\n", "has no date"),
         (PLAIN.partition("\n")[2], "has no header"),
         (b"PK\x03\x04", "is a workbook"),
     ],
-    ids=range(22),
+    ids=range(25),
 )
 def test_what_cannot_be_understood_is_named(text, message, tmp_path):
     with pytest.raises(BadInput, match=message):

@@ -116,6 +116,12 @@ def test_eval_of_a_moved_run_repeats_its_evaluation(smoke_run, tmp_path):
     assert read_json(tmp_path / "out/config.json")["settings"]["model"].startswith(str(moved))
 
 
+def test_a_users_game_is_found_from_another_directory(warm_start, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert run_cli("ask", warm_start, "sky") == 0
+    assert capsys.readouterr().out.split()[-1] in ("blue", "green")
+
+
 def test_compare_plays_what_is_missing_on_the_first_runs_games(smoke_run, tmp_path, capsys):
     subjects = [smoke_run, smoke_run / "adapters/sft", smoke_run]
     assert run_cli("compare", *subjects, "--out", tmp_path) == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 _TIME = r"(?:[T ]+\d{1,2}:\d\d.*)?"  # with any offset: the local day is the one that counts
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
-_YEAR_FIRST = {
+_UNAMBIGUOUS = {
     "year first": rf"(?P<y>\d{{4}})[-/.](?P<m>\d\d?)[-/.](?P<d>\d\d?){_TIME}",
     "YYYYMMDD": r"(?P<y>(?:18|19|20)\d\d)(?P<m>[01]\d)(?P<d>[0-3]\d)",
     "YYYYMM": r"(?P<y>(?:18|19|20)\d\d)(?P<m>[01]\d)",
@@ -23,7 +23,7 @@ _EITHER = {
     "day first": rf"(?P<d>\d\d?)[-/.](?P<m>\d\d?)[-/.](?P<y>\d{{4}}|\d\d){_TIME}",
     "month first": rf"(?P<m>\d\d?)[-/](?P<d>\d\d?)[-/](?P<y>\d{{4}}|\d\d){_TIME}",
 }
-_FORMS = {name: re.compile(each) for name, each in (_YEAR_FIRST | _EITHER).items()}
+_FORMS = {name: re.compile(each) for name, each in (_UNAMBIGUOUS | _EITHER).items()}
 ORDERS = {"dmy": "month first", "mdy": "day first"}
 """What each rules out."""
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from .action import ASSETS
 from .dates import ORDERS
 from .market import Array
 from .series import UNITS, Series, default_column, month_name, read_series
-from .tables import read_table
+from .tables import Table, read_table
 
 FEWEST_MONTHS = 24
 _HINTS = {*UNITS, *ORDERS, "point", "comma"}
@@ -35,7 +36,12 @@ class _Source:
 def load_history(data: str) -> History:
     """`data` is a wide table, a folder, or ASSET=FILE::COLUMN::HINT items separated by commas."""
     sources = _sources(data)
-    series = {asset: _read(asset, sources[asset]) for asset in ASSETS if asset in sources}
+    tables = cache(read_table)  # a wide one is read once
+    series = {
+        asset: _read(tables(own.path, _order(own)), asset, own)
+        for asset in ASSETS
+        if (own := sources.get(asset))
+    }
     ends = sorted(set.intersection(*(set(each.growth) for each in series.values())))
     covered = {month - back for month in ends for back in range(3)}
     lines = [f"  {asset}: {each.description}" for asset, each in series.items()]
@@ -110,8 +116,7 @@ def _order(source: _Source) -> str | None:
     return next(iter(source.hints & ORDERS.keys()), None)
 
 
-def _read(asset: str, source: _Source) -> Series:
-    table = read_table(source.path, _order(source))
+def _read(table: Table, asset: str, source: _Source) -> Series:
     wanted = (source.column or default_column(table, asset)).casefold()
     # A ticker alone means its close.
     for name in (wanted, f"adj close {wanted}", f"close {wanted}"):

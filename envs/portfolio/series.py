@@ -19,6 +19,7 @@ _CLOSES = (
     "close|close last",
     "price|last|dernier|zamkniecie|zuletzt|schluss|schlusskurs|\u00faltimo",
 )
+_NO_CLOSE = r"adj\w*? ?(open|high|low|vol)"
 _RATES = re.compile(
     r"\b(yields?|rates?|rendite|taux|(us)?\d+ ?(y|yr|year|mo)|dprime|baml\w+ey"
     r"|d?gs\d+(mo)?|d?tb\d+(ms|wk)?|dff|fedfunds|sofr|d?aaa|d?baa|dfii\d+"
@@ -81,7 +82,7 @@ def default_column(table: Table, asset: str) -> str:
     for wanted in (asset.casefold().replace("_", " "), *_CLOSES):
         for pattern in (wanted, f"({wanted}) .*"):  # the second, with a ticker
             found = [name for name in names if re.fullmatch(pattern, words[name])]
-            found = [name for name in found if not re.search("open|high|low|vol", words[name])]
+            found = [name for name in found if not re.match(_NO_CLOSE, words[name])]
             if len(found) == 1:
                 return found[0]
     if len(names) == 1:
@@ -151,12 +152,11 @@ def _quarters(known: dict[date, float], unit: str, frequency: str, where: str) -
         level, last = value if unit == "prices" else level * value, day
         if longest > 10 or (day + timedelta(7)).month != day.month:
             ends[month] = level, stretch
-    growth = {
+    return {
         month: level / ends[month - 3][0]
         for month, (level, stretch) in ends.items()
         if month - 3 in ends and ends[month - 3][1] == stretch
     }
-    return growth
 
 
 def _require_plausible(

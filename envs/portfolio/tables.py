@@ -123,11 +123,15 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _ends_in_header(above: list[list[str]]) -> bool:
     """Not so where a title happens to hold a date, or a table has lost its header."""
     is_wide = bool(above) and len(above[-1]) > 1
-    return is_wide and not any(map(looks_like_date, above[-1])) and not _holds_data(above[-1])
+    return (
+        is_wide
+        and not any(map(looks_like_date, above[-1]))
+        and not (re.search(r"\d", above[-1][0]) and _holds_data(above[-1]))
+    )
 
 
 def _holds_data(cells: list[str]) -> bool:
-    return any(re.fullmatch(r"[+-]?[\d.,]*\d[.,]\d+", _plain(each)) for each in cells[1:])
+    return any(re.fullmatch(r"[+-]?[\d.,]*\d", _plain(each)) for each in cells[1:])
 
 
 def _names(above: list[list[str]]) -> list[str]:
@@ -151,28 +155,28 @@ def _rows(
 ) -> list[_Row]:
     """From the date on, and up to a footer or another table, such as an annual one."""
     rows: list[_Row] = []
-    stray: tuple[int, str] | None = None
+    rest: list[_Row] = []  # the lines without a date since the last one with
     for number, line in enumerate(lines[first:], first + 1):
         cells = _cells(line, delimiter)
-        if not any(cells) or (cells == header and not stray):
+        if not any(cells) or (cells == header and not rest):
             continue
-        own = [*cells[dated:], *[""] * (width + 1)]
-        if (
-            stray
-            and (cells == header or not lines[stray[0] - 2].strip(" ,;\t|"))
-            and not looks_like_date(own[0])
-        ):
+        if cells == header or (rest and len(cells) > 1 and not _holds_data(cells) and not cells[0]):
             break
-        is_dated = looks_like_date(own[0])
-        # A line of totals may end a table; several with numbers are rows with another kind of date.
-        if not is_dated and not (stray and stray[0] == number - 1 and _holds_data(own)):
-            stray = stray or (number, line)
-        elif stray:
-            raise ValueError(
-                f"{path}, line {stray[0]}: {stray[1]!r:.100} has no date like those above it"
-            )
+        own = [*cells[dated:], *[""] * (width + 1)]
+        if not looks_like_date(own[0]):
+            rest.append((number, own))
+        elif rest:
+            raise _undated(path, *rest[0])
         elif any(own[width + 1 :]):
             raise ValueError(f"{path}, line {number} has too many cells. Quote numbers with commas")
         else:
             rows.append((number, own[: width + 1]))
+    # A line such as `Total,12` may end a table, but not one that was meant to have a date.
+    for number, own in rest:
+        if re.search(r"\d", own[0]) and _holds_data(own):
+            raise _undated(path, number, own)
     return rows
+
+
+def _undated(path: Path, number: int, cells: list[str]) -> ValueError:
+    return ValueError(f"{path}, line {number} has no date like those above it: {cells[0]!r:.100}")

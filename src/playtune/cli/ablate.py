@@ -2,12 +2,12 @@
 
 import argparse
 import hashlib
-import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from pathlib import Path
 
 from playtune.ablation.arms import Arm, make_arms
+from playtune.ablation.outdated import outdated_runs, set_aside
 from playtune.ablation.outputs import table, write_results
 from playtune.ablation.sharing import plan_runs, run_folder
 from playtune.ablation.statistics import Scores, compare_arms
@@ -20,12 +20,8 @@ from playtune.jobs.local import LocalPlaces
 from playtune.jobs.queue import JOBS, Places, run_all
 from playtune.jobs.slurm import SlurmPlaces
 from playtune.runs.claims import held
-from playtune.runs.order import Order
 from playtune.runs.plan import make_plan
 from playtune.runs.resume import (
-    begun_run,
-    changed_files,
-    check_unchanged,
     is_finished,
     lasting,
     read_stored,
@@ -62,10 +58,14 @@ def ablate(arguments: list[str]) -> None:
             own = "; ".join(f"{key}={value}" for key, value in arm.flags[len(flags) :])
             show(f"  {arm.name}: {own or 'the recipe as it is'}")
         show("")
-        _set_aside_outdated(orders)
+        for run, reason in outdated_runs(orders).items():
+            show(f"{reason} {run} starts again; the old one is now {set_aside(run)}")
         failures = run_all(orders, out, places, show)
-        _set_aside_outdated(orders)  # a file may have been edited meanwhile
-        results = compare_arms({arm.name: _finished(out, arm.name, seeds) for arm in arms})
+        outdated = outdated_runs(orders)  # a file may have been edited meanwhile
+        failures |= {str(run.relative_to(out)): reason for run, reason in outdated.items()}
+        results = compare_arms(
+            {arm.name: _finished(out, arm.name, seeds, outdated) for arm in arms}
+        )
         write_results(out, results, failures)
     show(f"\n{table(results)}\n\nSee ablation.json, .csv and .svg in {out}, and each run's report.")
     if failures:
@@ -88,26 +88,12 @@ def _identity(arms: Sequence[Arm]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:6]
 
 
-def _set_aside_outdated(orders: Sequence[Order]) -> None:
-    """A run whose reward, game or data has been edited is done again. Its settings must stay."""
-    begun = [(each, each.out, c) for each in orders if each.out and (c := begun_run(each.out))]
-    for order, out, config in begun:
-        try:
-            check_unchanged(config, order.settings, {})
-        except BadInput as error:
-            cause = str(error).partition(". Restore")[0]
-            raise BadInput(f"{out}: {cause}. Rename the arm, or pass another --out.") from None
-    for order, out, config in begun:
-        if changed := changed_files(config, make_plan(order.settings).fingerprints()):
-            names = (out.with_name(f"{out.name}.outdated{number}") for number in itertools.count(1))
-            aside = out.rename(next(each for each in names if not each.exists()))
-            show(f"{changed[0]} has changed, so {out} must be run again. It is now {aside}")
-
-
-def _finished(out: Path, arm: str, seeds: Sequence[int]) -> dict[int, Scores]:
+def _finished(
+    out: Path, arm: str, seeds: Sequence[int], outdated: Container[Path]
+) -> dict[int, Scores]:
     found = {}
     for seed in seeds:
-        if is_finished(run := run_folder(out, arm, seed)):
+        if is_finished(run := run_folder(out, arm, seed)) and run not in outdated:
             final = (read_stored(run, "summary.json") or {})["final"]
             metrics = {"valid_rate": final["valid_rate"], **final["metrics"]}
             found[seed] = Scores(final_scores(run, final["n"]), metrics)
@@ -132,7 +118,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--seeds", type=int, default=3, metavar="N", help="from --seed (default 3)")
     parser.add_argument(
-        "--jobs", type=int, metavar="N", help="runs at once (default: one for each GPU, or one)"
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="runs at once (default: one a GPU, one on a CPU, all on Slurm)",
     )
     parser.add_argument("--slurm", metavar="PARTITION", help="send the runs to a cluster")
     add_assignments(parser, "--sbatch", "an option of sbatch, such as account=lab or time=600")

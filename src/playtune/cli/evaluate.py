@@ -20,7 +20,7 @@ from playtune.runs.claims import held, next_free, require_empty
 from playtune.runs.launch import launch
 from playtune.runs.order import Order
 from playtune.runs.plan import make_plan
-from playtune.runs.resume import changed_files, flat, read_stored, require_config
+from playtune.runs.resume import files_not_among, flat, read_stored, require_config
 from playtune.runs.subjects import Subject, find_subject, settings_to_play, stored_settings
 from playtune.runs.terminal import show
 
@@ -85,9 +85,12 @@ def _has_played(subject: Subject, order: Order) -> bool:
     if not subject.run or not subject.is_whole_run:
         return False
     own, summary = stored_settings(subject.run), read_stored(subject.run, "summary.json") or {}
-    is_unchanged = not changed_files(require_config(subject.run), files)
+    is_unchanged = not files_not_among(files, require_config(subject.run)["fingerprints"])
     then, now = (dict(flat(each.model_dump())) for each in (own, order.settings))
-    is_as_asked = all(then.get(key) == now.get(key) for key, _ in order.flags)
+    is_as_asked = all(
+        then.get(key) == now.get(key)
+        for key in (*dict(order.flags), "context", "max_answer_tokens")
+    )
     is_same_exam = exam(own) == exam(order.settings)
     return bool(summary.get("final")) and is_same_exam and is_unchanged and is_as_asked
 

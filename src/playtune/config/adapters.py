@@ -30,6 +30,12 @@ def adapter_settings(settings: Settings, asked: Collection[str]) -> dict[str, An
     return shape | model
 
 
+def is_missing_folder(name: str) -> bool:
+    """Rather than the name of a model on a hub."""
+    path = Path(name).expanduser()
+    return not path.is_dir() and (path.exists() or name.startswith((".", "/", "~", "runs/")))
+
+
 def adapter_warning(settings: Settings) -> str | None:
     """An adapter from another profile has learned other prompts, and would seem to play badly."""
     try:

@@ -43,8 +43,9 @@ def resolve(
         # What an adapter knows about itself beats the profile and the recipe.
         draft.apply(adapter_settings(settings, asked=dict(flags).keys()).items())
         settings = draft.finish(name, profile)
-    elif (shape := teachers_shape(settings)) and shape.keys().isdisjoint(dict(flags)):
-        settings = settings.model_copy(update=shape)
+    else:
+        shape = teachers_shape(settings).items()
+        settings = settings.model_copy(update={k: v for k, v in shape if k not in dict(flags)})
     _check_distillation(settings, dict(flags))
     return settings
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from playtune.config.adapters import adapter_settings
+from playtune.config.adapters import adapter_settings, is_missing_folder
 from playtune.config.settings import Distill, Settings
 from playtune.errors import BadInput
 
@@ -20,7 +20,7 @@ def teacher_settings(student: Settings, stage: Distill) -> Settings:
         return with_adapter.model_copy(update=adapter_settings(with_adapter, asked=()))
     if adapters := sorted(map(str, Path(stage.teacher).glob("adapters/*"))):
         raise BadInput(f"{stage.teacher} is a run. Pass one of {', '.join(adapters)} to --teacher.")
-    if stage.teacher.startswith((".", "/", "runs/")) and not Path(stage.teacher).is_dir():
+    if is_missing_folder(stage.teacher):
         raise BadInput(f"There is no teacher at {stage.teacher}. Pass a folder or a model's name.")
     return student.model_copy(update={"model": stage.teacher, "adapter": None, "lora_rank": 0})
 

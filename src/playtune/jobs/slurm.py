@@ -24,8 +24,13 @@ from playtune.jobs.worker import work_on_a_node
 
 _MINUTES = 240
 # Each with the options that replace it.
-_FOR_A_GPU = {"gres": ("gpu:1", r"\bgpus"), "mem": ("48G", "mem-"), "cpus-per-task": (4, "cpus-")}
+_FOR_A_GPU = {
+    "gres": ("gpu:1", "^gpus"),
+    "mem": ("48G", "^mem-per-"),
+    "cpus-per-task": (4, "^cpus-per-"),
+}
 _MOST_SUBMISSIONS = 50
+_PASSING, _RETRY_SECONDS = re.compile("MaxSubmit|timed out|temporarily|Unable to contact"), 60
 _CACHE_SECONDS = 90  # for which a network file system may hide a new file
 _CUT_SHORT = {"PREEMPTED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL"}
 _ENDED = {*_CUT_SHORT, "COMPLETED", "FAILED", "CANCELLED", "OUT_OF_MEMORY", "DEADLINE", ""}
@@ -49,9 +54,11 @@ class SlurmPlaces:
         if not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
             raise BadInput("--slurm needs sbatch, squeue and scancel. Run this on a login node.")
         self._submitit, self._at_once, self._say = submitit, at_once, say
-        asked = " ".join(options)
+        options = {key.replace("_", "-"): value for key, value in options.items()}
         usual = {
-            key: value for key, (value, rival) in _FOR_A_GPU.items() if not re.search(rival, asked)
+            key: value
+            for key, (value, rival) in _FOR_A_GPU.items()
+            if not any(re.match(rival, each) for each in options)
         }
         self._options = {
             "partition": partition,
@@ -60,6 +67,7 @@ class SlurmPlaces:
             **options,
         }
         self._said: set[str] = set()
+        self._retry_at = 0.0
         self._ended_at: dict[str, float] = {}
         self._jobs: dict[str, Any] = {}
         self._running: set[str] = set()
@@ -79,6 +87,8 @@ class SlurmPlaces:
 
     def _submit(self, job: Job) -> None:
         self._jobs.pop(job.name, None)
+        if time.monotonic() < self._retry_at:
+            return
         executor = self._submitit.SlurmExecutor(job.folder)
         exports = [f"export {key}={shlex.quote(v)}" for key, v in worker_environment().items()]
         executor.update_parameters(
@@ -92,9 +102,10 @@ class SlurmPlaces:
             self._jobs[job.name] = executor.submit(work_on_a_node, str(job.file(".json")))
         except self._submitit.core.utils.FailedJobError as error:
             cause = f"Slurm refused the job: {str(error).strip()}"
-            if not self._jobs and not self._submissions.total():
+            if not _PASSING.search(cause) and not self._jobs.keys() & self._running:
                 raise BadInput(f"{cause}\nCheck --slurm and --sbatch.") from None
-            self._say_once(f"  {cause}\n  It will be offered again.")  # most often, a quota
+            self._say_once(f"  {cause}\n  It will be offered again.")
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
             return
         self._submissions[job.name] += 1
         job.file(".slurm").write_text(self._jobs[job.name].job_id)

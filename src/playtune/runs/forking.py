@@ -7,7 +7,7 @@ from playtune.errors import BadInput
 from playtune.runs.claims import LOCK, writable
 from playtune.runs.directory import RunDirectory
 from playtune.runs.order import Order
-from playtune.runs.resume import changed_files, require_config
+from playtune.runs.resume import files_not_among, require_config
 
 _NOT_INHERITED = shutil.ignore_patterns(LOCK, "summary.json", "report.html")
 
@@ -15,7 +15,7 @@ _NOT_INHERITED = shutil.ignore_patterns(LOCK, "summary.json", "report.html")
 def fork(order: Order, fingerprints: Mapping[str, str]) -> None:
     assert order.out and order.trunk
     used = require_config(order.trunk)["fingerprints"]
-    if changed := changed_files({"fingerprints": fingerprints}, used):
+    if changed := files_not_among(used, fingerprints):
         raise BadInput(f"{changed[0]} has changed since {order.trunk} was trained with it.")
     draft = order.out.with_name(f"{order.out.name}.partial")
     with writable():

@@ -8,13 +8,14 @@ from playtune.config.settings import Distill, Settings
 from playtune.runs.directory import RunDirectory
 from playtune.runs.plan import Plan
 
+OWN_MODELS = _PRUNED, _TINY = "pruned_model", "base_model"
 _CALIBRATION_MATCHES = 32
 
 
 def forget_models(plan: Plan, directory: RunDirectory) -> None:
     """Before a run's first checkpoint, a resume may come with any other settings."""
     asked = Path(plan.settings.model).resolve()
-    for folder in (directory.path / name for name in ("base_model", "pruned_model")):
+    for folder in (directory.path / name for name in OWN_MODELS):
         if folder.resolve() != asked:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -23,7 +24,7 @@ def with_model_in_place(plan: Plan, directory: RunDirectory) -> Settings:
     settings = with_original_in_place(plan, directory)
     if not plan.settings.prunes:
         return settings
-    if not (pruned := directory.path / "pruned_model").exists():
+    if not (pruned := directory.path / _PRUNED).exists():
         with directory.replacing(pruned.name) as draft:
             before, after = _prune(plan, settings, draft)
         directory.say(f"Pruned from {before:,} to {after:,} weights, in {pruned}")
@@ -36,7 +37,7 @@ def with_original_in_place(plan: Plan, directory: RunDirectory) -> Settings:
     if settings.model == TINY_MODEL:
         from playtune.model.random_qwen3 import build_random_model
 
-        if not (model := directory.path / "base_model").exists():
+        if not (model := directory.path / _TINY).exists():
             with directory.replacing(model.name) as draft:
                 build_random_model(draft, plan.sample_texts())
     name = str(model.resolve()) if model.is_dir() else settings.model

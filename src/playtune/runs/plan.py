@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from playtune import plugins
+from playtune.config.adapters import is_missing_folder
 from playtune.config.settings import GRPO, POOL, SECOND, SFT, Distill, Settings, Stage
 from playtune.errors import BadInput, FaultInUserCode, unknown
 from playtune.games.loading import load_guarded_game
@@ -71,7 +72,7 @@ def make_plan(settings: Settings) -> Plan:
         raise BadInput("final_adapter=best needs validation_games above zero.")
     if Path(settings.model, "adapter_config.json").is_file():
         raise BadInput(f"{settings.model} is an adapter. Pass it to --adapter, not --model.")
-    if settings.model.startswith((".", "/")) and not Path(settings.model).is_dir():
+    if is_missing_folder(settings.model):
         raise BadInput(
             f"There is no model at {settings.model}. Pass its folder or name to --model."
         )

@@ -62,14 +62,8 @@ def check_unchanged(
     config: Mapping[str, Any], settings: Settings, fingerprints: Mapping[str, str]
 ) -> list[str]:
     """Returns the changes that are allowed, in words."""
-    then, now = dict(flat(config["settings"])), _flat_settings(settings)
-    allowed: list[str] = []
-    refused: list[str] = []
-    for key in then | now:
-        if then.get(key) != now.get(key):
-            change = f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
-            (allowed if _may_change(key) else refused).append(change)
-    refused = refused or [f"{path} has changed" for path in changed_files(config, fingerprints)]
+    allowed, refused = changed_settings(config, settings)
+    refused = refused or [f"{path} has changed" for path in edited_files(config, fingerprints)]
     if refused:
         more = f", and {len(refused) - 5} more" if refused[5:] else ""
         raise BadInput(
@@ -79,10 +73,28 @@ def check_unchanged(
     return allowed
 
 
-def changed_files(config: Mapping[str, Any], fingerprints: Mapping[str, str]) -> list[str]:
-    """By name rather than path, since a checkout may move."""
-    known = {(Path(path).name, digest) for path, digest in config["fingerprints"].items()}
-    return [path for path, digest in fingerprints.items() if (Path(path).name, digest) not in known]
+def changed_settings(config: Mapping[str, Any], settings: Settings) -> tuple[list[str], list[str]]:
+    """In words: those that may change, and those that may not."""
+    then, now = dict(flat(config["settings"])), _flat_settings(settings)
+    allowed: list[str] = []
+    refused: list[str] = []
+    for key in then | now:
+        if then.get(key) != now.get(key):
+            change = f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
+            (allowed if _may_change(key) else refused).append(change)
+    return allowed, refused
+
+
+def edited_files(config: Mapping[str, Any], now: Mapping[str, str]) -> list[str]:
+    """Or added, or removed."""
+    then = config["fingerprints"]
+    return files_not_among(now, then) or files_not_among(then, now)
+
+
+def files_not_among(files: Mapping[str, str], others: Mapping[str, str]) -> list[str]:
+    """Of fingerprints. By name rather than path, since a checkout may move."""
+    known = {(Path(path).name, digest) for path, digest in others.items()}
+    return [path for path, digest in files.items() if (Path(path).name, digest) not in known]
 
 
 def lasting(settings: Settings) -> dict[str, Any]:

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from playtune import plugins
+from playtune.config.adapters import is_missing_folder
 from playtune.config.recipe import Recipe
 from playtune.config.resolve import resolve
 from playtune.config.settings import SFT, Settings
 from playtune.errors import BadInput
 from playtune.runs.directory import checkpoint_folders
+from playtune.runs.models import OWN_MODELS
 from playtune.runs.resume import Flags, read_stored, require_config
 
 _PLAYING = {
@@ -35,7 +38,7 @@ class Subject:
 
 def find_subject(name: str) -> Subject:
     path = Path(name).expanduser()
-    if not name or (not path.is_dir() and (path.exists() or name.startswith((".", "/", "runs/")))):
+    if not name or is_missing_folder(name):
         raise BadInput(f"There is no run, adapter or model at {name!r}. Pass its folder.")
     if _is_run(path):
         return _of_run(name, path)
@@ -77,18 +80,25 @@ def _weights(folder: Path, run: Path | None) -> Flags:
     if not (folder / "adapter_config.json").is_file():
         return [("model", str(folder))]
     # The adapter names such a model by a full path, and the run may have been moved since.
-    own = [run / name for name in ("pruned_model", "base_model") if run and (run / name).is_dir()]
+    own = [run / name for name in OWN_MODELS if run and (run / name).is_dir()]
     return [("adapter", str(folder)), *(("model", str(each)) for each in own[:1])]
 
 
 def stored_settings(run: Path) -> Settings:
-    """A game that was named by a relative path is found from any directory."""
+    """A file that was named by a relative path is found from any directory."""
     config = require_config(run)
-    game = config["settings"]["game_file"]
-    if game not in plugins.bundled("game"):
-        known = (Path(each) for each in config["fingerprints"])
-        game = next((str(e) for e in known if e.name == Path(game).name and e.exists()), game)
-    return Settings(**config["settings"] | {"game_file": game})
+    stored, known = config["settings"], list(map(Path, config["fingerprints"]))
+
+    def found(value: Any) -> Any:
+        is_lost = isinstance(value, str) and value and not Path(value).exists()
+        places = (each for each in known if is_lost and str(each).endswith(f"/{Path(value)}"))
+        return next((str(each) for each in places if each.exists()), value)
+
+    paths = {key: found(stored[key]) for key in ("model", "adapter")}
+    paths["game"] = {name: found(value) for name, value in stored["game"].items()}
+    if stored["game_file"] not in plugins.bundled("game"):
+        paths["game_file"] = found(stored["game_file"])
+    return Settings(**stored | paths)
 
 
 def settings_to_play(subject: Subject, like: Settings, profile: str, flags: Flags = ()) -> Settings:
