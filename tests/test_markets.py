@@ -47,6 +47,7 @@ LAYOUTS = {
     "yfinance by ticker": lines(",XLK,XLK\n,Open,Close\nDate,,", lambda d, v: f"{d:%F},1,{v}"),
     "adjusted": lines("day,close,adjOpen,adjClose,,", lambda d, v: f"{d:%F},7,1,{v},,") + "Total,9",
     "months from excel": lines("Month,Price", lambda d, v: f"{d:%b-%y},{v}", MONTHLY["TECH"]),
+    "date last": lines("Volume,Close,Date\n-,-,-", lambda d, v: f"20150101,{v},{d:%F}"),
     "polish stooq": lines("Data,Otwarcie,Zamkniecie,Wolumen", lambda d, v: f"{d:%F},1,{v},5"),
     "fred": lines("DATE,SP500", lambda d, v: f"{d:%F},{v}") + "2019-12-28,.\n2019-12-29,\n",
     "investing": lines(

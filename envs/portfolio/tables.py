@@ -28,9 +28,9 @@ _Row = tuple[int, list[str]]
 class Table:
     path: Path
     names: list[str]
-    """Of the columns after the dates. Those of yfinance are such as `Close XLK`."""
+    """Of the columns besides the dates. Those of yfinance are such as `Close XLK`."""
     rows: list[_Row]
-    """Each one's line, and its cells after the date."""
+    """Each one's line, and its other cells."""
     dates: list[date]
     date_form: str
     delimiter: str
@@ -88,27 +88,21 @@ def _value(text: str, mark: str) -> float:
 def read_table(path: Path, order: str | None) -> Table:
     """`order` is dmy or mdy, for dates that could be either."""
     lines = read_text(path, MAX_FILE_BYTES, fallback="cp1252").replace("\ufeff", "").split("\n")
-    for first, line in enumerate(lines[:_HEADER_LINES]):
-        for delimiter in ";\t,|":
-            cells = _cells(line, delimiter)
-            dated = next((i for i, cell in enumerate(cells) if looks_like_date(cell)), None)
-            above = [_cells(each, delimiter) for each in lines[:first] if each.strip(" ,;\t|")]
-            following = next((each for each in lines[first + 1 : first + 9] if each.strip()), "")
-            is_table = any(map(looks_like_date, _cells(following, delimiter)))
-            if (
-                dated is not None
-                and any(cells[dated + 1 :])
-                and is_table
-                and _ends_in_header(above)
-            ):
-                names = _names(above)[dated + 1 :]
-                while len(names) > 1 and not names[-1]:  # Excel's spare columns
-                    names.pop()
-                rows = _rows(path, lines, first, delimiter, dated, above[-1], len(names))
-                dates, form = read_dates(path, [(n, row[0]) for n, row in rows], order)
-                is_french = form.startswith("YYYYMM") and not above[-1][0] and len(above) > 1
-                body = [(number, row[1:]) for number, row in rows]
-                return Table(path, names, body, dates, form, delimiter, is_french)
+    for first, delimiter in itertools.product(range(min(len(lines), _HEADER_LINES)), ";\t,|"):
+        dated = _date_column(_cells(lines[first], delimiter))
+        following = next((each for each in lines[first + 1 : first + 9] if each.strip()), "")
+        above = [_cells(each, delimiter) for each in lines[:first] if re.search(r"\w", each)]
+        if dated is None or _date_column(_cells(following, delimiter)) is None:
+            continue
+        if _ends_in_header(above):
+            names = _date_first(_names(above), dated)[1:]
+            while len(names) > 1 and not names[-1]:  # Excel's spare columns
+                names.pop()
+            rows = _rows(path, lines, first, delimiter, dated, above[-1], len(names))
+            dates, form = read_dates(path, [(number, row[0]) for number, row in rows], order)
+            is_french = form.startswith("YYYYMM") and not above[-1][0] and len(above) > 1
+            body = [(number, row[1:]) for number, row in rows]
+            return Table(path, names, body, dates, form, delimiter, is_french)
     raise ValueError(
         f"{path} has no header followed by rows of a date and numbers; it begins "
         f"{lines[:2]!r:.200}. Give it a header, and dates such as 2024-12-31"
@@ -118,6 +112,16 @@ def read_table(path: Path, order: str | None) -> Table:
 def _cells(line: str, delimiter: str) -> list[str]:
     reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
     return [each.strip() for each in next(reader, [])]
+
+
+def _date_column(cells: list[str]) -> int | None:
+    """Bare digits come last, since they may be a volume."""
+    found = [index for index, cell in enumerate(cells) if looks_like_date(cell) and cells[1:]]
+    return min(found, key=lambda index: cells[index].replace(".", "").isdigit(), default=None)
+
+
+def _date_first(cells: list[str], dated: int) -> list[str]:
+    return [*(cells[dated : dated + 1] or [""]), *cells[:dated], *cells[dated + 1 :]]
 
 
 def _ends_in_header(above: list[list[str]]) -> bool:
@@ -153,7 +157,7 @@ def _rows(
     header: list[str],
     width: int,
 ) -> list[_Row]:
-    """From the date on, and up to a footer or another table, such as an annual one."""
+    """Each with its date first, up to a footer or another table, such as an annual one."""
     rows: list[_Row] = []
     rest: list[_Row] = []  # the lines without a date since the last one with
     for number, line in enumerate(lines[first:], first + 1):
@@ -162,7 +166,7 @@ def _rows(
             continue
         if cells == header or (rest and len(cells) > 1 and not _holds_data(cells) and not cells[0]):
             break
-        own = [*cells[dated:], *[""] * (width + 1)]
+        own = [*_date_first(cells, dated), *[""] * (width + 1)]
         if not looks_like_date(own[0]):
             rest.append((number, own))
         elif rest:
