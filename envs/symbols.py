@@ -22,8 +22,8 @@ class Request(Match):
 
     def step(self, moves: Mapping[int, str]) -> Step:
         right = sum(each in KINDS[self.kind] for each in moves[0][:LENGTH])
-        outcome = Outcome(score=right / LENGTH, action=f"{right} of {LENGTH} are {self.kind}")
-        return Step(outcomes={0: outcome})
+        action = f"{right} of {LENGTH} are {self.kind}"
+        return Step(outcomes={0: Outcome(score=right / LENGTH, action=action, unit=self.wording)})
 
 
 class Symbols(Game):

@@ -142,7 +142,8 @@ def test_quickstart_learns_from_scratch_with_full_diagnostics(tmp_path):
     lines = [line["scalars"] for line in read_lines(tmp_path / "metrics.jsonl")]
     rewards = [each["rollout/reward/mean"] for each in lines]
     assert len(rewards) == 150 and fmean(rewards[:10]) < 0.1 < 0.8 < fmean(rewards[-10:])
-    assert read_json(tmp_path / "summary.json")["verdict"] == "improved"
+    summary = read_json(tmp_path / "summary.json")
+    assert (summary["verdict"], summary["final"]["units"]) == ("improved", 2 * 17)  # its wordings
     assert lines[-1].keys() > {
         *(f"train/{name}" for name in ("loss", "pg", "kl", "accepted", "actor/ppo_kl")),
         *("train/actor/pg_clipfrac", "train/actor/pg_clipfrac_lower"),

@@ -28,7 +28,7 @@ def table(results: Results) -> str:
     first, *others = results
     rows = [("arm", "seeds", "score [95% interval]", f"against {first}", "detectable", "verdict")]
     for name, own in results.items():
-        detectable = "" if own["detectable"] is None else f"{own['detectable']:.3f}"
+        detectable = "unknown" if own["detectable"] is None else f"{own['detectable']:.3f}"
         verdict = own["verdict"] if own["paired_seeds"] else "not compared"
         compared = (_shown(own["vs_first"]), detectable, verdict)
         rest = compared if name != first else ("", "", "")
