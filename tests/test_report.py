@@ -1,17 +1,19 @@
 """The report in a real browser, the model card, trackers, and the commands that use a result."""
 
 import json
+import os
 import shutil
 
 import pytest
 import yaml
 from playwright.sync_api import sync_playwright
 
-from helpers import read_json, read_lines, run_cli, sets
+from helpers import read_json, read_lines, run_cli, sets, settings_for
 from playtune.evaluation.table import show_interval
 from playtune.games.loading import load_game
 from playtune.games.loop import ScriptedPlayer
 from playtune.games.matchups import play_fixed
+from playtune.training.trackers import tracking
 
 HOSTILE = '</pre></svg><script>document.title="x"</script><img src=x onerror=alert(1)>\u202e'
 
@@ -106,6 +108,17 @@ def test_tensorboard_gets_every_step_of_every_stage_and_no_trial(toy, tmp_path):
     assert [each.step for each in events] == list(range(1, 44))
     losses = [line["scalars"]["train/loss"] for line in lines]
     assert [each.value for each in events] == pytest.approx(losses, abs=1e-5)
+
+
+def test_weights_and_biases_stays_offline_unless_asked(tmp_path, monkeypatch):
+    def mode(**flags):
+        with tracking(settings_for(**flags), tmp_path):
+            return os.environ.get("WANDB_MODE")
+
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+    assert (mode(report_to="wandb"), mode()) == ("offline", None)
+    monkeypatch.setenv("WANDB_MODE", "online")
+    assert mode(report_to="wandb") == "online"
 
 
 def test_eval_of_a_moved_run_repeats_its_evaluation(smoke_run, tmp_path):

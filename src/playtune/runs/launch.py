@@ -52,7 +52,7 @@ def launch(order: Order) -> None:
         attempt.introduce(f"in {attempt.directory.path}", order.why_profile)
         for change in changes:
             attempt.directory.say(f"Changed: {change}")
-        with tracking(attempt.directory.path):
+        with tracking(order.settings, attempt.directory.path):
             attempt.prepare(order).run(order.stop_after)
 
 

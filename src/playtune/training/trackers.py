@@ -20,7 +20,7 @@ def require_trackers(settings: Settings) -> None:
 
 
 @contextmanager
-def tracking(run: Path) -> Iterator[None]:
+def tracking(settings: Settings, run: Path) -> Iterator[None]:
     """The trackers' own variables win. So Weights & Biases uploads only with WANDB_MODE=online."""
     defaults = {
         "TENSORBOARD_LOGGING_DIR": str(run / "tensorboard"),
@@ -29,7 +29,12 @@ def tracking(run: Path) -> Iterator[None]:
         "WANDB_PROJECT": "playtune",
         "WANDB_ERROR_REPORTING": "false",
     }
-    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    wanted = tuple(name.upper() for name in settings.report_to)
+    unset = {
+        key: each
+        for key, each in defaults.items()
+        if key.startswith(wanted) and key not in os.environ
+    }
     os.environ.update(unset)
     try:
         yield
