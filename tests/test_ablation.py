@@ -190,7 +190,7 @@ def test_an_ablation_finds_the_better_reward_and_does_only_what_is_missing(
     assert "rl.steps was 30 and is now 9" in capsys.readouterr().err
 
 
-FAKE_WORKER = f"""#!{sys.executable}
+FAKE_WORKER = """#!/usr/bin/env python3
 import json, os, pathlib, sys, time
 out = pathlib.Path(json.loads(open(sys.argv[-1]).read())["out"])
 card = out.parents[1] / ("card" + os.environ["CUDA_VISIBLE_DEVICES"])
