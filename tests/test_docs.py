@@ -43,7 +43,16 @@ def test_the_example_traces_are_the_same_trace(tmp_path, chat):
 
 def test_every_setting_and_public_name_is_documented():
     fields = {*Settings.model_fields, *SFT.model_fields, *GRPO.model_fields, *playtune.__all__}
-    internal = {"recipe", "profile", "stages", "game", "game_file", "kind", "name"}
+    internal = {
+        "recipe",
+        "profile",
+        "stages",
+        "game",
+        "game_file",
+        "kind",
+        "name",
+        "defaults_version",
+    }
     assert [name for name in fields - internal if f"`{name}`" not in page("settings.md")] == []
     own = Distill.model_fields.keys() - SFT.model_fields.keys()
     assert [name for name in own if f"`{name}`" not in page("distillation.md")] == []

@@ -9,10 +9,11 @@ from pathlib import Path
 from playtune.ablation.arms import Arm, make_arms
 from playtune.ablation.outdated import outdated_runs, set_aside
 from playtune.ablation.outputs import table, write_results
-from playtune.ablation.sharing import plan_runs, run_folder
+from playtune.ablation.sharing import SHARED, plan_runs, run_folder
 from playtune.ablation.statistics import Scores, compare_arms
 from playtune.cli.options import add_assignments
 from playtune.cli.train import named_recipe, order_from, recipe_parser
+from playtune.config.defaults import LATEST
 from playtune.config.resolve import parse_assignment, resolve
 from playtune.errors import BadInput, Stopped
 from playtune.evaluation.stored import final_scores
@@ -21,11 +22,7 @@ from playtune.jobs.queue import JOBS, Places, run_all
 from playtune.jobs.slurm import SlurmPlaces
 from playtune.runs.claims import held
 from playtune.runs.plan import make_plan
-from playtune.runs.resume import (
-    is_finished,
-    lasting,
-    read_stored,
-)
+from playtune.runs.resume import defaults_version_of, is_finished, lasting, read_stored
 from playtune.runs.terminal import show
 
 MOST_SEEDS = 100
@@ -42,13 +39,17 @@ def ablate(arguments: list[str]) -> None:
         raise BadInput("--sbatch needs --slurm PARTITION.")
     options.resume = False  # an ablation always does
     common = order_from(recipe, name, options)
-    resolved = partial(resolve, recipe, name, common.settings.profile)
     flags = [("export", False), *common.flags]
-    arms = make_arms(options.arm, options.leave_one_out, flags, resolved)
+    # One that an earlier release began goes on with that release's defaults, new seeds too.
+    for version in range(1, LATEST + 1):
+        resolved = partial(resolve, recipe, name, common.settings.profile, defaults_version=version)
+        arms = make_arms(options.arm, options.leave_one_out, flags, resolved)
+        out = common.out or Path("runs", f"{name}_ablation_{_identity(arms)}")
+        if version in _defaults_versions(out):
+            break
     for arm in arms:
         make_plan(arm.settings)  # for its errors
     seeds = range(common.settings.seed, common.settings.seed + options.seeds)
-    out = common.out or Path("runs", f"{name}_ablation_{_identity(arms)}")
     orders = plan_runs(arms, seeds, out)
     places = _places(options, common.settings.backend == "gpu")
     with held(out, marker=JOBS):
@@ -86,6 +87,11 @@ def _identity(arms: Sequence[Arm]) -> str:
     """So that the same command finds its directory again, also with more seeds."""
     parts = [(arm.name, lasting(arm.settings)) for arm in arms]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:6]
+
+
+def _defaults_versions(out: Path) -> set[int]:
+    runs = [*out.glob("*/seed*/"), *out.glob(f"{SHARED}/*/seed*/")]
+    return set(map(defaults_version_of, runs))
 
 
 def _finished(

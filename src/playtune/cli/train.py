@@ -7,13 +7,14 @@ from typing import Any
 from playtune import plugins
 from playtune.cli.options import add_assignments, user_path
 from playtune.cli.play import check_game
+from playtune.config.defaults import LATEST
 from playtune.config.profiles import PROFILES, choose_profile
 from playtune.config.recipe import Recipe, load_recipe
 from playtune.config.resolve import parse_assignment, resolve
 from playtune.errors import BadInput
 from playtune.runs.launch import check, launch
 from playtune.runs.order import Order
-from playtune.runs.resume import Flags, read_stored, with_earlier_flags
+from playtune.runs.resume import Flags, defaults_version_of, read_config, with_earlier_flags
 
 # Each of these is short for one `--set`.
 _SHORTHANDS = [
@@ -77,13 +78,15 @@ def order_from(recipe: Recipe, name: str, options: argparse.Namespace) -> Order:
         runs = sorted(Path("runs").glob("*/config.json"), key=lambda each: each.stat().st_mtime)
         latest = f" The latest is {runs[-1].parent}." if runs else ""
         raise BadInput(f"--resume needs the run's directory as --out.{latest}")
-    if options.resume and (config := read_stored(options.out, "config.json")):
+    if options.resume and (config := read_config(options.out)):
         flags = with_earlier_flags(config, flags)
         if profile == "auto":
             profile, why = config["settings"]["profile"], "as before"
     if profile == "auto":
         profile, why = choose_profile()
-    return Order(resolve(recipe, name, profile, flags), flags, why, options.out, options.resume)
+    version = defaults_version_of(options.out) if options.resume else LATEST
+    settings = resolve(recipe, name, profile, flags, version)
+    return Order(settings, flags, why, options.out, options.resume)
 
 
 def _flags(options: argparse.Namespace) -> Flags:

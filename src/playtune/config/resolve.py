@@ -1,13 +1,14 @@
 """Layers the profile, the recipe and the flags into one set of settings."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from playtune.config.adapters import adapter_settings
+from playtune.config.defaults import LATEST, former_defaults
 from playtune.config.profiles import PROFILES
 from playtune.config.recipe import Recipe
 from playtune.config.settings import STAGE_TYPES, Checks, Distill, Settings, Stage
@@ -15,14 +16,21 @@ from playtune.config.teachers import teachers_shape
 from playtune.errors import BadInput, invalid_value, unknown
 from playtune.games.rewards import RewardSpec
 
-_NOT_SETTABLE = {"recipe", "profile", "game_file", "game", "stages", "kind", "name", "checks"}
+_NOT_SETTABLE = {
+    *("recipe", "profile", "game_file", "game", "stages", "kind", "name", "checks"),
+    "defaults_version",
+}
 _RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final", "checks"}
 _LISTS = {"opponents", "report_to"}
 _TEXT_FIELDS = {"model", "adapter", "traces", "data", "test_data", "teacher", "gold"}
 
 
 def resolve(
-    recipe: Recipe, name: str, profile: str, flags: Sequence[tuple[str, Any]] = ()
+    recipe: Recipe,
+    name: str,
+    profile: str,
+    flags: Sequence[tuple[str, Any]] = (),
+    defaults_version: int = LATEST,
 ) -> Settings:
     """Later wins: the profile, the recipe, the recipe's part for that profile, the flags."""
     for wanted in (profile, *recipe.profiles):
@@ -30,12 +38,15 @@ def resolve(
             raise unknown("profile", wanted, PROFILES)
     _check_stage_names(recipe.stages)
     draft = _Draft(recipe)
-    draft.apply_profile(profile)
+    draft.top["defaults_version"] = defaults_version
+    former = former_defaults(defaults_version)
+    draft.apply_defaults({key: former[key] for key in former.keys() - _NOT_SETTABLE})
+    draft.apply_defaults(PROFILES[profile])
     for stage, written in zip(draft.stages, recipe.stages, strict=True):
         stage.update(written.model_dump(exclude_unset=True))
     draft.apply(recipe.settings.items())
     if profile == "smoke":  # it must stay small, whatever sizes the recipe has
-        draft.apply_profile(profile)
+        draft.apply_defaults(PROFILES[profile])
     draft.apply(recipe.profiles.get(profile, {}).items())
     draft.apply(flags)
     settings = draft.finish(name, profile)
@@ -70,11 +81,10 @@ class _Draft:
             {"name": stage.name, "kind": stage.kind, "game": {}} for stage in recipe.stages
         ]
 
-    def apply_profile(self, profile: str) -> None:
+    def apply_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """They may be for a kind of stage that the recipe lacks."""
         absent = STAGE_TYPES.keys() - {stage["kind"] for stage in self.stages}
-        self.apply(
-            item for item in PROFILES[profile].items() if item[0].split(".")[0] not in absent
-        )
+        self.apply(item for item in defaults.items() if item[0].split(".")[0] not in absent)
 
     def apply(self, assignments: Iterable[tuple[str, Any]]) -> None:
         for key, value in assignments:

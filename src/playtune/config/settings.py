@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from playtune.config.defaults import LATEST
+
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0)]
@@ -155,6 +157,7 @@ class Settings(_Frozen):
     game_file: str
     game: dict[str, Any]
     stages: tuple[Annotated[Stage, Field(discriminator="kind")], ...]
+    defaults_version: int = LATEST
 
     seed: int = Field(default=0, ge=0, lt=2**31)
     backend: Literal["cpu", "gpu"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from playtune.config.defaults import LATEST, completed, former_defaults
 from playtune.config.settings import Settings
 from playtune.errors import BadInput
 from playtune.runs.directory import FORMAT, as_json, checkpoint_folders
@@ -26,25 +27,48 @@ def read_stored(run: Path, name: str) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise BadInput(
-            f"{run / name} is damaged or not playtune's ({error!r}). Restore it, or check the path."
-        ) from error
+        raise _damaged(run / name, error) from error
     if version != FORMAT:
         raise BadInput(f"{run} has format {version}, and this is {FORMAT}. Upgrade playtune.")
     return document
 
 
-def require_config(run: Path) -> dict[str, Any]:
+def read_config(run: Path) -> dict[str, Any] | None:
+    """With the settings that came after its release."""
     if not (config := read_stored(run, "config.json")):
+        return None
+    try:
+        settings = completed(config["settings"])
+    except (LookupError, TypeError, AttributeError) as error:
+        raise _damaged(run / "config.json", error) from error
+    if settings["defaults_version"] > LATEST:
+        raise BadInput(f"{run} was written by a later release. Upgrade playtune.")
+    return config | {"settings": settings}
+
+
+def _damaged(file: Path, error: Exception) -> BadInput:
+    return BadInput(
+        f"{file} is damaged or not playtune's ({error!r}). Restore it, or check the path."
+    )
+
+
+def require_config(run: Path) -> dict[str, Any]:
+    if not (config := read_config(run)):
         raise BadInput(f"{run} has no config.json. Pass a run directory.")
     return config
 
 
 def begun_run(run: Path) -> dict[str, Any] | None:
     """Its config.json, if it got past the preflight. Before that, anything may be mended."""
-    config = read_stored(run, "config.json")
+    config = read_config(run)
     has_begun = checkpoint_folders(run) or (run / "metrics.jsonl").exists() or is_finished(run)
     return config if has_begun else None
+
+
+def defaults_version_of(run: Path) -> int:
+    config = begun_run(run)
+    version: int = config["settings"]["defaults_version"] if config else LATEST
+    return version
 
 
 def is_finished(run: Path) -> bool:
@@ -98,8 +122,15 @@ def files_not_among(files: Mapping[str, str], others: Mapping[str, str]) -> list
 
 
 def lasting(settings: Settings) -> dict[str, Any]:
-    """Those that a resumed run must keep."""
-    return {key: value for key, value in _flat_settings(settings).items() if not _may_change(key)}
+    """Those that a resumed run must keep, less later additions that behave as they did before."""
+    kinds, former = {each.name: each.kind for each in settings.stages}, former_defaults(1)
+
+    def is_as_before(key: str, value: Any) -> bool:
+        scope, dot, name = key.partition(".")
+        return (kinds.get(scope, scope) + dot + name, value) in former.items()
+
+    own = _flat_settings(settings).items()
+    return {key: value for key, value in own if not (_may_change(key) or is_as_before(key, value))}
 
 
 def _may_change(key: str) -> bool:
