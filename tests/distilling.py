@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers import episode, gradient_of, relative_error
+from helpers import episode, gradient_of, plain_logits, relative_error, rounding
 from parity import step_of
 from playtune import Distill
 from playtune.distilling.divergences import top_k
@@ -18,7 +18,7 @@ TRUNCATED, K = 1, 5
 
 
 def table(model, row):
-    logits = model(input_ids=torch.tensor([row.ids])).logits[0]
+    logits = plain_logits(model, row.ids)
     return logits[len(row.prompt) - 1 : -1].log_softmax(dim=-1)
 
 
@@ -73,5 +73,5 @@ def distill_error(backend, teacher, folder, case, rows):
     logged |= {"tokens": len(reverse), "dropped_truncated": int(stage.drop_truncated)}
     logged |= {"gold_loss": gold_loss.item()} if share else {}
     found = {name: {**trainer.scalars, "train/loss": loss}[name] for name in logged}
-    assert found == pytest.approx(logged, rel=1e-3), (found, logged)
+    assert found == pytest.approx(logged, rel=1e-3, abs=rounding(model) / 2), (found, logged)
     return relative_error(ours, gradient_of(model, [expected]))

@@ -62,10 +62,11 @@ def terminate():
 
 def run_python(*arguments, cwd):
     """In a fresh process, for whatever imports Unsloth."""
+    paths = [os.environ.get("PYTHONPATH"), *(f"{ROOT}/{each}" for each in ("src", "eval", "tests"))]
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}/eval"},
+        env=os.environ | {"PYTHONPATH": ":".join(filter(None, paths))},
         capture_output=True,
         text=True,
     )
@@ -147,23 +148,41 @@ def shake_adapter(model, seed, size=0.05):
     dice = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         if "lora_B" in name:
-            weight.data += size * torch.randn(weight.shape, generator=dice)
+            weight.detach().add_(size * torch.randn(weight.shape, generator=dice))
+
+
+def plain_logits(model, ids):
+    """Unsloth's model is what is under test, so there they come from Qwen3 written out."""
+    import torch
+
+    from playtune.self_test.reference import reference_logits
+
+    if model.device.type == "cuda":
+        return reference_logits(model, tuple(ids))
+    return model(input_ids=torch.tensor([ids])).logits[0].float()
 
 
 def plain_logprobs(model, prompt, answer, temperature=1.0):
-    import torch
-
-    logits = model(input_ids=torch.tensor([[*prompt, *answer]])).logits[0].float() / temperature
-    table = logits.log_softmax(dim=-1)
-    return torch.stack([table[len(prompt) + i - 1, token] for i, token in enumerate(answer)])
+    table = (plain_logits(model, [*prompt, *answer]) / temperature).log_softmax(dim=-1)
+    return table[range(len(prompt) - 1, len(prompt) + len(answer) - 1), list(answer)]
 
 
-def gradient_of(model, losses):
+def rounding(model):
+    """How far 16 bits may move a log-probability, or a gradient as a share of itself."""
+    dtype = str(model.get_input_embeddings().weight.dtype)
+    return (
+        {"torch.float16": 0.008, "torch.bfloat16": 0.05}[dtype]
+        if model.device.type == "cuda"
+        else 0
+    )
+
+
+def gradient_of(model, losses, backward=None):
     import torch
 
     model.zero_grad()
     for loss in losses:
-        loss.backward()
+        (backward or torch.Tensor.backward)(loss)
     return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
 
 

@@ -1,6 +1,7 @@
 """A real rollout of two seats and ragged turns, and its gradients against plain ones."""
 
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -8,9 +9,11 @@ import torch
 from helpers import gradient_of, plain_logprobs, relative_error, shake_adapter
 from playtune import GRPO
 from playtune.games.loading import load_guarded_game
-from playtune.games.loop import ScriptedPlayer
+from playtune.games.loop import ScriptedPlayer, play_seated
 from playtune.games.rewards import Reward
 from playtune.games.user_code import UserCode
+from playtune.self_test.reference import reference_states
+from playtune.training import collecting
 from playtune.training.cast import Cast
 from playtune.training.collecting import collect
 from playtune.training.grpo import GameTrainer
@@ -33,6 +36,7 @@ def one_step(backend, folder, **settings):
         discount=0.5,
         advantage_scale="none",
         mask_truncated=False,
+        importance_cap=0,
         **settings,
     )
     shake_adapter(backend.model, seed=1)
@@ -68,6 +72,11 @@ def sampling_gap(backend, turns):
     )
 
 
+def noting(played, *arguments):
+    played += play_seated(*arguments)
+    return played
+
+
 def errors(make_backend, folder):
     backend, found = make_backend(max_answer_tokens=3, prefix_sharing=False), {}
 
@@ -83,7 +92,21 @@ def errors(make_backend, folder):
             turns = [turn for group in groups for each in group for turn in each.turns]
             found[f"sampling {seat}"] = sampling_gap(backend, turns)
 
-    _, rollout, gradient = one_step(backend, folder, opponents=["pool"])
+    cast, rollout, gradient = one_step(backend, folder, opponents=["pool"])
+    with patch.object(collecting, "play_seated", partial(noting, played := [])):
+        collect(
+            backend,
+            GAME,
+            [Reward("mine", 1.0, UserCode("reward", folder), by_round)],
+            cast._stage,
+            cast,
+            0,
+        )
+    learners = [each.seat for each in rollout.episodes]
+    for name, adapter, side in (("learner", None, 0), ("pool", cast.snapshot_for(0), 1)):
+        turns = [t for m, seat in zip(played, learners, strict=True) for t in m[seat ^ side].turns]
+        with backend.using(adapter):
+            found[f"sampling {name}"] = sampling_gap(backend, turns)
     assert sorted(group[0].seat for group in rollout.groups) == [0, 1]
     found["against the pool"] = relative_error(gradient, plain_gradient(backend, rollout.groups))
 
@@ -94,7 +117,7 @@ def errors(make_backend, folder):
     with backend.using(critic.adapter):
         losses = []
         for prompt, target in rollout.value_targets:
-            state = backend.model.get_decoder()(torch.tensor([prompt])).last_hidden_state[0, -1]
+            state = reference_states(backend.model, prompt)[-1]
             miss = abs(
                 30 * (state / state.norm() @ critic.head["weight"] + critic.head["bias"]) - target
             )

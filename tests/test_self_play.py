@@ -141,7 +141,7 @@ def test_every_kind_of_opponent_and_estimator_resumes_exactly(dilemma, flags):
 
 def test_each_seat_samples_from_its_own_adapter_and_teaches_only_that(tiny_model, tmp_path):
     found = seats.errors(lambda **flags: shaken_backend(tiny_model, **flags), tmp_path)
-    assert len(found) == 7 and {name: each for name, each in found.items() if each > 1e-4} == {}
+    assert len(found) == 9 and {name: each for name, each in found.items() if each > 1e-4} == {}
 
 
 def test_a_critic_learns_the_values_of_fixed_play(dilemma):

@@ -33,6 +33,10 @@ class Interrupted(KeyboardInterrupt):
         self.exit_status = 128 + cause
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def unknown(what: str, name: str, known: Iterable[str]) -> BadInput:
     choices = sorted(set(known))
     near = [choice for choice in choices if choice.endswith(f".{name}")]

@@ -26,9 +26,9 @@ def import_stack(settings: Settings, scratch: Path) -> None:
 
 def load_backend(settings: Settings, scratch: Path) -> "Backend":
     if settings.backend == "gpu":
-        from playtune.backends.gpu import load_gpu_backend
+        from playtune.backends.gpu import GpuBackend
 
-        return load_gpu_backend(settings, scratch)
+        return GpuBackend(settings, scratch)
     from playtune.backends.cpu import CpuBackend
 
     return CpuBackend(settings)

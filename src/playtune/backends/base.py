@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from playtune.backends.scorer import Scorer
 from playtune.config.settings import Settings
-from playtune.errors import BadInput
+from playtune.errors import BadInput, first_line
 from playtune.model.chat import Chat
 from playtune.model.player import ModelPlayer
 from playtune.model.rows import Answer, Request, Row
@@ -71,6 +71,14 @@ class Backend(ABC):
     @abstractmethod
     def scorer(self, trainer: Any) -> Scorer:
         """For one stage."""
+
+    @property
+    def samples_with_vllm(self) -> bool:
+        return False
+
+    def export_source(self) -> str:
+        """The model that the export is made from. It is at hand once this returns."""
+        return self.settings.model
 
     def export(self, folder: Path) -> None:
         """Writes the model with the live adapter merged in, in `export_precision`."""
@@ -208,8 +216,7 @@ def loading(model: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
         raise BadInput(
-            f"The model {model} cannot be loaded: {cause}\n"
+            f"The model {model} cannot be loaded: {first_line(error)}\n"
             "Check the name or path given to --model, and the network."
         ) from error

@@ -2,6 +2,7 @@
 
 import re
 import resource
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,12 +37,30 @@ def compute_dtype(model: Any) -> torch.dtype:
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes, since the process began: resident on a CPU, and allocated by torch on a GPU."""
-    return torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")
+    """In bytes, since the process began: resident on a CPU, and allocated by torch on a GPU.
+
+    vLLM's cache is left out. torch counts it even while it sleeps, and training has its room.
+    """
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() - standby_cache()
+    return _resident("VmHWM")
 
 
 def memory_in_use(device: torch.device) -> int:
-    return torch.cuda.memory_allocated() if device.type == "cuda" else _resident("VmRSS")
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated() - standby_cache()
+    return _resident("VmRSS")
+
+
+def standby_allocator() -> Any:
+    """vLLM's, if an engine has been built in standby mode."""
+    module = sys.modules.get("vllm.device_allocator.cumem")
+    return module and module.CuMemAllocator.instance
+
+
+def standby_cache() -> int:
+    blocks = allocator.pointer_to_data.values() if (allocator := standby_allocator()) else ()
+    return sum(block.handle[1] for block in blocks if block.tag == "kv_cache")
 
 
 def memory_left(device: torch.device) -> int:

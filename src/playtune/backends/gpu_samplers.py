@@ -1,27 +1,47 @@
 """The two ways to sample on a GPU: Unsloth's colocated vLLM, or the model itself."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from playtune.backends.padding import pad_left
+from playtune.backends.upstream import internal, require
+from playtune.errors import BadInput
 from playtune.model.chat import Chat
 from playtune.model.rows import Answer, Request
+from playtune.sharing.projections import lora_layers, lora_parts
+
+_FOLDING_SWITCH = "UNSLOTH_VLLM_MERGED_ROLLOUT"
+_LARGEST_FOLDING_ERROR = 0.2
+_ROWS_TRIED = 16
 
 
 class VllmSampler:
     """Owns the engine's sleep: it is awake only while sampling, and training has its memory."""
 
-    name = "vLLM"
-
-    def __init__(self, model: Any, chat: Chat, scratch: Path) -> None:
+    def __init__(self, model: Any, chat: Chat, scratch: Path, context: int) -> None:
         self._model, self._chat = model, chat
-        self._engine = model.vllm_engine
+        self._engine, self._layers = model.vllm_engine, lora_layers(model)
         self._adapter_folder = str(scratch / "live_adapter")
-        self._has_standby = self._engine.llm_engine.vllm_config.model_config.enable_sleep_mode
+        config = self._engine.llm_engine.vllm_config
+        self.name = f"vLLM, {config.scheduler_config.max_num_seqs} answers at once"
+        if (longest := config.model_config.max_model_len) < context:
+            raise BadInput(
+                f"vLLM has room for {longest} tokens, and context is {context}, so it would cut "
+                f"answers short. Free the GPU, or pass --set context={longest} or "
+                "--set load_in_4bit=true."
+            )
+        require(
+            config.model_config.logprobs_mode == "processed_logprobs",
+            "unsloth_zoo",
+            "vLLM is set to report log-probabilities at the sampling temperature",
+        )
+        self._has_standby = config.model_config.enable_sleep_mode
         self._sleep()
 
     @contextmanager
@@ -51,7 +71,7 @@ class VllmSampler:
                 seed=request.seed,
                 stop_token_ids=sorted(self._chat.stop_ids),
                 ignore_eos=not self._chat.stop_ids,
-                logprobs=0,  # the sampled token's alone; Unsloth has vLLM apply the temperature
+                logprobs=0,  # the sampled token's alone
                 detokenize=False,
             )
             for request in requests
@@ -60,10 +80,35 @@ class VllmSampler:
             [{"prompt_token_ids": list(request.prompt)} for request in requests],
             sampling_params=parameters,
             # Without this, vLLM samples the base model and says nothing.
-            lora_request=self._model.load_lora(self._adapter_folder, load_tensors=True),
+            lora_request=self._live_adapter(),
             use_tqdm=False,
         )
         return [_vllm_answer(output.outputs[0]) for output in outputs]
+
+    def _live_adapter(self) -> Any:
+        """Unsloth folds it into the 16-bit weights for speed, which rounds a young one away."""
+        is_ours_to_choose = _FOLDING_SWITCH not in os.environ
+        is_young = is_ours_to_choose and folding_error(self._layers) > _LARGEST_FOLDING_ERROR
+        with patch.dict(os.environ, {_FOLDING_SWITCH: "0"} if is_young else {}):
+            request = self._model.load_lora(self._adapter_folder, load_tensors=True)
+        is_unfolded = getattr(request, "lora_tensors", None) if is_young else True
+        require(is_unfolded, "unsloth_zoo", f"{_FOLDING_SWITCH}=0 stops a request being folded")
+        return request
+
+
+@torch.no_grad()
+def folding_error(layers: Sequence[Any]) -> float:
+    """What rounding would do to the adapter's change of the weights, as a share of that change."""
+    errors, changes = [], []
+    for layer in layers:
+        if not (weight := layer.base_layer.weight).is_floating_point():
+            return 0.0  # 4 bits are never folded
+        down, up, scale = lora_parts(layer)
+        rows, change = weight[:_ROWS_TRIED].float(), scale * up[:_ROWS_TRIED].float() @ down.float()
+        errors.append((rows + change).to(weight.dtype).float() - rows - change)
+        changes.append(change)
+    error, size = (float(torch.nn.utils.get_total_norm(each)) for each in (errors, changes))
+    return error / size if size else 0.0
 
 
 def _vllm_answer(output: Any) -> Answer:
@@ -82,11 +127,9 @@ class ModelSampler:
     @contextmanager
     def awake(self) -> Iterator[None]:
         """As around the rollouts of Unsloth's own trainer, which decode with CUDA graphs."""
-        from unsloth.models import _decode_graphs
-
-        with _decode_graphs.rl_generation():
+        with internal("unsloth.models._decode_graphs:rl_generation")():
             yield
-        _decode_graphs.release_for_training(self._model)
+        internal("unsloth.models._decode_graphs:release_for_training", "model")(self._model)
 
     def sample(
         self, requests: Sequence[Request], temperature: float, max_tokens: int

@@ -13,6 +13,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from playtune.backends.scorer import ByRow, TreeScorer
+from playtune.backends.upstream import internal
 from playtune.model.rows import Row
 from playtune.sharing.head import answer_logprobs
 from playtune.sharing.passes import plan_whole_trees
@@ -76,9 +77,8 @@ def _mask_builder() -> Any:
 @cache
 def _teach_unsloth_trees() -> None:
     """For good, since checkpointed layers ask for the mask again in the backward pass."""
-    from unsloth.utils import prefix_grouper_kernel as kernel
-
-    usual = kernel.get_block_mask
+    kernel = internal("unsloth.utils.prefix_grouper_kernel")
+    usual = internal("unsloth.utils.prefix_grouper_kernel:get_block_mask", "seg")
 
     def get_block_mask(layout: Any, *arguments: Any, **keywords: Any) -> Any:
         if not isinstance(layout, _TreeLayout):

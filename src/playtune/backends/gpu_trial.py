@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from playtune.backends.scorer import ByRow, Part, Scorer
+from playtune.errors import first_line
 from playtune.model.rows import Row
 from playtune.sharing.passes import plan_whole_trees
 from playtune.sharing.tree import tree_size
@@ -35,6 +36,14 @@ class SharingOnTrial(Scorer):
     say: Callable[[str], None]
     clock: Callable[[], float] = time.perf_counter
     passed: bool | None = None
+    _has_won_before: bool = False
+
+    def carried(self) -> bool | None:
+        return (self._has_won_before or None) if self.passed is None else self.passed
+
+    def take_up(self, passed: bool | None) -> None:
+        """A resumed stage keeps to its way. The card may be another, so trees must still work."""
+        self.passed, self._has_won_before = (None, True) if passed else (passed, False)
 
     def parts(self, objective: Objective, rows: Sequence[Row]) -> Iterator[Part]:
         return self._choose(objective, rows).parts(objective, rows)
@@ -63,12 +72,11 @@ class SharingOnTrial(Scorer):
             with torch._dynamo.config.patch(suppress_errors=False):
                 shared = self._measure(self.shared, objective, sample)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            return False, f"it failed ({type(error).__name__}: {cause})"
+            return False, f"it failed ({type(error).__name__}: {first_line(error)})"
         gap = float((shared.gradient - plain.gradient).norm() / plain.gradient.norm())
         speed = plain.seconds / shared.seconds
         seen = f"its gradient is {gap:.1%} from the plain one, at {speed:.2f} times the speed"
-        return gap < GRADIENT_TOLERANCE and speed > 1, seen
+        return gap < GRADIENT_TOLERANCE and (speed > 1 or self._has_won_before), seen
 
     def _measure(self, scorer: Scorer, objective: Objective, rows: Sequence[Row]) -> _Result:
         self._gradient(scorer, objective, rows)  # compiles the kernels

@@ -30,6 +30,13 @@ class Scorer(ABC):
     def logprobs(self, objective: Objective, rows: Sequence[Row]) -> ByRow:
         """Without a gradient."""
 
+    def carried(self) -> bool | None:
+        """Whether it chose prefix trees, if it had to choose."""
+        return None
+
+    def take_up(self, passed: bool | None) -> None:  # noqa: B027
+        """What `carried` gave, when a stage resumes."""
+
 
 class TreeScorer(Scorer):
     """Takes playtune's own loss. Subclasses run the model on the rows' prefix tree."""

@@ -4,13 +4,17 @@ import importlib.util
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
+from playtune.backends import machine
 from playtune.config.profiles import visible_device
 from playtune.config.settings import Settings
 from playtune.errors import BadInput
 
 INSTALL_HINT = 'Install requirements.txt, or the extra: pip install ".[gpu]".'
+# Optional, but transformers imports them if they are there, and each fits one build of torch.
+_BUILT_FOR_ONE_TORCH = ("torchaudio", "torchcodec")
 
 
 def import_unsloth(settings: Settings, scratch: Path) -> None:
@@ -25,10 +29,16 @@ def import_unsloth(settings: Settings, scratch: Path) -> None:
         )
 
 
-def _can_import_vllm() -> bool:
-    """In another process, since a failed import leaves half of it behind."""
+@cache
+def vllm_import_error() -> str | None:
+    """From another process, since a failed import leaves half of it behind."""
     command = [sys.executable, "-P", "-c", "from vllm import LLM"]
-    return not subprocess.run(command, capture_output=True, check=False).returncode
+    probe = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if not probe.returncode:
+        return None
+    cause = probe.stderr.strip().rpartition("\n")[2] or f"status {probe.returncode}"
+    culprits = [each for each in _BUILT_FOR_ONE_TORCH if each in probe.stderr]
+    return f"{cause:.300}" + (f"; try: pip uninstall {' '.join(culprits)}" if culprits else "")
 
 
 def _first_import(settings: Settings, scratch: Path) -> None:
@@ -36,7 +46,9 @@ def _first_import(settings: Settings, scratch: Path) -> None:
     for package in ("unsloth", "vllm") if sampler == "vllm" else ("unsloth",):
         if importlib.util.find_spec(package) is None:
             raise BadInput(f"The GPU backend needs {package}. {INSTALL_HINT}")
-    if sampler == "vllm_or_model" and not _can_import_vllm():
+    if fault := machine.compiler_fault() or machine.headers_fault():
+        raise BadInput(fault)
+    if sampler == "vllm_or_model" and vllm_import_error():
         sampler, sys.modules["vllm"] = "model", None  # type: ignore[assignment]  # TRL would try it
     # With several cards in sight, the variables that TRL sets for vLLM make the next stage's
     # trainer a distributed one.

@@ -40,7 +40,7 @@ class Meter(TrainerCallback):  # type: ignore[misc]
         steps, peak = len(self._seconds), peak_memory(device)
         return Measurement(
             seconds=self._seconds,
-            # On a GPU, torch counts all that vLLM reserves, which would hide what a step needs.
+            # On a GPU, the weights and the engine would hide what a step needs.
             peak_bytes=peak - self._loaded if device.type == "cuda" else peak,
             working_bytes=peak - self._loaded,
             tokens_generated=self._generated / steps,

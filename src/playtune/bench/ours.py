@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from playtune.backends import load_backend
+from playtune.backends.base import Backend
 from playtune.bench.jobs import Job, Measurement
 from playtune.bench.meter import Meter
 from playtune.bench.workloads import PromptGame, group_prompts
@@ -14,8 +15,8 @@ from playtune.training.collecting import collect
 from playtune.training.grpo import GameTrainer
 
 
-def measure(job: Job) -> Measurement:
-    backend = load_backend(job.settings, job.scratch)
+def measure(job: Job, backend: Backend | None = None) -> Measurement:
+    backend = backend or load_backend(job.settings, job.scratch)
     backend.chat.stop_ids = frozenset()
     meter = Meter(job, backend.model)
     game = PromptGame(prompts=group_prompts(job.workload, backend.chat))

@@ -13,7 +13,7 @@ from playtune.bench.jobs import Job, Measurement
 from playtune.bench.results import compare, growth
 from playtune.bench.workloads import WORDS, Workload
 from playtune.config.profiles import RANDOM_MODELS
-from playtune.config.settings import Settings
+from playtune.config.settings import MOST_SEQUENCES, Settings
 from playtune.errors import BadInput
 from playtune.runs.terminal import show
 
@@ -54,7 +54,10 @@ def scale(settings: Settings, workload: Workload, rounds: int, scratch: Path) ->
 
 
 def _job(settings: Settings, workload: Workload, scratch: Path) -> Job:
-    update = {"max_answer_tokens": workload.answer_tokens}
+    update = {
+        "max_answer_tokens": workload.answer_tokens,
+        "max_num_seqs": min(workload.rollouts, MOST_SEQUENCES),
+    }
     return Job(settings.model_copy(update=update), workload, scratch)
 
 

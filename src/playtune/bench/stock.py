@@ -10,9 +10,10 @@ from datasets import Dataset
 from transformers import AutoTokenizer, PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from playtune.backends import cpu, gpu
+from playtune.backends import cpu, gpu_loading
 from playtune.backends.base import loading
 from playtune.backends.padding import policy_inputs
+from playtune.backends.upstream import internal
 from playtune.bench.jobs import Job, Measurement
 from playtune.bench.meter import Meter, now
 from playtune.bench.workloads import WORDS, group_prompts
@@ -26,16 +27,19 @@ _FEWEST_TOKENS = 250
 _MOST_TOKENS = {"cpu": 2500, "gpu": 65_536}
 _TIE = 1.03  # a larger micro-batch must win by more, since it takes more memory
 
+Loaded = tuple[Any, Any]
+"""A model and its tokenizer."""
 
-def measure(job: Job, micro_batch: int) -> Measurement:
-    trainer, meter = _trainer(job, micro_batch)
+
+def measure(job: Job, micro_batch: int, loaded: Loaded | None = None) -> Measurement:
+    trainer, meter = _trainer(job, micro_batch, loaded)
     return meter.measure(trainer)
 
 
-def fastest_micro_batch(job: Job) -> int:
+def fastest_micro_batch(job: Job, loaded: Loaded | None = None) -> int:
     """The rows in a forward and backward pass that take the least time for each row."""
     workload = job.workload
-    trainer, _ = _trainer(job, micro_batch=1)
+    trainer, _ = _trainer(job, 1, loaded)
     trainer.current_gradient_accumulation_steps = 1
     getattr(trainer.model, "for_training", trainer.model.train)()
     row_tokens, limit = (
@@ -71,9 +75,12 @@ def _pass_seconds(trainer: Any, job: Job, size: int) -> float:
     return now(device) - began
 
 
-def _trainer(job: Job, micro_batch: int) -> tuple[Any, Meter]:
+def _trainer(job: Job, micro_batch: int, loaded: Loaded | None) -> tuple[Any, Meter]:
     workload, stage = job.workload, job.stage
-    model, tokenizer = _load(job)
+    model, tokenizer = loaded or _load(job)
+    if job.settings.backend == "cpu":
+        internal("trl.trainer.utils:_ChunkedLogProbFunction")
+        trl.trainer.utils._ChunkedLogProbFunction = SimpleNamespace(apply=_logprob_step)
     meter = Meter(job, model)
     endless = {"min_new_tokens": workload.answer_tokens}
     arguments = training_arguments(job.settings, model, stage, job.scratch)
@@ -106,10 +113,9 @@ def _trainer(job: Job, micro_batch: int) -> tuple[Any, Meter]:
     return trainer, meter
 
 
-def _load(job: Job) -> tuple[Any, Any]:
+def _load(job: Job) -> Loaded:
     if job.settings.backend == "gpu":
-        return gpu.load_with_unsloth(job.settings, vllm=job.settings.sampler != "model")
-    trl.trainer.utils._ChunkedLogProbFunction = SimpleNamespace(apply=_logprob_step)
+        return gpu_loading.load_with_unsloth(job.settings, vllm=job.settings.sampler != "model")
     with loading(job.settings.model):
         return cpu.load_with_lora(job.settings), AutoTokenizer.from_pretrained(job.settings.model)
 

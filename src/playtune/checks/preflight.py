@@ -109,6 +109,8 @@ class Preflight:
 
     def with_weights(self, backend: Backend, teachers: Teachers) -> None:
         findings = self._findings
+        if self._settings.export:
+            backend.export_source()  # now, and not after all the training
         if findings.wants("template"):
             opening = self._plan.game.match("train", 0).begin().observations
             with self._passing("prompts and end tokens follow the chat template"):

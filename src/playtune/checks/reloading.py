@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+if __name__ == "__main__":  # transformers would import these, and one built for another torch fails
+    sys.modules.update(dict.fromkeys(["torchaudio", "torchcodec", "torchvision"]))  # type: ignore[arg-type]
+
 import torch
 import transformers
 from peft import PeftModel

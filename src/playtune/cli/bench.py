@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from playtune.bench import runner
 from playtune.bench.results import growth_table, race_table
 from playtune.bench.workloads import WORKLOADS
-from playtune.cli.options import user_path
+from playtune.cli.options import add_json, require_writable
 from playtune.config.profiles import PROFILES, RANDOM_MODELS, choose_profile
 from playtune.config.recipe import Recipe
 from playtune.config.resolve import parse_assignment, resolve
@@ -33,7 +32,7 @@ def bench(arguments: list[str]) -> None:
         raise BadInput(f"--rounds takes 1 to {_MOST_ROUNDS}, not {options.rounds}.")
     settings = _settings(options)
     if options.json is not None:
-        _require_writable(options.json)
+        require_writable(options.json)
     key, measure, table = (
         ("scaling", runner.scale, growth_table)
         if options.scaling
@@ -71,13 +70,6 @@ def _settings(options: argparse.Namespace) -> Settings:
     return settings
 
 
-def _require_writable(path: Path) -> None:
-    """Now, and not after minutes of measuring."""
-    is_placed = os.path.isdir(path.parent) and not os.path.isdir(path)
-    if not is_placed or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-        raise BadInput(f"{path} cannot be written. Give --json a file in a folder that exists.")
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="playtune bench",
@@ -88,12 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--workload", action="append", choices=list(WORKLOADS), help="this one only; default all"
     )
-    parser.add_argument(
-        "--json",
-        type=user_path,
-        metavar="FILE",
-        help="write the figures there too",
-    )
+    add_json(parser)
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="turns each (default 3)")
     parser.add_argument(
         "--scaling", action="store_true", help="time playtune alone, and at ten times the rollouts"

@@ -2,41 +2,110 @@
 
 import argparse
 import platform
+import tempfile
+from pathlib import Path
 
-from playtune.config.profiles import PROFILES, choose_profile
-from playtune.errors import BadInput
+from playtune.cli.options import add_json, require_writable
+from playtune.config.profiles import PROFILES, RANDOM_MODELS, TINY_MODEL, choose_profile
+from playtune.config.recipe import load_recipe
+from playtune.config.resolve import resolve
+from playtune.config.settings import GRPO, Settings
+from playtune.errors import BadInput, unknown
 from playtune.runs.directory import package_versions
+from playtune.runs.interrupts import Interrupts
 from playtune.runs.terminal import show
-from playtune.self_test.runner import self_test
+from playtune.self_test.results import Check, write_checks
+from playtune.self_test.runner import FULL, QUICK, SelfTest
+
+_LARGE_MODEL = "random-qwen3-4b"
+_SMALL = {"context": 640, "max_answer_tokens": 32, "token_budget": 1024}
 
 
 def doctor(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    names: tuple[str, ...] = FULL if options.full else QUICK
+    for name in options.only:
+        if name not in names:
+            raise unknown("check" if options.full else "check without --full", name, names)
+    if not options.minutes > 0:
+        raise BadInput("--minutes must be above zero.")
+    if options.json:
+        require_writable(options.json)
+    names = tuple(each for each in names if each in (options.only or names))
+    versions = {"python": platform.python_version(), **package_versions()}
+    for package, version in versions.items():
+        show(f"{package:14}{version or 'not installed'}")
+    profile, why = (options.profile, "as asked") if options.profile else choose_profile()
+    show(f"\nProfile: {profile} ({why}), with {PROFILES[profile]['model']}")
+    settings = _settings(profile, options)
+    context = {"versions": versions, "profile": profile, "machine": why, "model": settings.model}
+    checks = {name: Check(None, "it was not reached") for name in names}
+
+    def store() -> None:
+        if options.json:
+            write_checks(options.json, checks, **context)
+
+    if profile == "cpu" and not options.profile:
+        show(reason := "No self-test without a GPU; --cpu runs it on the CPU backend.")
+        checks = dict.fromkeys(names, Check(None, reason))
+        store()
+        return
+    show(f"Checking the {settings.backend.upper()} backend on {settings.model}\n")
+    with Interrupts().installed(), tempfile.TemporaryDirectory(prefix="playtune-doctor-") as folder:
+        store()
+        for name, check in SelfTest(settings, Path(folder), 60 * options.minutes).run(names):
+            checks[name] = check
+            show(check.line(name))
+            store()
+    if failed := [name for name, check in checks.items() if check.passed is False]:
+        raise BadInput(
+            f"These checks failed: {', '.join(failed)}. If the lines above name no cure, reinstall "
+            "the packages of requirements.txt, or paste all of this into a bug report."
+        )
+
+
+def _settings(profile: str, options: argparse.Namespace) -> Settings:
+    is_large = options.full and PROFILES[profile]["backend"] == "gpu"
+    flags = {"model": options.model or (_LARGE_MODEL if is_large else TINY_MODEL)}
+    flags |= {"sampler": options.sampler} if options.sampler else {}
+    sizes = _SMALL if flags["model"] == TINY_MODEL else {}
+    recipe = load_recipe("v2_phase_all")
+    settings = resolve(recipe, "doctor", profile, [*flags.items(), *sizes.items()])
+    requests = max(e.groups * e.group_size for e in settings.stages if isinstance(e, GRPO))
+    return settings.model_copy(update={"max_num_seqs": requests})
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="playtune doctor",
-        description="Reports versions and, on a GPU, tests the stack on a tiny random model.",
+        description="Reports versions and, on a GPU, tests the stack on a tiny random model. "
+        "It downloads nothing.",
     )
+    parser.add_argument(
+        "--full",
+        action="store_true",
+        help="at the size of Qwen3-4B, and also memory, speed, resuming and learning",
+    )
+    add_json(parser)
     parser.add_argument(
         "--sampler", choices=["vllm", "model"], help="test this one, in place of the profile's"
     )
-    parser.add_argument("--cpu", action="store_true", help="test the CPU backend")
-    options = parser.parse_args(arguments)
-
-    show(f"{'python':14}{platform.python_version()}")
-    for package, version in package_versions().items():
-        show(f"{package:14}{version or 'not installed'}")
-    profile, why = ("cpu", "as asked") if options.cpu else choose_profile()
-    show(f"\nProfile: {profile} ({why}), with {PROFILES[profile]['model']}")
-    if profile == "cpu" and not options.cpu:
-        show("No self-test without a GPU; --cpu runs it on the CPU backend.")
-        return
-    sampler = options.sampler or PROFILES[profile].get("sampler", "vllm")
-    failed = []
-    for check in self_test(PROFILES[profile]["backend"], sampler):
-        show(f"{'ok' if check.passed else 'FAILED':8}{check.name}: {check.seen}")
-        if not check.passed:
-            failed.append(check.name)
-    if failed:
-        raise BadInput(
-            f"The self-test failed: {'; '.join(failed)}. "
-            "Reinstall the pinned packages from requirements.txt."
-        )
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument(
+        "--cpu", dest="profile", action="store_const", const="cpu", help="test the CPU backend"
+    )
+    place.add_argument("--profile", choices=list(PROFILES), help="default: by the GPU")
+    parser.add_argument(
+        "--model", metavar="NAME_OR_PATH", help=f"{', '.join(RANDOM_MODELS)} or a model of your own"
+    )
+    parser.add_argument(
+        "--only", action="append", default=[], metavar="CHECK", help="this one; may be repeated"
+    )
+    parser.add_argument(
+        "--minutes",
+        type=float,
+        default=9.5,
+        metavar="N",
+        help="then the rest is skipped (default 9.5)",
+    )
+    return parser

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from playtune.config.resolve import parse_assignment
+from playtune.errors import BadInput
 
 
 def user_path(text: str) -> Path:
@@ -24,3 +25,16 @@ def add_data_and_set(parser: argparse.ArgumentParser, meaning: str) -> None:
 def data_and_set(options: argparse.Namespace) -> list[tuple[str, Any]]:
     data = [] if options.data is None else [("game.data", options.data)]
     return [*data, *map(parse_assignment, options.set)]
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json", type=user_path, metavar="FILE", help="write the results there too"
+    )
+
+
+def require_writable(path: Path) -> None:
+    """Now, and not after minutes of measuring."""
+    is_placed = os.path.isdir(path.parent) and not os.path.isdir(path)
+    if not is_placed or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise BadInput(f"{path} cannot be written. Give --json a file in a folder that exists.")

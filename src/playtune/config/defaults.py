@@ -6,7 +6,7 @@ from typing import Any
 # What each version added, with the value that behaves as the version before did.
 # Keys are as for `--set`, with a stage named by its kind.
 ADDED: dict[int, dict[str, Any]] = {
-    2: {"defaults_version": 1},
+    2: {"defaults_version": 1, "max_num_seqs": None, "grpo.importance_cap": 0},
 }
 LATEST = max(ADDED)
 

@@ -11,6 +11,7 @@ Count = Annotated[int, Field(ge=1, le=1_000_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+MOST_SEQUENCES = 1024  # each costs vLLM a row of logits, and more CUDA graphs
 _COLDEST = 0.01  # vLLM raises a lower temperature to this
 # Never empty, as from an unset shell variable, which would pass for "not given".
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
@@ -24,6 +25,12 @@ def _greedy_or_warm(temperature: float) -> float:
     if temperature and temperature < _COLDEST:
         raise ValueError(f"give 0 for greedy decoding, or at least {_COLDEST}")
     return temperature
+
+
+def _off_or_a_cap(cap: float) -> float:
+    if cap and cap < 1:
+        raise ValueError("give 0 for no correction, or at least 1")
+    return cap
 
 
 class _Frozen(BaseModel):
@@ -64,6 +71,7 @@ class GRPO(_Stage):
     updates_per_rollout: Count = 1
     clip_low: float = Field(default=0.2, gt=0, lt=1)
     clip_high: Positive = 0.28
+    importance_cap: Annotated[float, AfterValidator(_off_or_a_cap)] | None = None
     kl_weight: NonNegative = 0.0
     kl_reference: Literal["stage", "base"] = "stage"
     eval_every: CountOrZero = 0
@@ -172,6 +180,7 @@ class Settings(_Frozen):
     load_in_4bit: bool = False
     prefix_sharing: bool = True
     sampler: Literal["vllm", "model", "vllm_or_model"] = "vllm"
+    max_num_seqs: int | None = Field(default=None, ge=1, le=MOST_SEQUENCES)
     context: Count = 2048
     max_answer_tokens: Count = 400
     token_budget: Count

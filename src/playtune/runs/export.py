@@ -57,7 +57,7 @@ def _measure(
         backend.save_adapter(scratch / name, weights)
     job: dict[str, Any] = {
         "merged": str(merged),
-        "base": backend.settings.model,
+        "base": backend.export_source(),
         "adapters": {name: str(scratch / name) for name in adapters},
         "examples": [(turn.prompt_ids, turn.answer_ids) for turn in turns if turn],
         "device": backend.model.device.type,

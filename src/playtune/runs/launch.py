@@ -111,6 +111,7 @@ class _Attempt:
             directory.say("There is no checkpoint yet, so the run starts from its beginning.")
             forget_models(self.plan, directory)
         settings = with_model_in_place(self.plan, directory)
+        settings = settings.model_copy(update={"max_num_seqs": self.plan.max_num_seqs()})
         directory.say("\nPreflight")
         preflight = Preflight(self.plan, settings, directory, self.findings)
         with timed("preflight"):

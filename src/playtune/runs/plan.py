@@ -5,7 +5,16 @@ from pathlib import Path
 
 from playtune import plugins
 from playtune.config.adapters import is_missing_folder
-from playtune.config.settings import GRPO, POOL, SECOND, SFT, Distill, Settings, Stage
+from playtune.config.settings import (
+    GRPO,
+    MOST_SEQUENCES,
+    POOL,
+    SECOND,
+    SFT,
+    Distill,
+    Settings,
+    Stage,
+)
 from playtune.errors import BadInput, FaultInUserCode, unknown
 from playtune.games.loading import load_guarded_game
 from playtune.games.rewards import Reward, load_rewards
@@ -46,6 +55,12 @@ class Plan:
             if with_weights and name and Path(name).is_dir():
                 found[str(Path(name).resolve())] = plugins.weights_fingerprint(Path(name))
         return found
+
+    def max_num_seqs(self) -> int | None:
+        """Enough for all of a step's requests at once. Left to itself, Unsloth allows fewer."""
+        stages = [e.stage for e in self.stages if e.stage.steps and not isinstance(e.stage, SFT)]
+        matches = max((each.groups * each.group_size for each in stages), default=0)
+        return self.settings.max_num_seqs or min(matches * self.game.seats, MOST_SEQUENCES) or None
 
     def sample_conversations(self, count: int) -> list[Messages]:
         """Of training matches, with the scripted teacher's answers if there is one."""

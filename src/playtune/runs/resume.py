@@ -16,7 +16,7 @@ Flags = Sequence[tuple[str, Any]]
 MAY_CHANGE = {
     *("checks", "dead_group_limit", "code_timeout", "token_budget", "prefix_sharing", "sampler"),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "export", "export_precision"),
-    "report_to",
+    *("report_to", "max_num_seqs"),
 }
 
 

@@ -1,1 +1,1 @@
-"""What `doctor` runs: a backend on a tiny random Qwen3, against plain transformers."""
+"""What `doctor` runs: checks of this machine, on random models that need no download."""

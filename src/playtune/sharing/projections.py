@@ -57,13 +57,13 @@ def _lean_mlp(mlp: Any, inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _narrow(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    down, _, scale = _adapter(layer)
+    down, _, scale = lora_parts(layer)
     return linear(inputs.flatten(0, -2), down.to(inputs.dtype)) * scale
 
 
 def _widen(layer: Any, inputs: torch.Tensor, narrow: torch.Tensor) -> torch.Tensor:
     """Adds LoRA's part in place, where PEFT makes three more tensors of the output's size."""
-    base, (_, up, _) = layer.base_layer, _adapter(layer)
+    base, (_, up, _) = layer.base_layer, lora_parts(layer)
     outputs = linear(inputs.flatten(0, -2), base.weight, base.bias)
     return outputs.addmm_(narrow, up.to(narrow.dtype).T).view(*inputs.shape[:-1], -1)
 
@@ -77,7 +77,7 @@ def _folded(layer: Any) -> Forward:
     @cache  # on first use: a turn whose answers are all remembered runs no layer
     @torch.no_grad()
     def weight() -> torch.Tensor:
-        down, up, scale = _adapter(layer)
+        down, up, scale = lora_parts(layer)
         return torch.addmm(base.weight, up, down, alpha=scale)
 
     return lambda inputs: _project(weight(), base.bias, inputs)
@@ -96,6 +96,7 @@ def lora_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, LoraLayer)]
 
 
-def _adapter(layer: Any) -> tuple[torch.Tensor, torch.Tensor, float]:
+def lora_parts(layer: Any) -> tuple[torch.Tensor, torch.Tensor, float]:
+    """A, B and the scale."""
     [name] = layer.active_adapters
     return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]

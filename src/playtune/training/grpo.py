@@ -20,6 +20,8 @@ from playtune.training.merging import needed_rows
 from playtune.training.rollout import Rollout
 from playtune.training.trainer import OnStep, OwnSteps, training_arguments
 
+_CAP_FOR_VLLM = 2.0  # as in verl
+
 
 class _Lesson(NamedTuple):
     """What one adapter learns from a rollout."""
@@ -43,6 +45,8 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
         on_step: OnStep,
         cast: Cast | None = None,
     ) -> None:
+        if stage.importance_cap is None and backend.samples_with_vllm:
+            stage = stage.model_copy(update={"importance_cap": _CAP_FOR_VLLM})
         config = GRPOConfig(
             **training_arguments(backend.settings, backend.model, stage, folder),
             gradient_accumulation_steps=1,
@@ -54,7 +58,7 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
             mask_truncated_completions=False,  # such rows never reach the loss
             importance_sampling_level="token",
             use_bias_correction_kl=False,
-            vllm_importance_sampling_correction=False,
+            vllm_importance_sampling_correction=False,  # it costs a pass, and ours does not
             beta=0.0,  # otherwise TRL adds a reference adapter, and fails on it in the next stage
             # The smallest batch that TRL accepts; it sizes only the placeholder.
             per_device_train_batch_size=2,

@@ -31,6 +31,11 @@ class Objective:
             terms = terms + self.stage.kl_weight * tokens.reference_kl()
         return tokens.total(terms) / self.step_tokens
 
+    def advantages(self, rows: Sequence[Row], logprobs: torch.Tensor) -> torch.Tensor:
+        """For each token, end to end, with its importance weight."""
+        assert isinstance(self.stage, GRPO)
+        return _Tokens(rows, logprobs).weighted_advantages(self.stage)
+
 
 def policy_scalars(
     stage: GRPO, step_tokens: int, rows: Sequence[Row], logprobs: Sequence[torch.Tensor]
@@ -49,12 +54,16 @@ def policy_scalars(
     if tokens.has_reference:
         values["kl"] = tokens.mean(tokens.reference_kl())
     mismatch = mismatch_scalars(rows, logprobs) if rows[0].sampler_logprobs else {}
+    if mismatch and stage.importance_cap:
+        values["mismatch/truncated"] = tokens.mean(
+            tokens.sampler_gap().exp() > stage.importance_cap
+        )
     return {f"train/{name}": float(value) for name, value in values.items()} | mismatch
 
 
 def mismatch_scalars(rows: Sequence[Row], logprobs: Sequence[torch.Tensor]) -> dict[str, float]:
     tokens = _Tokens(rows, torch.cat(list(logprobs)).cpu().double())
-    gap = (tokens.old - tokens.joined("sampler_logprobs")).clamp(-20, 20)
+    gap = tokens.sampler_gap()
     values = {
         "kl": tokens.mean(-gap),
         "k3_kl": tokens.mean(gap.expm1() - gap),
@@ -85,11 +94,20 @@ class _Tokens:
     def ratio(self) -> torch.Tensor:
         return (self.new - self.old).clamp(-20, 20).exp()
 
+    def sampler_gap(self) -> torch.Tensor:
+        return (self.old - self.joined("sampler_logprobs")).clamp(-20, 20)
+
+    def weighted_advantages(self, stage: GRPO) -> torch.Tensor:
+        """Truncated importance sampling: the answers came from the sampler, not from the policy."""
+        if not (stage.importance_cap and self._rows[0].sampler_logprobs):
+            return self.advantages
+        return self.advantages * self.sampler_gap().exp().clamp(max=stage.importance_cap)
+
     def surrogates(self, stage: GRPO) -> tuple[torch.Tensor, torch.Tensor]:
         """The unclipped and the clipped one. The loss is the larger."""
-        ratio = self.ratio()
+        ratio, advantages = self.ratio(), self.weighted_advantages(stage)
         clipped = ratio.clamp(1 - stage.clip_low, 1 + stage.clip_high)
-        return -self.advantages * ratio, -self.advantages * clipped
+        return -advantages * ratio, -advantages * clipped
 
     def reference_kl(self) -> torch.Tensor:
         """The k3 estimator, with the bounds that Unsloth uses."""

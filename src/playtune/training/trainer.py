@@ -4,6 +4,7 @@ TRL's data path wants one row per prompt and shuffles the rows, which would brea
 So its dataset is a placeholder, and each step builds its own rows.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from playtune.backends.base import Backend
 from playtune.backends.device import device_arguments, peak_memory
+from playtune.backends.upstream import require
 from playtune.config.settings import Settings, Stage
 from playtune.model.rows import Row
 
@@ -44,6 +46,7 @@ class OwnSteps:
         self.scalars: Scalars = {}
         self.samples = self._earlier_steps = 0
         self._on_step = on_step
+        self._calls: Counter[str] = Counter()
         self._before_update: Callable[[], None] | None = None
         backend.stopwatch.lap()
 
@@ -59,6 +62,12 @@ class OwnSteps:
         if carried:
             self.at("on_train_begin", partial(self.take_up, carried))  # the optimizer exists then
         self.train()  # type: ignore[attr-defined]
+        taken = self.state.global_step - (carried["step"] if carried else 0)
+        require(
+            self._calls == Counter(training_step=taken, log=taken),
+            "trl",
+            "a trainer calls training_step, and log with the gradient's norm, once in each step",
+        )
 
     def at(self, event: str, act: Callable[[], None]) -> None:
         callback = TrainerCallback()
@@ -79,12 +88,13 @@ class OwnSteps:
 
     def carried(self) -> dict[str, Any]:
         """What one step hands to the next. The tensors are the live ones, not copies."""
-        return {"step": self.state.global_step} | {
+        return {"step": self.state.global_step, "trees": self.scorer.carried()} | {
             name: part.state_dict() for name, part in self._stateful_parts().items()
         }
 
     def take_up(self, carried: dict[str, Any]) -> None:
         self.state.global_step = carried["step"]
+        self.scorer.take_up(carried.get("trees"))
         for name, part in self._stateful_parts().items():
             if name in carried:  # a card with bf16 leaves no scaler
                 part.load_state_dict(carried[name])
@@ -96,6 +106,7 @@ class OwnSteps:
     def training_step(
         self, model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
+        self._calls["training_step"] += 1
         waited = sum(self.backend.stopwatch.lap().values())
         total = torch.zeros((), device=self.accelerator.device)
         with self.backend.stopwatch.part("gradient"):
@@ -110,6 +121,7 @@ class OwnSteps:
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         if "grad_norm" not in logs:  # the closing summary of `train`
             return
+        self._calls["log"] += 1
         scalars = self.scalars | {
             "grad_norm": float(logs["grad_norm"]),
             "learning_rate": float(logs["learning_rate"]),

@@ -1,0 +1,176 @@
+"""Our sampler on the vLLM engine that Unsloth starts, with shared weights, folding and standby."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from helpers import plain_logprobs, rounding
+from playtune.errors import BadInput
+from playtune.model.rows import Request, Row
+from samplers import REQUESTS, ends_and_cuts_answers, follows_each_swap, gaps, shaken
+
+
+def folds():
+    from unsloth_zoo.vllm_utils import _MERGED_ROLLOUT_STATS
+
+    return _MERGED_ROLLOUT_STATS["folds"]
+
+
+def sample(backend, requests, max_tokens, temperature=1.0, weights=None):
+    with backend.player(temperature, weights, max_tokens) as player:
+        return player.sample(requests)
+
+
+@pytest.fixture(params=["folded", "as_lora"])
+def way(request, backend, monkeypatch):
+    if request.param == "as_lora":
+        monkeypatch.setenv("UNSLOTH_VLLM_MERGED_ROLLOUT", "0")
+    before = folds()
+    yield
+    assert (folds() > before) == (request.param == "folded")
+
+
+def test_the_engine_shares_the_weights_and_sleeps_between_samples(backend):
+    engine = backend.model.vllm_engine
+    [address] = engine.apply_model(lambda own: own.model.layers[0].mlp.down_proj.weight.data_ptr())
+    assert backend.model.get_decoder().layers[0].mlp.down_proj.weight.data_ptr() == address
+    assert engine.llm_engine.is_sleeping()
+    with backend.sampling():
+        assert not engine.llm_engine.is_sleeping()
+    assert engine.llm_engine.is_sleeping()
+
+
+def test_log_probabilities_follow_each_adapter(backend, way, record_property):
+    record_property("sampler_gap", follows_each_swap(backend, REQUESTS))
+
+
+def test_answers_end_at_a_stop_token_or_at_the_limit(backend, way):
+    ends_and_cuts_answers(backend)
+
+
+def test_seeds_repeat_and_draw_from_the_whole_distribution(backend):
+    backend.restore(shaken(backend, 1))
+    requests = [Request(REQUESTS[1].prompt, seed) for seed in (*range(255), 0)]
+    first = [answer.ids for answer in sample(backend, requests, 3)]
+    assert first == [answer.ids for answer in sample(backend, requests, 3)]
+    assert first[0] == first[-1] and len(set(first)) > 230  # the published top-k of 2 allows 8
+
+
+def test_a_steps_requests_run_at_once(backend, monkeypatch):
+    """256 is also Unsloth's word for "choose", and it would choose fewer."""
+    scheduler = backend.model.vllm_engine.llm_engine.engine_core.engine_core.scheduler
+    schedule, running = scheduler.schedule, []
+
+    def watched(*values, **named):
+        planned = schedule(*values, **named)
+        running.append(len(planned.num_scheduled_tokens))
+        return planned
+
+    monkeypatch.setattr(scheduler, "schedule", watched)
+    sample(backend, [Request((5, 6), seed) for seed in range(256)], 2)
+    assert max(running) == 256
+
+
+def test_the_sampler_follows_a_young_adapter(backend, monkeypatch, record_property):
+    """The slope of what the sampler adds to the base model, on what the adapter adds."""
+    young, requests = shaken(backend, 1, 5e-5), [Request((5 + n,), n) for n in range(250)]
+
+    def slope():
+        answers = sample(backend, requests, 200, weights=young)
+        to_base, to_young = (
+            gaps(backend, e, requests, answers) for e in (backend.base_weights, young)
+        )
+        true = to_base - to_young
+        return float(to_base @ true / (true @ true))
+
+    ours = slope()
+    monkeypatch.setenv("UNSLOTH_VLLM_MERGED_ROLLOUT", "1")
+    folded = slope()
+    record_property("young_adapter_kept", ours)
+    record_property("young_adapter_kept_if_folded", folded)
+    assert folded < 0.7 < ours < 1.3
+
+
+def test_two_seats_the_pool_and_the_critic_each_have_their_own_adapter(backend, folder):
+    import seats
+
+    def with_settings(**flags):
+        backend.settings = backend.settings.model_copy(update=flags)
+        return backend
+
+    errors = seats.errors(with_settings, folder)
+    assert len(errors) == 9 and max(errors.values()) < 1.5 * rounding(backend.model), errors
+
+
+def test_the_gap_to_the_trainer_is_corrected_by_default(backend, folder):
+    import numpy as np
+
+    import parity
+    from helpers import episode
+    from playtune import GRPO
+    from playtune.training.grpo import GameTrainer
+    from playtune.training.rollout import Rollout
+
+    rows = [Row((5, 6, 7), (8 + n, 9)) for n in range(2)]
+    with torch.no_grad():  # as if the sampler had found them ten times less likely
+        sampled = [plain_logprobs(backend.model, r.prompt, r.answer) - np.log(10) for r in rows]
+    played = [
+        episode(prompt_ids=row.prompt, answer_ids=row.answer, sampler_logprobs=tuple(own.tolist()))
+        for row, own in zip(rows, sampled, strict=True)
+    ]
+
+    def step(**flags):
+        stage = GRPO(name="test", rewards=["none"], **flags)
+        rollout = Rollout(stage, played, {}, np.array([[0.0, 1]]))
+        trainer = GameTrainer(backend, stage, lambda _: rollout, folder, print)
+        return parity.step_of(trainer, 0)[0].norm(), trainer.scalars.get("train/mismatch/truncated")
+
+    (usual, share), (uncorrected, no_share) = step(), step(importance_cap=0)
+    assert float(usual / uncorrected) == pytest.approx(2, rel=0.02)
+    assert (share, no_share) == (1, None)
+
+
+def test_a_context_that_unsloth_shortens_is_an_error(load, backend, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**20, 16 * 2**30))
+    with pytest.raises(BadInput, match="room for 256 tokens, and context is 2048"):
+        load()
+
+
+@pytest.fixture
+def failing_engine(backend, monkeypatch):
+    """It fails once its weights are loaded. Gives references to those."""
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    weights = []
+
+    def fail(worker):
+        weights.extend(map(weakref.ref, worker.model_runner.model.parameters()))
+        raise RuntimeError("no kernel image for this card\nand much more")
+
+    monkeypatch.setattr(CPUWorker, "compile_or_warm_up_model", fail)
+    return weights
+
+
+def test_an_engine_that_fails_is_an_error_with_its_cause(load, failing_engine):
+    with pytest.raises(BadInput, match="did not start: no kernel image for this card\nPass --set"):
+        load()
+
+
+def test_the_fallback_frees_the_engine_says_why_and_samples(load, failing_engine):
+    gc.disable()  # it must not be left to chance
+    try:
+        backend = load(sampler="vllm_or_model")
+        assert failing_engine and not [each for each in failing_engine if each() is not None]
+    finally:
+        gc.enable()
+    assert backend.description.endswith("(vLLM did not start: no kernel image for this card)")
+    follows_each_swap(backend, REQUESTS[:1])
+
+
+def test_a_fallback_that_cannot_free_the_card_says_so(load, failing_engine, monkeypatch):
+    free = lambda *_: ((8 if failing_engine else 15) * 2**30, 16 * 2**30)  # noqa: E731
+    monkeypatch.setattr(torch.cuda, "mem_get_info", free)
+    with pytest.raises(BadInput, match=r"still holds 7\.0 GiB.*sampler=model"):
+        load(sampler="vllm_or_model")

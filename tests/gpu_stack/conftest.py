@@ -1,0 +1,61 @@
+"""For the checks, each of which run.py gives a process and a card. The suite does not collect them."""
+
+import os
+
+import pytest
+
+from helpers import run_python, settings_for
+from playtune.backends import import_stack, load_backend
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("stack")
+
+
+@pytest.fixture(scope="session")
+def model_folder(folder):
+    """From another process, since Unsloth must be the first to import transformers in this one."""
+    script = (
+        "from pathlib import Path; from playtune.model.random_qwen3 import build_random_model\n"
+        "from playtune.bench.workloads import WORDS\n"
+        "from seats import GAME\n"
+        "texts = [m['content'] for m in GAME.match('train', 0).begin().observations[0]]\n"
+        "build_random_model(Path('model'), [WORDS, WORDS, *texts, *texts])\n"
+        "from transformers import GenerationConfig\n"
+        # Published defaults must not reach a sampler.
+        "GenerationConfig(do_sample=True, top_k=2, repetition_penalty=1.5).save_pretrained('model')"
+    )
+    run_python("-c", script, cwd=folder)
+    return folder / "model"
+
+
+@pytest.fixture(scope="session")
+def load(model_folder, folder):
+    def load(**flags):
+        usual = {
+            "backend": "gpu",
+            "model": str(model_folder),
+            "sampler": "vllm" if os.environ.get("FAKE_CARD_VLLM") else "model",
+            "load_in_4bit": bool(os.environ.get("FAKE_CARD_4BIT")),
+        }
+        settings = settings_for(**usual | flags)
+        import_stack(settings, folder)
+        return load_backend(settings, folder)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def loaded(load):
+    backend = load(max_num_seqs=256)
+    return backend, backend.settings, backend.chat.stop_ids
+
+
+@pytest.fixture
+def backend(loaded):
+    """The one that all tests share, as it was loaded."""
+    backend, backend.settings, backend.chat.stop_ids = loaded
+    backend.restore(backend.base_weights)
+    backend.model.zero_grad()
+    return backend

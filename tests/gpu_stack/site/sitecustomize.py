@@ -1,0 +1,26 @@
+"""With this folder on PYTHONPATH, any process that imports Unsloth finds the fake card."""
+
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+
+class BeforeUnsloth:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name != "unsloth" or not (spec := PathFinder.find_spec(name)):
+            return None
+        execute = spec.loader.exec_module
+
+        def with_a_card(module):
+            sys.path.append(str(Path(__file__).parents[1]))
+            import fake_card
+
+            fake_card.install()
+            execute(module)
+
+        spec.loader.exec_module = with_a_card
+        return spec
+
+
+sys.meta_path.insert(0, BeforeUnsloth)
