@@ -59,8 +59,13 @@ if not importlib.util.find_spec("playtune"):
     address = Path(source).absolute().as_uri() if is_file else f"git+{source.removeprefix('git+')}"
     extra = "[gpu]" if shutil.which("nvidia-smi") else ""
     print("Installing. With the GPU packages this takes several minutes.")
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", f"playtune{extra} @ {address}"]
-    installed = subprocess.run(pip, capture_output=True, text=True)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if extra and "google.colab" in sys.modules:
+        # pip would keep Colab's builds of these, which can be for another CUDA than vLLM's.
+        theirs = ["torch", "torchaudio", "torchcodec", "torchvision"]
+        subprocess.run([*pip, "uninstall", "--yes", *theirs], capture_output=True)
+    install = [*pip, "install", f"playtune{extra} @ {address}"]
+    installed = subprocess.run(install, capture_output=True, text=True)
     if installed.returncode:
         raise RuntimeError(f"The installation failed:\n{installed.stderr[-3000:]}")
     importlib.invalidate_caches()
@@ -71,7 +76,8 @@ from playtune import run_live, show_report
 # ## Train
 #
 # The line `Backend` says what samples the answers. If vLLM cannot start on a T4, the model itself
-# does, which is much slower. The merged model would take 8 GB of your Drive, so it is left out.
+# does, which is much slower, and the line says why. The merged model would take 8 GB of your Drive,
+# so it is left out.
 
 # %%
 default = home / f"{NAME}_{PROFILE}_{'gpu' if shutil.which('nvidia-smi') else 'cpu'}"

@@ -1,5 +1,4 @@
 import weakref
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,12 +12,11 @@ from helpers import (
     prefixes,
     random_rows,
     relative_error,
-    run_cli,
     shaken_backend,
     tokens_run,
 )
 from playtune import SFT
-from playtune.backends.cpu import MODEL_TYPES, CpuBackend
+from playtune.backends.cpu import MODEL_TYPES
 from playtune.errors import BadInput
 from playtune.model.rows import Request, Row
 from playtune.sharing import head
@@ -188,22 +186,3 @@ def test_borrowed_weights_are_given_back(tiny_model):
         assert torch.equal(plain_logprobs(backend.model, (5,), (6, 7)), base)
     assert torch.equal(plain_logprobs(backend.model, (5,), (6, 7)), before)
     assert not torch.allclose(before, base)
-
-
-def test_doctor_passes_on_a_sound_backend(capsys):
-    assert run_cli("doctor", "--cpu") == 0
-    assert capsys.readouterr().out.count("\nok ") == 4
-
-
-def test_doctor_catches_a_sampler_on_the_base_model_and_a_wrong_gradient(monkeypatch, capsys):
-    sampling, loss = CpuBackend.sampling, Objective.loss
-
-    @contextmanager
-    def sampling_base(self):
-        with self.using(self.base_weights), sampling(self):
-            yield
-
-    monkeypatch.setattr(CpuBackend, "sampling", sampling_base)
-    monkeypatch.setattr(Objective, "loss", lambda *arguments: 2 * loss(*arguments))
-    assert run_cli("doctor", "--cpu") == 2
-    assert "the sampler follows the live adapter; the GRPO gradient" in capsys.readouterr().err

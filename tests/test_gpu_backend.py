@@ -1,128 +1,119 @@
-"""What runs of the GPU backend without a GPU. Unsloth patches its process, so it gets its own."""
+"""The GPU backend without a GPU. `bash run.sh check-gpu-stack` does much more."""
 
-import json
-import re
-import shutil
-from itertools import groupby
+import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from helpers import ROOT, export_gaps, read_json, read_lines, run_cli, run_python
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("unsloth")
-
-
-@pytest.fixture(scope="module")
-def seen(tiny_model, folder):
-    output = run_python(ROOT / "tests/unsloth_trainer_on_cpu.py", tiny_model, cwd=folder)
-    return json.loads(output.splitlines()[-1])
-
-
-def test_the_smoke_recipe_trains_through_the_generated_trainers(seen, folder):
-    assert seen["bases"] == ["UnslothSFTTrainer", "UnslothGRPOTrainer"]
-    assert seen["status"] == 0
-    assert read_json(folder / "run/summary.json")["final"]["valid_rate"] > 0.9
-    steps = [each for each in read_lines(folder / "run/metrics.jsonl") if each["stage"] != "sft"]
-    assert len(steps) == 12
-    assert all(step["scalars"]["grad_norm"] > 0.01 for step in steps)
-    assert all(step["scalars"]["train/mismatch/k3_kl"] < 1e-8 for step in steps)
-    assert sum("train/kl" in step["scalars"] for step in steps) == 4
-    assert sum("validation/score" in step["scalars"] for step in steps) == 6
+from gpu_stack.run import run_check
+from helpers import run_cli, settings_for, shake_adapter, shaken_backend
+from playtune import SFT
+from playtune.backends import device, unsloth_import
+from playtune.backends.gpu_folding import FoldingGains
+from playtune.backends.upstream import internal
+from playtune.errors import BadInput
+from playtune.model.rows import Row
+from playtune.runs.plan import make_plan
+from playtune.sharing.projections import lora_layers
+from playtune.training.sft import WarmStartTrainer
 
 
-def test_the_generated_trainer_resumes_exactly(seen):
-    assert seen["resumed"] == [143, 0, True]
-
-
-def test_gradients_equal_the_plain_ones_on_ragged_rows(seen):
-    assert len(seen["gradient_errors"]) == 24
-    assert {case: error for case, error in seen["gradient_errors"].items() if error > 1e-3} == {}
-
-
-def test_distillation_goes_through_the_generated_trainer_with_fresh_weights(seen, folder):
-    found = seen["distillation"]
-    assert (found["base"], found["statuses"]) == ("UnslothSFTTrainer", [0, 0])
-    assert max(found["errors"]) < 1e-3
-    assert re.fullmatch("s(b|s|wgs)+", "".join(event[0] for event, _ in groupby(found["events"])))
-    assert "bad request" not in found["events"] and found["events"].count("generate") > 12
-    for name in ("healed", "full"):
-        assert read_json(folder / name / "summary.json")["final"]["reverse_kl"]["fall"]["lo"] > 0
-    assert "cannot train in full beside vLLM" in (folder / "full/training.log").read_text()
-
-
-def test_each_seat_has_its_own_adapter_in_requests_and_per_turn_gradients(seen):
-    assert len(seen["seats"]) == 7 and max(seen["seats"].values()) < 1e-3, seen["seats"]
-
-
-def test_the_preflight_and_each_stage_try_prefix_sharing_and_find_its_gradient_right(seen, folder):
-    log = (folder / "run/training.log").read_text()
-    assert len(re.findall("Prefix sharing is o[nf]+: its gradient is 0.0% from", log)) == 2 + 4
-
-
-def test_a_model_without_the_hook_falls_back_and_says_so(seen):
-    [said] = seen["trial_without_the_hook"]["said"]
-    assert "Prefix sharing is off: it failed" in said and "no hook" in said
-    assert seen["trial_without_the_hook"]["error"] < 1e-3
-
-
-def test_identical_and_idle_rows_cost_nothing_and_a_tree_has_its_prompt_once(seen):
-    assert seen["tokens_for_a_group"] == {"rows": [2 * (20 + 5)], "trees": [20 + 2 * 4]}
-
-
-def test_a_step_with_no_rows_has_a_zero_gradient_even_with_a_kl_term(seen):
-    assert seen["gradient_with_no_rows"] == 0
-
-
-def test_both_sides_of_the_benchmark_take_their_steps(seen):
-    assert seen["benchmark"] == [[5, 32], [5, 32]]
-
-
-def test_every_request_carries_token_ids_and_the_live_adapter(seen):
-    assert "bad request" not in seen["events"]
-    assert seen["events"].count("generate") >= 12 + 7 + 3  # rollouts, validations, final players
-
-
-def test_the_engine_is_awake_only_to_sample(seen):
-    letters = "".join(event[0] for event, _ in groupby(seen["events"]))
-    assert re.fullmatch("s(b|s|wgs)+", letters)
-    assert seen["events"].count("wake") - (12 + 7 + 3) in (3, 4, 5)  # the preflight's
-
-
-def test_without_vllm_the_model_samples_and_says_so(seen):
-    fallback = seen["fallback"]
-    assert "vLLM did not start: no kernel for this card" in fallback["description"]
-    assert fallback["answers"] == fallback["expected"]
-    assert len(fallback["answers"][0]) <= 5
-    assert fallback["logprob_gap"] < 1e-3
-
-
-def test_unsloths_own_loader_and_merge_keep_the_adapter(smoke_run, tmp_path):
-    trained = smoke_run / "adapters/phase3"
-    run_python(ROOT / "tests/unsloth_loader_on_cpu.py", trained, cwd=tmp_path)
-    for adapter in (trained, tmp_path / "adapter"):
-        merged_gap, base_gap = export_gaps(smoke_run, adapter, tmp_path / "merged")
-        assert merged_gap < 0.01 < 1 < base_gap
-    assert read_json(tmp_path / "merged/config.json")["dtype"] != "float32"
-
-
-def test_unsloths_fp32_merge_is_verified_in_another_process(smoke_run, tmp_path):
-    run = shutil.copytree(smoke_run, tmp_path / "run")
-    config = read_json(run / "config.json")
-    config["settings"]["backend"] = "gpu"
-    (run / "config.json").write_text(json.dumps(config))
-    script = (
-        "import os; os.environ['UNSLOTH_DISABLE_STATISTICS'] = '1'; import unsloth, playtune\n"
-        "import contextlib; from playtune.backends import gpu_samplers, unsloth_import\n"
-        "gpu_samplers.ModelSampler.awake = lambda _: contextlib.nullcontext()\n"  # it needs Triton
-        "unsloth_import.import_unsloth = lambda *_: None\n"  # it refuses Unsloth's CPU fallback
-        "playtune.main(arguments=['export', 'run', '--precision', 'fp32'])"
+def test_unsloths_real_model_gives_the_plain_gradients_and_follows_its_adapter():
+    chosen = (
+        "own_model or sft or importance-rows or importance-trees or mixed or swapped or another"
     )
-    run_python("-c", script, cwd=tmp_path)
-    found = read_json(run / "summary.json")["export"]["distances"]
-    assert found["merged"] < 1e-4 < found["start"] < 0.5 < found["base"]
+    check = run_check("unsloth_fp16", "-k", chosen)
+    assert check.passed and check.seen.startswith("11 passed"), check.log
+
+
+@pytest.mark.parametrize(
+    ("profile", "recipe", "flags", "requests"),
+    [
+        ("t4", "v2_phase_all", {}, 8 * 4),
+        ("a100", "v2_phase_all", {}, 36 * 8),
+        ("l40s", "v2_phase_all", {"phase2.groups": 20}, 20 * 8),
+        ("l40s", "ipd_adalign", {}, 4 * 32 * 2),  # both seats move at once
+        ("l40s", "v2_phase_all", {"grpo.groups": 999}, 1024),
+        ("l40s", "v2_phase_all", {"max_num_seqs": 7}, 7),
+        ("l40s", "v2_sft", {}, None),
+    ],
+)
+def test_the_engine_is_sized_for_the_largest_step(profile, recipe, flags, requests):
+    assert make_plan(settings_for(profile, recipe, **flags)).max_num_seqs() == requests
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "usual"),
+    [
+        (torch.bfloat16, 1e-5, 0.5),
+        (torch.bfloat16, 4e-5, 0.85),
+        (torch.float16, 2e-6, 0.6),
+        (torch.bfloat16, 0.05, 1.01),
+    ],
+)
+def test_a_folded_adapter_of_any_age_keeps_its_effect(tiny_model, dtype, size, usual):
+    """As in trained models, the columns with small weights get large inputs."""
+    backend, generator = shaken_backend(tiny_model), torch.Generator().manual_seed(0)
+    backend.restore(backend.base_weights)
+    shake_adapter(backend.model, 0, size)
+    layers, before = lora_layers(backend.model), backend.snapshot()
+    inputs = [2 ** torch.randn(layer.in_features, generator=generator) for layer in layers]
+    for layer, own in zip(layers, inputs, strict=True):
+        layer.base_layer.weight.data = (layer.base_layer.weight / own.sqrt()).to(dtype)
+
+    @torch.no_grad()
+    def effect(precision):
+        weights = [(e.base_layer.weight.float(), e.get_delta_weight("default")) for e in layers]
+        changes = [(weight + change).to(precision) - weight for weight, change in weights]
+        return torch.cat(
+            [(each * own).flatten() for each, own in zip(changes, inputs, strict=True)]
+        )
+
+    true, plain = effect(torch.float32), effect(dtype)
+    with FoldingGains(layers).applied():
+        ours = effect(dtype)
+    assert plain @ true / (true @ true) < usual
+    assert ours @ true / (true @ true) == pytest.approx(1, abs=0.07)
+    assert ours.equal(plain) == (size == 0.05)
+    assert all(each.equal(before[name]) for name, each in backend.live.items())
+
+
+def test_peak_memory_leaves_out_vllms_cache_and_not_its_weights(monkeypatch):
+    blocks = {"weights": 8, "kv_cache": 30}
+    data = {n: SimpleNamespace(tag=n, handle=(0, size, 0, 0)) for n, size in blocks.items()}
+    allocator = SimpleNamespace(instance=SimpleNamespace(pointer_to_data=data))
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 8 + 30 + 12)
+    assert device.peak_memory(torch.device("cuda")) == 50
+    module = SimpleNamespace(CuMemAllocator=allocator)
+    monkeypatch.setitem(sys.modules, "vllm.device_allocator.cumem", module)
+    assert device.peak_memory(torch.device("cuda")) == 20
+
+
+@pytest.mark.parametrize(
+    ("path", "parameters"),
+    [("trl.gone:f", ()), ("trl.trainer.utils:gone", ()), ("trl.trainer.utils:pad", ("gone",))],
+)
+def test_an_internal_that_has_changed_is_a_clear_error(path, parameters):
+    with pytest.raises(BadInput, match=r"not so in trl 1\.15\.0: .*gone.*requirements\.txt"):
+        internal(path, *parameters)
+
+
+def test_a_trainer_that_stops_calling_our_log_is_a_clear_error(tiny_model, tmp_path):
+    rows = [[Row((5, 6), (7,))]] * 2
+    trainer = WarmStartTrainer(shaken_backend(tiny_model), SFT(steps=2), rows, tmp_path, print)
+    trainer.args.logging_strategy = "no"
+    with pytest.raises(BadInput, match="not so in trl"):
+        trainer.take_steps()
+
+
+def test_the_probe_of_vllm_gives_the_cause(tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text("import torchaudio")
+    (tmp_path / "torchaudio.py").write_text("raise RuntimeError('built for CUDA 12')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert unsloth_import.vllm_import_error.__wrapped__() == (
+        "RuntimeError: built for CUDA 12; try: pip uninstall torchaudio"
+    )
 
 
 def test_a_gpu_profile_without_vllm_is_an_error_and_never_a_cpu_run(tmp_path, capsys, monkeypatch):

@@ -70,3 +70,19 @@ def test_a_step_with_nothing_to_share_is_plain_and_decides_nothing():
     race = Race()
     assert (race.used_for(UNSHARED), race.said) == ("plain", [])
     assert [race.used_for(SHARED), race.used_for(UNSHARED)] == ["shared", "plain"]
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "winner"),
+    [
+        ({}, {"seconds": 4}, "shared"),
+        ({"seconds": 4}, {}, "plain"),
+        ({}, {"error": OSError("another card")}, "plain"),
+    ],
+)
+def test_a_resumed_stage_keeps_its_way_while_that_works(before, now, winner):
+    first, idle, resumed = Race(**before), Race(), Race(**now)
+    first.used_for(SHARED)
+    idle.scorer.take_up(first.scorer.carried())  # stopped again before its next trial
+    resumed.scorer.take_up(idle.scorer.carried())
+    assert resumed.used_for(SHARED) == winner

@@ -1,15 +1,18 @@
 """The wheel, a git URL and run.sh. Nothing here reaches the network."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tomllib
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from helpers import ROOT
+from playtune.backends import machine
 
 
 def run(*command, cwd=None, **env):
@@ -111,10 +114,60 @@ def test_run_sh_recovers_from_a_killed_install_then_installs_no_more(run_sh, che
     assert calls == [str(checkout / "requirements-cpu.txt")] * 2
 
 
-def test_run_sh_installs_the_gpu_stack_where_there_is_a_gpu(run_sh, checkout, tmp_path):
-    (tmp_path / "nvidia-smi").symlink_to(shutil.which("true"))
-    run_sh("list", PATH=f"{tmp_path}:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES="0")
+@pytest.fixture
+def card(tmp_path):
+    """The variables of a machine with a GPU, whose driver supports this version of CUDA."""
+
+    def card(cuda):
+        (tmp_path / "nvidia-smi").symlink_to(shutil.which("true"))
+        (tmp_path / "driver.c").write_text(
+            f"int cuDriverGetVersion(int *v) {{ *v = {cuda}; return 0; }}"
+        )
+        succeed("cc", "-shared", "-o", "libcuda.so.1", "driver.c", cwd=tmp_path)
+        path = f"{tmp_path}:{os.environ['PATH']}"
+        return {"PATH": path, "LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
+
+    return card
+
+
+def test_run_sh_installs_the_gpu_stack_where_there_is_a_gpu(run_sh, card, checkout, tmp_path):
+    # Whatever the free disk of the machine that runs this test.
+    script = checkout / "src/playtune/backends/machine.py"
+    script.write_text(script.read_text().replace("_PACKAGES_GIB = 15", "_PACKAGES_GIB = 0"))
+    assert run_sh("list", **card(13020)).returncode == 0
     assert (tmp_path / "pip calls").read_text() == f"{checkout / 'requirements.txt'}\n"
+
+
+def test_run_sh_names_all_faults_and_their_cures_before_it_installs(run_sh, card, tmp_path):
+    unfit = card(12080) | {"CC": "no-such-compiler"}
+    refused = run_sh("list", **unfit)
+    assert refused.returncode == 2 and not (tmp_path / "pip calls").exists()
+    for words in ("supports CUDA 12.8", "driver 580", "cu129", "apt install build-essential"):
+        assert words in refused.stderr
+    assert run_sh("list", PLAYTUNE_INSTALL_ANYWAY="1", **unfit).returncode == 0
+
+
+def test_missing_headers_and_a_small_disk_are_faults(tmp_path, monkeypatch):
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: tmp_path)
+    assert f"apt install python3.{sys.version_info.minor}-dev" in machine.headers_fault()
+    (tmp_path / "Python.h").touch()
+    assert machine.headers_fault() is None
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=6 * 2**30))
+    assert "has 6.0 GiB free" in machine.disk_fault(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("torch", "cuda"), [("2.13.0", 13), ("2.13.0+cu129", 12), ("2.11.0+cu130", 13)]
+)
+def test_the_driver_must_suit_the_build_of_torch(torch, cuda, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: torch)
+    assert machine.installed_cuda() == cuda
+
+
+def test_the_cuda_12_route_names_the_pinned_vllm():
+    [pin] = re.findall(r"(?m)^vllm==(.*)", (ROOT / "requirements.txt").read_text())
+    assert f"/v{pin}/vllm-{pin}+cu129" in machine._CUDA_12_VLLM
+    assert machine._CUDA_12_VLLM in (ROOT / "docs/gpu.md").read_text()
 
 
 def test_run_sh_keeps_a_working_environment_when_a_download_fails(run_sh):

@@ -1,5 +1,8 @@
 """The Colab notebook, executed in a real kernel."""
 
+import sys
+from unittest.mock import MagicMock
+
 import jupytext
 import nbformat
 import pytest
@@ -33,6 +36,21 @@ def test_the_notebook_trains_shows_and_compares(tmp_path, monkeypatch):
     default, mine = (read_json(each) for each in sorted(tmp_path.glob("runs/*/summary.json")))
     scores = sorted(each["final"]["score"]["mean"] for each in (default, mine))
     assert "Playing" not in compared and f"{scores[1] - scores[0]:.3f} [" in compared
+
+
+@pytest.mark.parametrize("has_card", [True, False])
+def test_colabs_own_cuda_builds_go_before_the_gpu_packages_come(has_card, tmp_path, monkeypatch):
+    calls, cells = [], nbformat.read(NOTEBOOK, 4).cells
+    [cell] = [each.source for each in cells if "drive.mount" in each.source]
+    monkeypatch.setitem(sys.modules, "google.colab", MagicMock())
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    monkeypatch.setattr("shutil.which", lambda _: has_card)
+    monkeypatch.setattr(
+        "subprocess.run", lambda c, **_: calls.append(c[4:]) or MagicMock(returncode=0)
+    )
+    exec(cell.replace("/content/drive", str(tmp_path)), {"SOURCE": "file:///playtune"})
+    assert calls.pop() == ["install", f"playtune{'[gpu]' * has_card} @ git+file:///playtune"]
+    assert [(each[0], "torchaudio" in each) for each in calls] == [("uninstall", True)] * has_card
 
 
 def test_a_failed_command_stops_the_notebook():

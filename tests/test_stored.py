@@ -68,8 +68,15 @@ def test_a_killed_run_ends_as_its_release_would_have(runs, recipe, killed, unbro
         assert relative_error(ours - start, theirs - start) < 0.01  # processors round differently
     ours, theirs = (read_lines(runs / run / "metrics.jsonl") for run in (killed, unbroken))
     assert [each["step"] for each in ours] == [each["step"] for each in theirs]
-    assert read_json(runs / killed / "config.json")["settings"]["defaults_version"] == 1
+    stored = read_json(runs / killed / "config.json")["settings"]
+    assert (stored["defaults_version"], stored["stages"][-1]["importance_cap"]) == (1, 0)
     assert run_cli(*command) == 0  # the configuration that it has rewritten is accepted too
+
+
+def test_a_later_setting_cannot_be_changed_in_a_begun_run(runs, capsys):
+    change = ["--set", "grpo.importance_cap=2"]
+    assert run_cli("v2_phase_all", "--resume", "--out", runs / "killed", *change) == 2
+    assert "phase1.importance_cap was 0 and is now 2" in capsys.readouterr().err
 
 
 def test_an_ablation_is_found_again_and_takes_another_seed(runs, capsys):

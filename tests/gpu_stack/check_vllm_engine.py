@@ -1,7 +1,9 @@
 """Our sampler on the vLLM engine that Unsloth starts, with shared weights, folding and standby."""
 
 import gc
+import logging
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import torch
 from helpers import plain_logprobs, rounding
 from playtune.errors import BadInput
 from playtune.model.rows import Request, Row
-from samplers import REQUESTS, ends_and_cuts_answers, follows_each_swap, gaps, shaken
+from samplers import REQUESTS, ends_and_cuts_answers, follows_each_swap, shaken
 
 
 def folds():
@@ -73,24 +75,23 @@ def test_a_steps_requests_run_at_once(backend, monkeypatch):
     assert max(running) == 256
 
 
-def test_the_sampler_follows_a_young_adapter(backend, monkeypatch, record_property):
-    """The slope of what the sampler adds to the base model, on what the adapter adds."""
-    young, requests = shaken(backend, 1, 5e-5), [Request((5 + n,), n) for n in range(250)]
-
-    def slope():
-        answers = sample(backend, requests, 200, weights=young)
-        to_base, to_young = (
-            gaps(backend, e, requests, answers) for e in (backend.base_weights, young)
-        )
-        true = to_base - to_young
-        return float(to_base @ true / (true @ true))
-
-    ours = slope()
-    monkeypatch.setenv("UNSLOTH_VLLM_MERGED_ROLLOUT", "1")
-    folded = slope()
+def test_the_engine_samples_from_weights_that_keep_a_young_adapter(
+    backend, monkeypatch, record_property
+):
+    """By its weights, since bf16's noise in a log-probability is far above so small a change."""
+    backend.restore(shaken(backend, 1, 1e-5))
+    layer, seen = backend.model.get_decoder().layers[1].mlp.down_proj, []
+    [own] = backend.model.vllm_engine.apply_model(lambda model: model.model.layers[1].mlp.down_proj)
+    before, true = own.weight.detach().float(), layer.get_delta_weight("default").detach()
+    with own.register_forward_pre_hook(lambda *_: seen.append(own.weight.float() - before)):
+        sample(backend, REQUESTS[:1], 1)
+        monkeypatch.setattr("playtune.backends.gpu_folding.FoldingGains.applied", nullcontext)
+        sample(backend, REQUESTS[:1], 1)
+    ours, plain = (float((each * true).sum() / true.square().sum()) for each in seen)
     record_property("young_adapter_kept", ours)
-    record_property("young_adapter_kept_if_folded", folded)
-    assert folded < 0.7 < ours < 1.3
+    record_property("young_adapter_kept_by_plain_folding", plain)
+    assert plain < 0.5 and ours == pytest.approx(1, abs=0.1)
+    assert own.weight.float().equal(before)
 
 
 def test_two_seats_the_pool_and_the_critic_each_have_their_own_adapter(backend, folder):
@@ -130,6 +131,23 @@ def test_the_gap_to_the_trainer_is_corrected_by_default(backend, folder):
     (usual, share), (uncorrected, no_share) = step(), step(importance_cap=0)
     assert float(usual / uncorrected) == pytest.approx(2, rel=0.02)
     assert (share, no_share) == (1, None)
+
+
+def test_the_engine_does_not_log_each_sleep(backend):
+    assert logging.getLogger("vllm").getEffectiveLevel() == logging.WARNING
+
+
+def test_both_sides_of_the_benchmark_take_their_steps_on_one_engine(backend, folder, monkeypatch):
+    from playtune.bench.workloads import WORKLOADS, Workload
+    from playtune.self_test.checks import ModelChecks
+
+    small = Workload("small", 2, 2, 2, prompt_tokens=80, common_tokens=30, answer_tokens=3)
+    monkeypatch.setitem(WORKLOADS, "portfolio", small)
+    monkeypatch.setattr("playtune.bench.meter._matmul_rate", lambda *_: 1)  # a card's size
+    monkeypatch.setattr("playtune.bench.meter.peak_memory", lambda _: 1)
+    monkeypatch.setattr("playtune.bench.stock._FEWEST_TOKENS", 300)
+    assert ModelChecks(backend, folder).run("speed").figures["speedup"] > 0
+    backend.model.vllm_engine.sleep(level=1)
 
 
 def test_a_context_that_unsloth_shortens_is_an_error(load, backend, monkeypatch):

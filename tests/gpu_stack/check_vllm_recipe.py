@@ -5,18 +5,19 @@ import sys
 
 from commands import curriculum, heals
 from helpers import read_json
+from playtune.self_test.runner import FULL
 
 
 def test_doctor_full_passes_and_a_recipe_learns(tmp_path, record_property):
     command = ["doctor", "--full", "--profile", "l40s", "--model", "tiny-qwen3", "--minutes", "40"]
     command += ["--json", tmp_path / "doctor.json"]
+    # There is no driver, and check_vllm_engine.py runs `speed` at a size that an interpreter can.
+    command += [f"--only={name}" for name in FULL if name not in ("machine", "speed")]
     ended = subprocess.run(
         [sys.executable, "-m", "playtune", *command], capture_output=True, text=True
     )
     checks = read_json(tmp_path / "doctor.json")["checks"]
-    # Neither means anything here: there is no driver, and the kernels are interpreted.
-    _, speed = checks.pop("machine"), checks.pop("speed")
-    assert all(each["passed"] for each in checks.values()) and speed["figures"], ended.stdout
+    assert all(each["passed"] for each in checks.values()), ended.stdout
     assert len(checks) == 9 and "vLLM, 144 answers at once" in checks["load"]["seen"]
     record_property("learned_score", checks["learning"]["figures"]["score"]["mean"])
 

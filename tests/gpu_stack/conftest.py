@@ -1,4 +1,4 @@
-"""For the checks, each of which run.py gives a process and a card. The suite does not collect them."""
+"""For the checks, which the suite does not collect. run.py gives each a process and a card."""
 
 import os
 

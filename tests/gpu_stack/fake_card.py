@@ -149,6 +149,9 @@ def _describe_card(name):
         def __init__(self, *_, **__):
             super().__init__()
 
+        def is_capturing(self):
+            return False
+
         def __getattr__(self, _):
             return lambda *_, **__: self
 

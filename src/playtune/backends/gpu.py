@@ -78,18 +78,22 @@ class GpuBackend(Backend):
         for indices in split_padded(rows, self.settings.token_budget):
             own = [rows[index] for index in indices]
             ids, mask = (each.to(device) for each in pad_right([r.inputs for r in own], self._pad))
-            with (
-                patch.dict(os.environ, UNSLOTH_RETURN_HIDDEN_STATES="1"),
-                torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
-            ):
-                hidden = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-            if hidden.shape[-1] != self.head.shape[1]:
-                raise BadInput(
-                    f"Unsloth gives no hidden states of {self.settings.model}. Try Qwen3."
-                )
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                hidden = self._hidden_states(input_ids=ids, attention_mask=mask, use_cache=False)
             firsts = torch.tensor([[len(row.prompt) - 1] for row in own], device=device)
             is_past_prompt = torch.arange(ids.shape[1], device=device) >= firsts
             yield indices, hidden[is_past_prompt & mask.bool()]
+
+    def _hidden_states(self, **inputs: Any) -> torch.Tensor:
+        hidden: torch.Tensor
+        if self.settings.full_training:  # its model knows the switch below only once compiled
+            hidden = self.model.get_decoder()(**inputs).last_hidden_state
+        else:
+            with patch.dict(os.environ, UNSLOTH_RETURN_HIDDEN_STATES="1"):
+                hidden = self.model(**inputs).logits
+        if hidden.shape[-1] != self.head.shape[1]:
+            raise BadInput(f"Unsloth gives no hidden states of {self.settings.model}. Try Qwen3.")
+        return hidden
 
     def export_source(self) -> str:
         if not self.settings.has_lora:

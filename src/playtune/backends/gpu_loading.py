@@ -2,6 +2,8 @@
 
 import gc
 import json
+import logging
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -80,6 +82,7 @@ def load_with_unsloth(settings: Settings, vllm: bool) -> tuple[Any, Any]:
     if vllm and (sequences := settings.max_num_seqs):
         internal("unsloth_zoo.vllm_utils:load_vllm", "max_num_seqs")  # or it would be dropped
         options["max_num_seqs"] = sequences + (sequences == _UNSLOTH_CHOOSES)
+    log_level = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING").upper()
     with loading(settings.model):
         model, tokenizer = FastLanguageModel.from_pretrained(
             model_name=settings.model,
@@ -89,6 +92,9 @@ def load_with_unsloth(settings: Settings, vllm: bool) -> tuple[Any, Any]:
             max_lora_rank=min(rank for rank in _VLLM_RANKS if rank >= settings.lora_rank),
             **options,
         )
+    if vllm:  # Unsloth has it report all, which suits its start but not each step's sleep and wake
+        os.environ["VLLM_LOGGING_LEVEL"] = log_level
+        logging.getLogger("vllm").setLevel(log_level)
     # Beside vLLM, Unsloth rebuilds the model from a stub that lacks the published stop tokens.
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(settings.model)

@@ -1,24 +1,20 @@
 """The two ways to sample on a GPU: Unsloth's colocated vLLM, or the model itself."""
 
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
+from playtune.backends.gpu_folding import FoldingGains
 from playtune.backends.padding import pad_left
 from playtune.backends.upstream import internal, require
 from playtune.errors import BadInput
 from playtune.model.chat import Chat
 from playtune.model.rows import Answer, Request
-from playtune.sharing.projections import lora_layers, lora_parts
-
-_FOLDING_SWITCH = "UNSLOTH_VLLM_MERGED_ROLLOUT"
-_LARGEST_FOLDING_ERROR = 0.2
-_ROWS_TRIED = 16
+from playtune.sharing.projections import lora_layers
 
 
 class VllmSampler:
@@ -26,8 +22,9 @@ class VllmSampler:
 
     def __init__(self, model: Any, chat: Chat, scratch: Path, context: int) -> None:
         self._model, self._chat = model, chat
-        self._engine, self._layers = model.vllm_engine, lora_layers(model)
+        self._engine = model.vllm_engine
         self._adapter_folder = str(scratch / "live_adapter")
+        self._folded = internal("unsloth_zoo.vllm_utils:_MergedLoRARequest")
         config = self._engine.llm_engine.vllm_config
         self.name = f"vLLM, {config.scheduler_config.max_num_seqs} answers at once"
         if (longest := config.model_config.max_model_len) < context:
@@ -43,6 +40,10 @@ class VllmSampler:
         )
         self._has_standby = config.model_config.enable_sleep_mode
         self._sleep()
+
+    @cached_property
+    def _gains(self) -> FoldingGains:
+        return FoldingGains(lora_layers(self._model))
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -76,39 +77,16 @@ class VllmSampler:
             )
             for request in requests
         ]
-        outputs = self._model.fast_generate(
-            [{"prompt_token_ids": list(request.prompt)} for request in requests],
-            sampling_params=parameters,
-            # Without this, vLLM samples the base model and says nothing.
-            lora_request=self._live_adapter(),
-            use_tqdm=False,
-        )
+        # Without it, vLLM samples the base model and says nothing.
+        adapter = self._model.load_lora(self._adapter_folder, load_tensors=True)
+        with self._gains.applied() if isinstance(adapter, self._folded) else nullcontext():
+            outputs = self._model.fast_generate(
+                [{"prompt_token_ids": list(request.prompt)} for request in requests],
+                sampling_params=parameters,
+                lora_request=adapter,
+                use_tqdm=False,
+            )
         return [_vllm_answer(output.outputs[0]) for output in outputs]
-
-    def _live_adapter(self) -> Any:
-        """Unsloth folds it into the 16-bit weights for speed, which rounds a young one away."""
-        is_ours_to_choose = _FOLDING_SWITCH not in os.environ
-        is_young = is_ours_to_choose and folding_error(self._layers) > _LARGEST_FOLDING_ERROR
-        with patch.dict(os.environ, {_FOLDING_SWITCH: "0"} if is_young else {}):
-            request = self._model.load_lora(self._adapter_folder, load_tensors=True)
-        is_unfolded = getattr(request, "lora_tensors", None) if is_young else True
-        require(is_unfolded, "unsloth_zoo", f"{_FOLDING_SWITCH}=0 stops a request being folded")
-        return request
-
-
-@torch.no_grad()
-def folding_error(layers: Sequence[Any]) -> float:
-    """What rounding would do to the adapter's change of the weights, as a share of that change."""
-    errors, changes = [], []
-    for layer in layers:
-        if not (weight := layer.base_layer.weight).is_floating_point():
-            return 0.0  # 4 bits are never folded
-        down, up, scale = lora_parts(layer)
-        rows, change = weight[:_ROWS_TRIED].float(), scale * up[:_ROWS_TRIED].float() @ down.float()
-        errors.append((rows + change).to(weight.dtype).float() - rows - change)
-        changes.append(change)
-    error, size = (float(torch.nn.utils.get_total_norm(each)) for each in (errors, changes))
-    return error / size if size else 0.0
 
 
 def _vllm_answer(output: Any) -> Answer:

@@ -58,7 +58,7 @@ def _first_import(settings: Settings, scratch: Path) -> None:
     os.environ.setdefault("UNSLOTH_VLLM_NO_FLASHINFER", "1")
     os.environ.setdefault("UNSLOTH_VLLM_STANDBY", "0" if sampler == "model" else "1")
     os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(scratch / "unsloth_compiled_cache"))
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # else it logs every sleep and wake
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     try:
         importlib.import_module("unsloth")
     except Exception as error:

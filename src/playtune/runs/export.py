@@ -11,6 +11,7 @@ from playtune.checks import reloading
 from playtune.checks.findings import Findings
 from playtune.games.loop import Decision
 from playtune.games.types import Game
+from playtune.model.rows import Ids
 from playtune.report.model_card import model_card
 from playtune.runs.checkpoints import State
 from playtune.runs.directory import RunDirectory, write_whole
@@ -55,11 +56,12 @@ def _measure(
         adapters["start"] = start
     for name, weights in adapters.items():
         backend.save_adapter(scratch / name, weights)
+    pad = backend.chat.tokenizer.pad_token_id  # Unsloth zeroes its embedding, in the export too
     job: dict[str, Any] = {
         "merged": str(merged),
         "base": backend.export_source(),
         "adapters": {name: str(scratch / name) for name in adapters},
-        "examples": [(turn.prompt_ids, turn.answer_ids) for turn in turns if turn],
+        "examples": [(turn.prompt_ids, _up_to(pad, turn.answer_ids)) for turn in turns if turn],
         "device": backend.model.device.type,
     }
     if backend.settings.backend == "cpu":
@@ -69,6 +71,10 @@ def _measure(
     if "unverified" in found and job["device"] != "cpu":  # this process may have the card to itself
         return _in_another_process(job | {"device": "cpu"}, scratch / "reloading.json")
     return found
+
+
+def _up_to(last: int | None, ids: Ids) -> Ids:
+    return ids[: ids.index(last) + 1] if last in ids else ids
 
 
 def _in_another_process(job: dict[str, Any], file: Path) -> dict[str, Any]:

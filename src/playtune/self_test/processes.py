@@ -62,10 +62,10 @@ class Process:
                 return None
             if status is not None:
                 return self._failure(f"its process ended with status {status}")
-            if time.monotonic() - began > self._clock.longest:
-                return self._failure(f"it had not ended after {self._clock.longest:.0f} s")
             if self._clock.is_out:
                 return OUT_OF_TIME
+            if time.monotonic() - began > self._clock.longest:
+                return self._failure(f"it had not ended after {self._clock.longest:.0f} s")
             time.sleep(0.02)
 
     def _failure(self, what: str) -> Check:

@@ -61,7 +61,7 @@ class SelfTest:
             [(_, built)] = self._in_a_process([BUILD])
             if not built.passed:
                 yield "load", built
-                yield from _skipped(waiting, "no model could be built")
+                yield from _skipped(waiting, "no model was built")
                 return
             self._change(model=str(self._folder / "model"))
         load = "load"

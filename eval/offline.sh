@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# For a GPU machine without a network, whose Python has torch, Triton and transformers 5.17.
+#   bash eval/offline.sh pack [PYTHON_VERSION]   here: writes offline/packages.tar.xz (default 3.12)
+#   bash eval/offline.sh COMMAND ...             there: as `bash run.sh COMMAND ...`
+set -euo pipefail
+
+root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
+archive=$root/offline/packages.tar.xz
+python=${PLAYTUNE_PYTHON:-python3}
+
+fail() {
+    echo "Error: $*" >&2
+    exit 2
+}
+
+# shellcheck disable=SC2046  # one pin a word
+pack() {
+    draft=$(mktemp -d)
+    trap 'rm -rf "$draft"' EXIT
+    local install=("$python" -m pip install --quiet --no-compile --no-warn-conflicts --target "$draft/packages")
+    install+=(--python-version "$1" --only-binary :all: --platform manylinux2014_x86_64)
+    "${install[@]}" --no-deps dill==0.4.1 multiprocess==0.70.19 \
+        $(grep -hE '^(trl|peft|datasets|accelerate|unsloth)' "$root"/requirements{,-cpu}.txt | tr -d '\r')
+    "${install[@]}" "$(grep '^pydantic' "$root/requirements-cpu.txt" | tr -d '\r')"
+    # Unsloth's web application is nine tenths of its wheel.
+    rm -rf "$draft"/packages/{studio,unsloth_cli,bin}
+    tar -cJf "$draft/archive" -C "$draft/packages" .
+    mkdir -p "$root/offline"
+    mv "$draft/archive" "$archive"
+    echo "Wrote $archive ($(du -h "$archive" | cut -f1)). Copy this checkout, and there run:"
+    echo "  bash eval/offline.sh doctor --full --sampler model --json doctor.json"
+}
+
+if [[ ${1:-} == pack ]]; then
+    pack "${2:-3.12}"
+    exit
+fi
+[[ -f $archive ]] || fail "There is no $archive. Where there is a network, run: bash eval/offline.sh pack"
+packages=$root/offline/packages-$(cksum <"$archive" | cut -d' ' -f1)
+if [[ ! -d $packages ]]; then
+    mkdir -p "$packages.partial"
+    tar -xJf "$archive" -C "$packages.partial"
+    mv "$packages.partial" "$packages"
+fi
+export PYTHONPATH=$root/src:$packages${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
+"$python" -c 'import pydantic_core' 2>/dev/null ||
+    fail "The archive is not for $("$python" -V). Pack it again, and name that version."
+exec "$python" -P -m playtune "$@"
