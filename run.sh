@@ -63,7 +63,7 @@ requirements_sum() {
 }
 
 pins() {
-    grep -ho "^$1[^ ]*" "$root"/requirements{,-test}.txt | tr -d '\r'
+    grep -ho "^$1[^ ]*" "$root"/requirements{,-test}.txt | tr -d '\r' | sort -u
 }
 
 # install NAME PIP_ARGUMENTS...

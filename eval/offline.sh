@@ -18,12 +18,13 @@ pack() {
     draft=$(mktemp -d)
     trap 'rm -rf "$draft"' EXIT
     local install=("$python" -m pip install --quiet --no-compile --no-warn-conflicts --target "$draft/packages")
-    install+=(--python-version "$1" --only-binary :all: --platform manylinux2014_x86_64)
+    install+=(--python-version "$1" --only-binary :all:)
+    install+=(--platform manylinux2014_x86_64 --platform manylinux_2_24_x86_64)
     "${install[@]}" --no-deps dill==0.4.1 multiprocess==0.70.19 \
-        $(grep -hE '^(trl|peft|datasets|accelerate|unsloth)' "$root"/requirements{,-cpu}.txt | tr -d '\r')
+        $(grep -hE '^(trl|peft|datasets|accelerate|unsloth|bitsandbytes)' "$root"/requirements{,-cpu}.txt | tr -d '\r')
     "${install[@]}" "$(grep '^pydantic' "$root/requirements-cpu.txt" | tr -d '\r')"
-    # Unsloth's web application is nine tenths of its wheel.
-    rm -rf "$draft"/packages/{studio,unsloth_cli,bin}
+    # Unsloth's web application is most of its wheel. bitsandbytes has builds for other makers' cards.
+    rm -rf "$draft"/packages/{studio,unsloth_cli,bin,bitsandbytes/lib*_{rocm,xpu,cuda11}*}
     tar -cJf "$draft/archive" -C "$draft/packages" .
     mkdir -p "$root/offline"
     mv "$draft/archive" "$archive"

@@ -17,8 +17,8 @@ def install():
     os.environ.update(TRITON_INTERPRET="1", TORCHDYNAMO_DISABLE="1", UNSLOTH_COMPILE_DISABLE="1")
     os.environ.update(UNSLOTH_DECODE_CUDA_GRAPHS="0", UNSLOTH_TRITON_FAST_LAUNCH="0")
     # These come before the card, so that they load their CPU libraries.
-    with contextlib.suppress(ImportError):
-        import bitsandbytes  # noqa: F401
+    import bitsandbytes  # noqa: F401
+
     if os.environ.get("FAKE_CARD_VLLM"):
         _admit_vllm()
     else:

@@ -70,6 +70,7 @@ class Process:
 
     def _failure(self, what: str) -> Check:
         lines = self._log.read_text(errors="replace").strip().splitlines()
-        ours = [line for line in lines if line.startswith(("Error: ", "Stopped: "))]
-        log = "\n".join(f"{line:.300}" for line in lines[-_LOG_LINES:])
-        return Check(False, ours[-1] if ours else what, log=log)
+        starts = [at for at, line in enumerate(lines) if line.startswith(("Error: ", "Stopped: "))]
+        if starts:  # playtune has said why
+            return Check(False, "\n".join(lines[starts[-1] :]).partition(": ")[2])
+        return Check(False, what, log="\n".join(f"{line:.300}" for line in lines[-_LOG_LINES:]))
