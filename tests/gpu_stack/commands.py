@@ -68,7 +68,15 @@ def curriculum(out, *settings):
 
 def heals(out, *settings):
     """A teacher beside its pruned student."""
-    run_python(*smoke("distill_heal", out, "validation_games=0", *settings), cwd=out.parent)
+    script = (  # in the usual tiny model, pruning costs less than bf16's noise
+        "import pathlib, safetensors.torch as s; from playtune.model import random_qwen3\n"
+        "random_qwen3.build_random_model(pathlib.Path('model'), ['What is 1 + 2?'])\n"
+        "found = s.load(open(file := 'model/model.safetensors', 'rb').read())\n"
+        "s.save_file({k: v * 20 if 'down_proj' in k else v for k, v in found.items()}, file)"
+    )
+    run_python("-c", script, cwd=out.parent)
+    settings = "model=model", "validation_games=0", *settings
+    run_python(*smoke("distill_heal", out, *settings), cwd=out.parent)
     summary = read_json(out / "summary.json")
     assert summary["final"]["reverse_kl"]["fall"]["lo"] > 0
     assert summary["export"]["distances"]["merged"] < summary["export"]["distances"]["base"] / 2

@@ -85,7 +85,6 @@ class GpuBackend(Backend):
             yield indices, hidden[is_past_prompt & mask.bool()]
 
     def _hidden_states(self, **inputs: Any) -> torch.Tensor:
-        hidden: torch.Tensor
         if self.settings.full_training:  # its model knows the switch below only once compiled
             hidden = self.model.get_decoder()(**inputs).last_hidden_state
         else:
@@ -93,7 +92,7 @@ class GpuBackend(Backend):
                 hidden = self.model(**inputs).logits
         if hidden.shape[-1] != self.head.shape[1]:
             raise BadInput(f"Unsloth gives no hidden states of {self.settings.model}. Try Qwen3.")
-        return hidden
+        return hidden  # type: ignore[no-any-return]
 
     def export_source(self) -> str:
         if not self.settings.has_lora:
