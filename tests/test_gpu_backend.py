@@ -5,13 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import Qwen3Config
 
 from gpu_stack.run import run_check
 from helpers import run_cli, settings_for, shake_adapter, shaken_backend
 from playtune import SFT
-from playtune.backends import device, unsloth_import
+from playtune.backends import device, gpu_loading, unsloth_import
 from playtune.backends.gpu_folding import FoldingGains
 from playtune.backends.upstream import internal
+from playtune.config.profiles import RANDOM_MODELS
 from playtune.errors import BadInput
 from playtune.model.rows import Row
 from playtune.runs.plan import make_plan
@@ -36,6 +38,7 @@ def test_unsloths_real_model_gives_the_plain_gradients_and_follows_its_adapter()
         ("l40s", "ipd_adalign", {}, 4 * 32 * 2),  # both seats move at once
         ("l40s", "v2_phase_all", {"grpo.groups": 999}, 1024),
         ("l40s", "v2_phase_all", {"max_num_seqs": 7}, 7),
+        ("l40s", "v2_phase_all", {"grpo.groups": 1}, 128),  # evaluation has more
         ("l40s", "v2_sft", {}, None),
     ],
 )
@@ -77,6 +80,17 @@ def test_a_folded_adapter_of_any_age_keeps_its_effect(tiny_model, dtype, size, u
     assert ours @ true / (true @ true) == pytest.approx(1, abs=0.07)
     assert ours.equal(plain) == (size == 0.05)
     assert all(each.equal(before[name]) for name, each in backend.live.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "gib"), [("tiny-qwen3", 4 + 0.28), ("random-qwen3-4b", 4 + 7.5 + 40.5)]
+)
+def test_what_an_engine_needs_goes_by_the_models_shape(name, gib, tmp_path, monkeypatch):
+    """Qwen3-4B has 7.5 GiB of weights and 144 KiB of cache a token; here 144 x 2048 tokens."""
+    Qwen3Config(**{"vocab_size": 1024, **RANDOM_MODELS[name]}).save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
+    settings = settings_for("l40s", model=str(tmp_path), max_num_seqs=144)
+    assert gpu_loading._share_needed(settings) == pytest.approx(gib, abs=0.02)
 
 
 def test_peak_memory_leaves_out_vllms_cache_and_not_its_weights(monkeypatch):

@@ -133,6 +133,12 @@ def test_the_gap_to_the_trainer_is_corrected_by_default(backend, folder):
     assert (share, no_share) == (1, None)
 
 
+def test_a_tiny_model_does_not_fill_the_card_with_cache(backend):
+    config = backend.model.vllm_engine.llm_engine.vllm_config
+    assert config.model_config.enable_sleep_mode
+    assert 0.2 < config.cache_config.gpu_memory_utilization < 0.3
+
+
 def test_the_engine_does_not_log_each_sleep(backend):
     assert logging.getLogger("vllm").getEffectiveLevel() == logging.WARNING
 

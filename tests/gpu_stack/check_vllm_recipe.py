@@ -26,7 +26,7 @@ def test_the_curriculum_survives_a_kill(tmp_path):
     steps = curriculum(tmp_path / "run")
     assert all(each["train/mismatch/truncated"] < 0.01 for each in steps)
     assert (
-        "bfloat16, sampling with vLLM, 16 answers at once"
+        "bfloat16, sampling with vLLM, 128 answers at once"
         in (tmp_path / "run/training.log").read_text()
     )
 

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from playtune.backends.base import PROJECTIONS, loading
 from playtune.backends.device import standby_allocator
 from playtune.backends.unsloth_import import vllm_import_error
 from playtune.backends.upstream import internal
+from playtune.checks.sizes import count_cache_values, count_weights
 from playtune.config.settings import Settings
 from playtune.errors import BadInput, PlaytuneError, first_line
 from playtune.runs.exhaustion import is_out_of_memory
@@ -24,6 +25,8 @@ from playtune.runs.exhaustion import is_out_of_memory
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _UNSLOTH_CHOOSES = 256  # as max_num_seqs
 _MOST_LEFT_BEHIND = 2**31  # bytes; CUDA's own libraries stay loaded
+_ENGINE_OVERHEAD = 2**32  # bytes, generously, for activations and CUDA graphs
+_SMALL_SHARE = 0.5
 _WITHOUT_VLLM = "Pass --set sampler=model to do without vLLM."
 
 
@@ -82,6 +85,10 @@ def load_with_unsloth(settings: Settings, vllm: bool) -> tuple[Any, Any]:
     if vllm and (sequences := settings.max_num_seqs):
         internal("unsloth_zoo.vllm_utils:load_vllm", "max_num_seqs")  # or it would be dropped
         options["max_num_seqs"] = sequences + (sequences == _UNSLOTH_CHOOSES)
+    if vllm and (share := _share_needed(settings)) < _SMALL_SHARE:
+        # Standby would fill the card with cache, whose millions of blocks are cleared one by one.
+        os.environ.setdefault("UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE", "1")
+        options["gpu_memory_utilization"] = share
     log_level = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING").upper()
     with loading(settings.model):
         model, tokenizer = FastLanguageModel.from_pretrained(
@@ -109,6 +116,15 @@ def load_with_unsloth(settings: Settings, vllm: bool) -> tuple[Any, Any]:
         random_state=settings.seed,
     )
     return model, tokenizer
+
+
+def _share_needed(settings: Settings) -> float:
+    """Of the free memory, for an engine whose every request fills the context."""
+    with loading(settings.model):
+        config = AutoConfig.from_pretrained(settings.model)
+    tokens = settings.context * (settings.max_num_seqs or _UNSLOTH_CHOOSES)
+    values = count_weights(config, 0)[0] + tokens * count_cache_values(config)
+    return (2 * values + _ENGINE_OVERHEAD) / torch.cuda.mem_get_info()[0]
 
 
 def original_weights(loaded: str) -> Path:

@@ -30,8 +30,8 @@ class VllmSampler:
         if (longest := config.model_config.max_model_len) < context:
             raise BadInput(
                 f"vLLM has room for {longest} tokens, and context is {context}, so it would cut "
-                f"answers short. Free the GPU, or pass --set context={longest} or "
-                "--set load_in_4bit=true."
+                f"answers short. Free the GPU, or pass --set context={longest}, "
+                "--set load_in_4bit=true or --set sampler=model."
             )
         require(
             config.model_config.logprobs_mode == "processed_logprobs",

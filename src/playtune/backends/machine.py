@@ -9,7 +9,7 @@ import re
 import shutil
 import sys
 import sysconfig
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 _PINNED_CUDA = 13
@@ -89,5 +89,6 @@ def faults(cuda: int = _PINNED_CUDA) -> list[str]:
 if __name__ == "__main__":
     # A cluster's login node has no card, and installs for the nodes that do.
     found = faults() if shutil.which("nvidia-smi") else []
-    found += filter(None, [disk_fault(Path(sys.prefix))])
+    if not util.find_spec("vllm"):  # an upgrade needs little
+        found += filter(None, [disk_fault(Path(sys.prefix))])
     sys.exit("\n".join(found) or None)

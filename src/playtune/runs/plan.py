@@ -57,10 +57,13 @@ class Plan:
         return found
 
     def max_num_seqs(self) -> int | None:
-        """Enough for all of a step's requests at once. Left to itself, Unsloth allows fewer."""
+        """Enough for all of a step's requests at once, which Unsloth's own choice may not be."""
         stages = [e.stage for e in self.stages if e.stage.steps and not isinstance(e.stage, SFT)]
-        matches = max((each.groups * each.group_size for each in stages), default=0)
-        return self.settings.max_num_seqs or min(matches * self.game.seats, MOST_SEQUENCES) or None
+        if self.settings.max_num_seqs or not stages:
+            return self.settings.max_num_seqs
+        requests = max(each.groups * each.group_size for each in stages) * self.game.seats
+        for_evaluation = 32 if self.settings.profile == "t4" else 128
+        return min(max(requests, for_evaluation), MOST_SEQUENCES)
 
     def sample_conversations(self, count: int) -> list[Messages]:
         """Of training matches, with the scripted teacher's answers if there is one."""

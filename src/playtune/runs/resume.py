@@ -12,7 +12,8 @@ from playtune.runs.directory import FORMAT, as_json, checkpoint_folders
 
 Flags = Sequence[tuple[str, Any]]
 
-# What a stop may ask the user to change. None alters what is learned, beyond rounding.
+# What a stop may ask the user to change. None alters what is learned, beyond rounding
+# and the importance weights that correct for a sampler's.
 MAY_CHANGE = {
     *("checks", "dead_group_limit", "code_timeout", "token_budget", "prefix_sharing", "sampler"),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "export", "export_precision"),

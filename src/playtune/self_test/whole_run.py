@@ -33,6 +33,8 @@ class WholeRun:
         is_whole = [each["step"] for each in after] == list(range(1, _STEPS + 1))
         was_resumed = after[:again] == before[:again]  # their times too
         first, second = (each[again]["scalars"]["train/update_norm"] for each in (before, after))
+        if not first:
+            return Check(False, f"step {again + 1} did not move the adapter")
         difference = abs(second - first) / first
         return Check(
             is_whole and was_resumed and difference <= _LARGEST_DIFFERENCE[self._settings.backend],
