@@ -83,7 +83,7 @@ def test_a_folded_adapter_of_any_age_keeps_its_effect(tiny_model, dtype, size, u
 
 
 @pytest.mark.parametrize(
-    ("name", "gib"), [("tiny-qwen3", 4 + 0.28), ("random-qwen3-4b", 4 + 7.5 + 40.5)]
+    ("name", "gib"), [("tiny-qwen3", 4 + 0.14), ("random-qwen3-4b", 4 + 7.5 + 40.5)]
 )
 def test_what_an_engine_needs_goes_by_the_models_shape(name, gib, tmp_path, monkeypatch):
     """Qwen3-4B has 7.5 GiB of weights and 144 KiB of cache a token; here 144 x 2048 tokens."""
