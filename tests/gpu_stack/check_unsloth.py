@@ -171,6 +171,12 @@ def test_another_loss_in_unsloth_is_a_clear_error(backend, folder, monkeypatch, 
         error_of("kl", backend, folder, random_rows(1, 11))
 
 
+def test_sixteen_bits_in_place_of_four_are_an_error(load, backend, monkeypatch):
+    monkeypatch.setattr("unsloth.models.loader.ALLOW_BITSANDBYTES", False)
+    with pytest.raises(BadInput, match="16 bits in place of 4"):
+        load(load_in_4bit=True)
+
+
 @pytest.fixture
 def cached(model_folder, tmp_path, monkeypatch):
     """The model as a hub's cache holds it. The tests run offline."""

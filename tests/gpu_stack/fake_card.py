@@ -16,9 +16,7 @@ MEMORY = 16 * 2**30
 def install():
     os.environ.update(TRITON_INTERPRET="1", TORCHDYNAMO_DISABLE="1", UNSLOTH_COMPILE_DISABLE="1")
     os.environ.update(UNSLOTH_DECODE_CUDA_GRAPHS="0", UNSLOTH_TRITON_FAST_LAUNCH="0")
-    # These come before the card, so that they load their CPU libraries.
-    import bitsandbytes  # noqa: F401
-
+    _admit_bitsandbytes()  # before the card, so that it and vLLM load their CPU libraries
     if os.environ.get("FAKE_CARD_VLLM"):
         _admit_vllm()
     else:
@@ -28,6 +26,20 @@ def install():
     interpreter.install()
     _move_tensors()
     _describe_card(os.environ["FAKE_CARD"])
+
+
+def _admit_bitsandbytes():
+    """Unsloth has kernels of its own for 4 bits, but wants to see those of the CUDA library."""
+    from bitsandbytes.functional import lib
+
+    def absent(*_):
+        raise NotImplementedError("bitsandbytes' CUDA kernels need a card")
+
+    absent.restype = None
+    for kind in ("fp32", "fp16_nf4", "bf16_nf4", "fp32_nf4"):
+        setattr(lib, f"cdequantize_blockwise_{kind}", absent)
+    for kind in ("fp16", "bf16"):
+        setattr(lib, f"cgemm_4bit_inference_naive_{kind}", absent)
 
 
 def _admit_vllm():

@@ -99,6 +99,11 @@ def load_with_unsloth(settings: Settings, vllm: bool) -> tuple[Any, Any]:
             max_lora_rank=min(rank for rank in _VLLM_RANKS if rank >= settings.lora_rank),
             **options,
         )
+    if settings.load_in_4bit and all(each.is_floating_point() for each in model.parameters()):
+        raise BadInput(
+            "Unsloth has loaded 16 bits in place of 4, as it does when bitsandbytes does not work. "
+            "Run `python -m bitsandbytes` for the cause, or leave out load_in_4bit."
+        )
     if vllm:  # Unsloth has it report all, which suits its start but not each step's sleep and wake
         os.environ["VLLM_LOGGING_LEVEL"] = log_level
         logging.getLogger("vllm").setLevel(log_level)
