@@ -27,6 +27,7 @@ _UNSLOTH_CHOOSES = 256  # as max_num_seqs
 _MOST_LEFT_BEHIND = 2**31  # bytes; CUDA's own libraries stay loaded
 _ENGINE_OVERHEAD = 2**32  # bytes, generously, for activations and CUDA graphs
 _SMALL_SHARE = 0.5
+_WITH_LESS_MEMORY = "Try --set load_in_4bit=true, or a lower max_num_seqs."
 _WITHOUT_VLLM = "Pass --set sampler=model to do without vLLM."
 
 
@@ -47,10 +48,8 @@ def load_for_sampler(settings: Settings) -> tuple[Any, Any, str | None]:
             raise
         why = f"vLLM did not start: {first_line(error)}"
         if not may_fall_back:
-            less = "Try --set load_in_4bit=true, or a lower max_num_seqs. " * is_out_of_memory(
-                error
-            )
-            raise BadInput(f"{why}\n{less}{_WITHOUT_VLLM}") from error
+            cures = [_WITH_LESS_MEMORY] if is_out_of_memory(error) else []
+            raise BadInput("\n".join([why, *cures, _WITHOUT_VLLM])) from error
     else:
         if hasattr(model, "vllm_engine"):
             return model, tokenizer, None
