@@ -77,6 +77,13 @@ def test_gradients_equal_the_plain_ones(backend, folder, monkeypatch, record_pro
     assert error < rounding(backend.model)
 
 
+def test_each_branch_of_a_tree_has_its_own_positions(backend, folder, monkeypatch):
+    """Short and varied, since attention over a long stretch of three tokens hides their places."""
+    score_as("trees", backend, monkeypatch, 300)
+    rows = [Row((5, 6, 7, 8), tuple(range(first, first + 4))) for first in range(10, 90, 4)]
+    assert error_of("sft", backend, folder, rows) < rounding(backend.model)
+
+
 def test_a_sampled_pad_token_keeps_its_loss(backend, folder, monkeypatch):
     score_as("rows", backend, monkeypatch, 1024)
     pad = backend.chat.tokenizer.pad_token_id

@@ -20,7 +20,7 @@ MUTATIONS = {
         "tree.depths[None]",
         "torch.arange(len(tree))[None]",
         "unsloth_bf16",
-        "plain-trees",
+        "own_positions",
     ),
     "padded_importance": (
         "backends/gpu_rows.py",
