@@ -4,6 +4,7 @@ import gc
 import logging
 import weakref
 from contextlib import nullcontext
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -191,6 +192,21 @@ def test_the_fallback_frees_the_engine_says_why_and_samples(load, failing_engine
         gc.enable()
     assert backend.description.endswith("(vLLM did not start: no kernel image for this card)")
     follows_each_swap(backend, REQUESTS[:1])
+
+
+def test_the_fallback_frees_an_engine_that_had_started_and_its_pools(load, backend, monkeypatch):
+    """vLLM exempts all that it has built from garbage collection."""
+    weights, allocator = [], MagicMock(pointer_to_data={})
+
+    def fail(engine, **_):
+        weights.extend(*engine.apply_model(lambda own: list(map(weakref.ref, own.parameters()))))
+        monkeypatch.setattr("vllm.device_allocator.cumem.CuMemAllocator.instance", allocator)
+        raise RuntimeError("its weights cannot be shared")
+
+    monkeypatch.setattr("unsloth_zoo.vllm_utils.get_vllm_state_dict", fail)
+    assert not load(sampler="vllm_or_model").samples_with_vllm
+    assert weights and not [each for each in weights if each() is not None]
+    allocator.release_pools.assert_called_once_with()  # the allocator exists only on a card
 
 
 def test_a_fallback_that_cannot_free_the_card_says_so(load, failing_engine, monkeypatch):

@@ -76,7 +76,7 @@ MUTATIONS = {
         "    _release_failed_engine()  #",
         "    pass  #",
         "vllm_engine",
-        "frees_the_engine",
+        "had_started",
     ),
     "never_asleep": (
         "backends/gpu_samplers.py",
