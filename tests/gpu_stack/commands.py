@@ -75,7 +75,7 @@ def heals(out, *settings):
         "s.save_file({k: v * 20 if 'down_proj' in k else v for k, v in found.items()}, file)"
     )
     run_python("-c", script, cwd=out.parent)
-    settings = "model=model", "validation_games=0", *settings
+    settings = "model=model", "validation_games=0", "final_games=128", "steps=24", *settings
     run_python(*smoke("distill_heal", out, *settings), cwd=out.parent)
     summary = read_json(out / "summary.json")
     assert summary["final"]["reverse_kl"]["fall"]["lo"] > 0
