@@ -83,6 +83,7 @@ def _move_tensors():
     import torch
     import torch._dynamo
     import torch.nn.attention.flex_attention as flex
+    import torch.utils._device
 
     card, real_device = torch.device("cuda:0"), torch._C.TensorBase.device.__get__
 
@@ -107,6 +108,9 @@ def _move_tensors():
 
         setattr(owner, name, call)
 
+    # Cached now, with the real functions. Otherwise `with torch.device("meta")` would do nothing,
+    # and transformers would leave RoPE's frequencies uninitialised.
+    torch.utils._device._device_constructors()
     for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint"):
         redirect(torch, name)
         redirect(torch, f"{name}_like")
