@@ -88,21 +88,10 @@ install() {
     requirements_sum >"$venv/installed-$name"
 }
 
-# install_extra PATTERN PACKAGE ARGUMENTS...: if the arguments, or a file that they name, need it.
-install_extra() {
-    local pattern=$1 package=$2 file=/dev/null
-    shift 2
-    [[ ${1:-} != *.py ]] || file=$1
-    [[ ${2:-} != *.py ]] || file=$2
-    if [[ $* =~ $pattern ]] || grep -Eqs "$pattern" -- "$file"; then
-        install "$package" "$(pins "$package==")"
-    fi
-}
-
 check_machine() {
     local faults
     ! is_installed gpu && [[ -z ${PLAYTUNE_INSTALL_ANYWAY:-} ]] || return 0
-    faults=$("$venv/bin/python" -P "$root/src/playtune/backends/machine.py" 2>&1) ||
+    faults=$("$venv/bin/python" -P "$root/src/playtune/models/backends/machine.py" 2>&1) ||
         fail "$faults"$'\n'"Nothing was installed. To do without the GPU, pass --profile cpu;" \
             "to install all the same, set PLAYTUNE_INSTALL_ANYWAY=1."
 }
@@ -112,7 +101,11 @@ set_up() {
     # Two first runs at once would install over each other.
     if command -v flock >/dev/null; then flock 9 2>/dev/null || true; fi
     create_environment
-    if [[ ${1:-} == test ]]; then
+    if [[ ${1:-} == install-extra ]]; then  # playtune asks, and starts again if this succeeds
+        ! is_installed "$2" || exit 1
+        install "$2" "$(pins "$2==")"
+        exit
+    elif [[ ${1:-} == test ]]; then
         install cpu -r "$root/requirements-cpu.txt"
         install test -r "$root/requirements-test.txt"
         install unsloth --no-deps $(pins unsloth)
@@ -131,10 +124,6 @@ set_up() {
     else
         install cpu -r "$root/requirements-cpu.txt"
     fi
-    install_extra 'open.?spiel|tictactoe_selfplay' open-spiel "$@"
-    install_extra '[-]-slurm|preemption' submitit "$@"
-    install_extra axelrod axelrod "$@"
-    install_extra 'check.{1,4}expression' math-verify "$@"
 }
 
 case ${1:-help} in
@@ -143,6 +132,7 @@ case ${1:-help} in
 esac
 set_up "$@" 9<"$root/run.sh"
 
+export PLAYTUNE_RUN_SH=$root/run.sh PLAYTUNE_VENV=$venv
 export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}
 export PATH=$venv/bin:$PATH  # vLLM builds kernels with tools from there
 case ${1:-} in

@@ -3,12 +3,12 @@
 import argparse
 import sys
 
-from playtune import plugins
-from playtune.errors import PlaytuneError
-from playtune.games.fuzzing import fuzz
+from playtune.games import plugins
+from playtune.games.conformance import fuzz
 from playtune.games.loading import load_guarded_game
 from playtune.games.rewards import load_rewards
-from playtune.runs.terminal import show
+from playtune.utils.errors import PlaytuneError
+from playtune.utils.terminal import show
 
 BATCH = 500
 

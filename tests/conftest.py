@@ -6,12 +6,13 @@ import pytest
 from helpers import run_cli, write_toy_recipe
 
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ.pop("PLAYTUNE_RUN_SH", None)  # no test may install a package
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run in two processes
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from playtune.model.random_qwen3 import build_random_model
+    from playtune.models.random_qwen3 import build_random_model
 
     folder = tmp_path_factory.mktemp("tiny")
     build_random_model(folder, ["The quick brown fox jumps over the lazy dog.", "Say the colour."])
@@ -22,7 +23,7 @@ def tiny_model(tmp_path_factory):
 def chat(tiny_model):
     from transformers import AutoTokenizer
 
-    from playtune.model.chat import Chat
+    from playtune.models.chat import Chat
 
     return Chat(AutoTokenizer.from_pretrained(tiny_model))
 

@@ -45,7 +45,13 @@ recipe = Recipe(
             mask_truncated=False,
         ),
     ],
-    settings={"eval_temperature": 1, "final_games": 512, "max_answer_tokens": 8},
+    # The point is what each estimator learns, for better or worse, so nothing is rolled back.
+    settings={
+        "eval_temperature": 1,
+        "final_games": 512,
+        "max_answer_tokens": 8,
+        "roll_back": False,
+    },
     profiles={
         "smoke": {**SMALL, "sft.steps": 30, "play.steps": 10, "play.group_size": 16},
         "cpu": {**SMALL, "play.steps": 60, "play.learning_rate": 1e-4},

@@ -17,8 +17,9 @@ SETTINGS = {
 
 recipe = Recipe(
     game="symbols",
-    # An answer never ends by itself here, so one that is cut off must count.
-    stages=[GRPO(name="learn", rewards=["payoffs"], kl_weight=0.02, mask_truncated=False)],
+    # An answer never ends by itself here, so one that is cut off must count. The KL keeps
+    # both kinds of character in play until the model reads which is asked for.
+    stages=[GRPO(name="learn", rewards=["payoffs"], kl_weight=0.08, mask_truncated=False)],
     settings=SETTINGS,
     profiles={"smoke": SETTINGS},
 )

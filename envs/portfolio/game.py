@@ -4,7 +4,7 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -23,7 +23,7 @@ from .market import BUILT_IN, LONGEST_GAME, Economy, Market, draw_market
 from .prompts import Reasoning, prompt
 from .quarterly import QuarterlyMatch, best_constant
 from .shocks import SHOCKS, Shock
-from .teacher import teacher_answer
+from .teacher import Fields, teacher_answer
 
 INVALID_SCORE = -1.0
 LOWEST_VALID_SCORE = -0.99
@@ -39,6 +39,7 @@ class PortfolioMatch(Match):
     headline: str
     messages: Messages
     market: Market
+    ignore_offsets: bool = False
 
     def begin(self) -> Step:
         return Step(observations={0: self.messages})
@@ -54,6 +55,8 @@ class PortfolioMatch(Match):
         except InvalidAction as reason:
             score, valid, understood = INVALID_SCORE, False, f"invalid: {reason}"
         else:
+            if self.ignore_offsets:
+                action = replace(action, carbon_offset_buy=0.0)
             facts |= self.results(action)
             score, valid, understood = _score(facts), True, str(action)
         outcome = Outcome(
@@ -86,6 +89,8 @@ class Portfolio(Game):
     quarters: int = Field(LONGEST_GAME, ge=LOCKED_QUARTERS, le=LONGEST_GAME)
     kinds: tuple[str, ...] = tuple(SHOCKS)
     reasoning: Reasoning = "full"
+    teacher_fields: Fields = "one"
+    ignore_offsets: bool = False
     shuffled_news: bool = False
     quarterly: bool = False
     conversation: bool = False
@@ -140,7 +145,8 @@ class Portfolio(Game):
         # than no news, and flatter the model.
         while self.shuffled_news and shown == headline:
             _, shown = self._news(split, int(dice.integers(2**31)))
-        return PortfolioMatch(shock, headline, prompt(shown, self.quarters, self.reasoning), market)
+        messages = prompt(shown, self.quarters, self.reasoning)
+        return PortfolioMatch(shock, headline, messages, market, self.ignore_offsets)
 
     def _news(self, split: Split, seed: int) -> tuple[Shock, str]:
         """Consecutive seeds go round the kinds, then the wordings, so that a batch is balanced."""
@@ -152,7 +158,7 @@ class Portfolio(Game):
         if self.quarterly:
             return self._quarterly_match("train", seed).demonstration(random.Random(seed))
         shock, headline = self._news("train", seed)
-        answer = teacher_answer(shock, self.reasoning, random.Random(seed))
+        answer = teacher_answer(shock, self.reasoning, random.Random(seed), self.teacher_fields)
         messages = prompt(headline, self.quarters, self.reasoning)
         return [*messages, {"role": "assistant", "content": answer}]
 

@@ -6,7 +6,7 @@ the model the format and enough variety to explore, and leaves the real lesson t
 
 import json
 import random
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,15 +15,21 @@ from .action import ASSETS, LIMITS
 from .prompts import Reasoning
 from .shocks import Shock
 
+Fields = Literal["one", "several"]
+
 INSIGHT_CHANCE = 0.3
 WHIM_CHANCE = 0.05
 SECOND_ASSET_CHANCE = 0.2
 EXTRA_FIELD_CHANCE = 0.4
+OFFSETS_CHANCE = 0.7
 
+_OFFSETS = "carbon_offset_buy"
 _NO_INSIGHT = ["I expect the first move to hold.", "I see nothing further."]
 
 
-def teacher_answer(shock: Shock, reasoning: Reasoning, dice: random.Random) -> str:
+def teacher_answer(
+    shock: Shock, reasoning: Reasoning, dice: random.Random, fields: Fields = "one"
+) -> str:
     insight = dice.random() < INSIGHT_CHANCE
     asset = shock.lasting_asset if insight else shock.obvious_asset
     if dice.random() < WHIM_CHANCE:
@@ -32,7 +38,14 @@ def teacher_answer(shock: Shock, reasoning: Reasoning, dice: random.Random) -> s
     if dice.random() < SECOND_ASSET_CHANCE:
         weights = {asset: 3, dice.choice([other for other in ASSETS if other != asset]): 1}
     action: dict[str, Any] = {"weights": weights}
-    if (extras := _plausible_extras(shock, asset)) and dice.random() < EXTRA_FIELD_CHANCE:
+    extras = _plausible_extras(shock, asset, waves=3 if insight and fields == "several" else 1)
+    if fields == "several":
+        # Offsets are rewarded last of all, so they need a head start. They also stand last,
+        # where they do not compete with a bet for the same token.
+        for name, value in sorted(extras, key=lambda each: each[0] == _OFFSETS):
+            if dice.random() < (OFFSETS_CHANCE if name == _OFFSETS else EXTRA_FIELD_CHANCE):
+                action[name] = value
+    elif extras and dice.random() < EXTRA_FIELD_CHANCE:
         action.update([dice.choice(extras)])
 
     if reasoning == "brief":
@@ -46,11 +59,12 @@ def teacher_answer(shock: Shock, reasoning: Reasoning, dice: random.Random) -> s
     )
 
 
-def _plausible_extras(shock: Shock, asset: str) -> list[tuple[str, float | str]]:
+def _plausible_extras(shock: Shock, asset: str, waves: int) -> list[tuple[str, float | str]]:
+    sees_a_crash = bool(np.mean(shock.effects[:waves], axis=1).min() < PUT_STRIKE)
     candidates: list[tuple[bool, str, float | str]] = [
         (asset == "GREEN", "infra_commit", LIMITS["infra_commit"]),
-        (asset == "OIL", "carbon_offset_buy", 0.02),
-        (bool(np.mean(shock.effects[0]) < PUT_STRIKE), "put_hedge", LIMITS["put_hedge"]),
+        (asset == "OIL", _OFFSETS, 0.02),
+        (sees_a_crash, "put_hedge", LIMITS["put_hedge"]),
         (shock.winning_bet != "status_quo", "tech_bet", shock.winning_bet),
     ]
     return [(name, value) for plausible, name, value in candidates if plausible]

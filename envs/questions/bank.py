@@ -7,7 +7,8 @@ from pathlib import Path
 
 from playtune import Split
 
-from .answers import Check, is_one_number, marked_answer, plain
+from .answers import marked_answer, plain
+from .checking import Check, is_one_number
 from .sources import SUFFIXES, Columns, Item, read_dataset, read_file
 
 ARITHMETIC = "arithmetic"

@@ -1,16 +1,18 @@
 """One question, one answer: 1 if it is right, and 0 if it is wrong or has no final answer."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from playtune import Game, Match, Messages, Outcome, Split, Step
+from playtune import Control, Game, Match, Messages, Outcome, Split, Step
 
-from .answers import Check, judge, marked_answer
+from .answers import final_text, kind_of, marked_answer
 from .bank import ARITHMETIC, Bank, load_bank
+from .checking import Check, judge
 from .sources import Columns, Item
 
 
@@ -46,7 +48,6 @@ class Questions(Game):
 
     def model_post_init(self, _: Any) -> None:
         _bank.cache_clear()  # a file may have been edited
-        judge("1", "1", self.check)
         _bank(self)
 
     def match(self, split: Split, seed: int) -> Question:
@@ -64,6 +65,21 @@ class Questions(Game):
 
     def interpret(self, answer: str) -> str:
         return judge(answer, "0", self.check)[0] or "invalid: no final answer"
+
+    def controls(self) -> list[Control]:
+        """Among mixed questions, knowing which want a letter and which a yes is only format."""
+        splits = _bank(self).splits
+        held_out = (*splits["validation"], *splits["final"]) if self.check == "text" else ()
+        kinds = {each.question: kind_of(final_text(each.answer)) for each in held_out}
+        if len(set(kinds.values())) < 2:
+            return []
+        references = Counter(final_text(each.answer) for each in splits["final"])
+        commonest = {kind_of(text): text for text, _ in reversed(references.most_common())}
+
+        def answer(messages: Messages) -> str:
+            return f"#### {commonest.get(kinds[messages[-1]['content']], '')}"
+
+        return [Control("constant_by_kind", answer, required=True)]
 
     def best_score(self) -> float:
         return 1.0

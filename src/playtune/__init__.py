@@ -1,11 +1,12 @@
 """Fine-tune a language model to play games. The names here are the whole public Python API."""
 
+from playtune.api import RunResult, load_run, train
 from playtune.cli.main import main
 from playtune.config.recipe import Recipe, load_recipe
 from playtune.config.settings import GRPO, SFT, Distill
-from playtune.games.dialogue import Dialogue
 from playtune.games.types import (
     Control,
+    Dialogue,
     Episode,
     Game,
     Match,
@@ -18,11 +19,13 @@ from playtune.games.types import (
     Turn,
 )
 from playtune.notebook import run_live, show_report
-from playtune.text_files import read_text
+from playtune.utils.errors import ConfigError, TrainingStopped
+from playtune.utils.files import read_text
 
 __all__ = [
     "GRPO",
     "SFT",
+    "ConfigError",
     "Control",
     "Dialogue",
     "Distill",
@@ -34,12 +37,16 @@ __all__ = [
     "Outcome",
     "Picture",
     "Recipe",
+    "RunResult",
     "Split",
     "Step",
+    "TrainingStopped",
     "Turn",
     "load_recipe",
+    "load_run",
     "main",
     "read_text",
     "run_live",
     "show_report",
+    "train",
 ]

@@ -9,10 +9,10 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from playtune.jobs.local import worker_environment
-from playtune.report.curves import Curves
+from playtune.jobs.queue import worker_environment
+from playtune.report.charts import Curves
 from playtune.report.page import write_report
-from playtune.runs.terminal import as_text
+from playtune.utils.terminal import as_text
 
 _SECONDS_BETWEEN_LOOKS = 5
 _SHOWN_LINES = 40
@@ -72,5 +72,9 @@ def _progress(out: Path | None, text: str) -> str:
 def show_report(run: str | Path) -> None:
     from IPython.display import HTML, display
 
-    page = html.escape(write_report(Path(run)).read_text(encoding="utf-8"))
-    display(HTML(f'<div><iframe sandbox srcdoc="{page}" width="100%" height="800"></iframe></div>'))
+    display(HTML(framed_report(Path(run))))
+
+
+def framed_report(run: Path) -> str:
+    page = html.escape(write_report(run).read_text(encoding="utf-8"))
+    return f'<div><iframe sandbox srcdoc="{page}" width="100%" height="800"></iframe></div>'

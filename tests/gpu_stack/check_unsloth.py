@@ -18,8 +18,8 @@ from helpers import (
     tokens_run,
 )
 from playtune import GRPO
-from playtune.errors import BadInput
-from playtune.model.rows import Row
+from playtune.models.samples import Sample
+from playtune.utils.errors import ConfigError
 from samplers import REQUESTS, ends_and_cuts_answers, follows_each_swap, shaken
 
 CASES = ["sft", "plain", "cool", "kl", "kl_to_base", "importance"]
@@ -28,9 +28,9 @@ if os.environ["FAKE_CARD"] == "t4":  # in bf16, some token always lies within ro
 
 
 def score_as(way, backend, monkeypatch, budget):
-    from playtune.backends.gpu_trees import UnslothTreeScorer
+    from playtune.models.backends.gpu_trees import UnslothTreeScorer
 
-    update = {"token_budget": budget, "prefix_sharing": False}
+    update = {"token_budget": budget, "prefix_sharing": False, "unsloth_loss": way == "unsloth"}
     backend.settings = backend.settings.model_copy(update=update)
     if way == "trees":
         monkeypatch.setattr(backend, "scorer", partial(UnslothTreeScorer, budget=budget))
@@ -45,19 +45,19 @@ def error_of(case, backend, folder, rows):
 
 
 def grpo_trainer(backend, folder, stage, episodes, rewards):
-    from playtune.training.grpo import GameTrainer
+    from playtune.training.grpo import GameGRPOTrainer
     from playtune.training.rollout import Rollout
 
     rollout = Rollout(stage, episodes, {}, np.array(rewards))
-    return GameTrainer(backend, stage, lambda _: rollout, folder, lambda *_: None)
+    return GameGRPOTrainer(backend, stage, lambda _: rollout, folder)
 
 
 def test_it_is_unsloths_own_model_and_trainer(backend):
-    from playtune.training.grpo import GameTrainer
+    from playtune.training.grpo import GameGRPOTrainer
 
     attention = backend.model.get_decoder().layers[0].self_attn
     assert "unsloth/models/qwen3" in inspect.getsourcefile(inspect.unwrap(attention.forward))
-    assert GameTrainer.__bases__[1].__name__ == "UnslothGRPOTrainer"
+    assert GameGRPOTrainer.__bases__[1].__name__ == "UnslothGRPOTrainer"
     wanted = {"t4": "float16", "a100": "bfloat16"}[os.environ["FAKE_CARD"]]
     assert f", {'4-bit' if backend.settings.load_in_4bit else wanted}," in backend.description
     assert (
@@ -65,13 +65,13 @@ def test_it_is_unsloths_own_model_and_trainer(backend):
     )
 
 
-@pytest.mark.parametrize("way", ["rows", "trees"])
+@pytest.mark.parametrize("way", ["rows", "trees", "unsloth"])
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_equal_the_plain_ones(backend, folder, monkeypatch, record_property, case, way):
     # So that checkpointing offloads even these few tokens.
     monkeypatch.setattr(sys.modules["unsloth_zoo.gradient_checkpointing"], "MINIMUM_SIZE", 0)
-    score_as(way, backend, monkeypatch, 80 if way == "rows" else 300)  # several passes
-    rows = random_rows(1, 11) if way == "rows" else branching_rows(1)
+    score_as(way, backend, monkeypatch, 300 if way == "trees" else 80)  # several passes
+    rows = branching_rows(1) if way == "trees" else random_rows(1, 11)
     error = error_of(case, backend, folder, rows)
     record_property(f"gradient_error_{way}", error)
     assert error < rounding(backend.model)
@@ -80,14 +80,15 @@ def test_gradients_equal_the_plain_ones(backend, folder, monkeypatch, record_pro
 def test_each_branch_of_a_tree_has_its_own_positions(backend, folder, monkeypatch):
     """Short and varied, since attention over a long stretch of three tokens hides their places."""
     score_as("trees", backend, monkeypatch, 300)
-    rows = [Row((5, 6, 7, 8), tuple(range(first, first + 4))) for first in range(10, 90, 4)]
+    rows = [Sample((5, 6, 7, 8), tuple(range(first, first + 4))) for first in range(10, 90, 4)]
     assert error_of("sft", backend, folder, rows) < rounding(backend.model)
 
 
-def test_a_sampled_pad_token_keeps_its_loss(backend, folder, monkeypatch):
-    score_as("rows", backend, monkeypatch, 1024)
+@pytest.mark.parametrize("way", ["rows", "unsloth"])
+def test_a_sampled_pad_token_keeps_its_loss(backend, folder, monkeypatch, way):
+    score_as(way, backend, monkeypatch, 1024)
     pad = backend.chat.tokenizer.pad_token_id
-    rows = [Row(row.prompt, (pad, *row.answer)) for row in random_rows(1, 11)]
+    rows = [Sample(row.prompt, (pad, *row.answer)) for row in random_rows(1, 11)]
     assert error_of("kl", backend, folder, rows) < rounding(backend.model)
 
 
@@ -96,7 +97,7 @@ def test_distillation_gradients_equal_the_plain_ones(
     backend, folder, monkeypatch, record_property, case
 ):
     import distilling
-    from playtune.distilling.teachers import Teacher
+    from playtune.distillation.teachers import Teacher
 
     score_as("rows", backend, monkeypatch, 60)
     teacher = Teacher(backend, backend.base_weights)
@@ -105,7 +106,9 @@ def test_distillation_gradients_equal_the_plain_ones(
     assert error < rounding(backend.model)
 
 
-@pytest.mark.parametrize(("way", "tokens"), [("rows", 20 + 2 * 5), ("trees", 20 + 2 * 4)])
+@pytest.mark.parametrize(
+    ("way", "tokens"), [("rows", 2 * 24), ("unsloth", 20 + 2 * 5), ("trees", 20 + 2 * 4)]
+)
 def test_identical_and_idle_rows_cost_nothing(backend, folder, monkeypatch, way, tokens):
     """Eight answers of five tokens to a prompt of twenty; they are two, four times each.
 
@@ -141,7 +144,7 @@ def test_answers_end_at_a_stop_token_or_at_the_limit(backend):
 
 
 def test_trees_fall_back_and_say_so_where_unsloth_lacks_the_hook(backend, folder, monkeypatch):
-    from playtune.backends import gpu_trees
+    from playtune.models.backends import gpu_trees
 
     said = []
     monkeypatch.setattr(backend, "say", said.append)
@@ -149,24 +152,24 @@ def test_trees_fall_back_and_say_so_where_unsloth_lacks_the_hook(backend, folder
     monkeypatch.setattr(
         gpu_trees, "_teach_unsloth_trees", gpu_trees._teach_unsloth_trees.__wrapped__
     )
-    shared = [Row((8,) * 12, row.answer) for row in random_rows(0)]
+    shared = [Sample((8,) * 12, row.answer) for row in random_rows(0)]
     assert error_of("sft", backend, folder, shared) < rounding(backend.model)
     assert "sharing is off" in said[0] and "not so in unsloth 2026" in said[0]
 
 
 @pytest.mark.parametrize("change", ["no_function", "other_layout", "other_normaliser"])
 def test_another_loss_in_unsloth_is_a_clear_error(backend, folder, monkeypatch, change):
-    from playtune.backends import gpu_rows
-    from playtune.training.grpo import GameTrainer
+    from playtune.training import unsloth_loss
+    from playtune.training.grpo import GameGRPOTrainer
 
-    score_as("rows", backend, monkeypatch, 1024)
-    usual = GameTrainer.compute_loss
+    score_as("unsloth", backend, monkeypatch, 1024)
+    usual = GameGRPOTrainer.compute_loss
     names = inspect.unwrap(usual).__globals__
     if change == "no_function":
         monkeypatch.delitem(names, "UnslothEfficientGRPO")
     elif change == "other_layout":
         shifted = lambda rows: [slice(0, len(row.answer)) for row in rows]  # noqa: E731
-        monkeypatch.setattr(gpu_rows, "answer_columns", shifted)
+        monkeypatch.setattr(unsloth_loss, "answer_columns", shifted)
     else:
         loss = names["grpo_compute_loss"]
         monkeypatch.setitem(
@@ -174,13 +177,19 @@ def test_another_loss_in_unsloth_is_a_clear_error(backend, folder, monkeypatch, 
             "grpo_compute_loss",
             lambda *a, **k: loss(*a, **k | {"sample_weight": 2 * k["sample_weight"]}),
         )
-    with pytest.raises(BadInput, match=r"not so in unsloth\w* 2026.*requirements\.txt"):
+    with pytest.raises(ConfigError, match=r"not so in unsloth\w* 2026.*requirements\.txt"):
         error_of("kl", backend, folder, random_rows(1, 11))
+
+
+def test_a_model_that_may_cap_its_logits_takes_unsloths_loss(backend, monkeypatch):
+    assert not backend.takes_unsloth_loss
+    monkeypatch.setattr(backend.model.config, "model_type", "gemma2")
+    assert backend.takes_unsloth_loss
 
 
 def test_sixteen_bits_in_place_of_four_are_an_error(load, backend, monkeypatch):
     monkeypatch.setattr("unsloth.models.loader.ALLOW_BITSANDBYTES", False)
-    with pytest.raises(BadInput, match="16 bits in place of 4"):
+    with pytest.raises(ConfigError, match="16 bits in place of 4"):
         load(load_in_4bit=True)
 
 
@@ -221,12 +230,12 @@ def test_the_export_holds_the_adapter_and_needs_no_network(load, cached, model_f
 
 
 def test_weights_that_the_export_would_lack_are_an_error_at_once(backend, cached):
-    from playtune.backends.gpu_loading import original_weights
+    from playtune.models.backends.gpu_loading import original_weights
 
     assert original_weights("someone/tiny") == cached
     (cached / "model.safetensors").unlink()
-    with pytest.raises(BadInput, match="hf download someone/tiny"):
+    with pytest.raises(ConfigError, match="hf download someone/tiny"):
         original_weights("someone/tiny")
     # A 4-bit run loads Unsloth's quantised copy, and merges into the original.
-    with pytest.raises(BadInput, match=r"(?i)hf download unsloth/Qwen3-4B-Instruct-2507\n"):
+    with pytest.raises(ConfigError, match=r"(?i)hf download unsloth/Qwen3-4B-Instruct-2507\n"):
         original_weights("unsloth/qwen3-4b-instruct-2507-unsloth-bnb-4bit")

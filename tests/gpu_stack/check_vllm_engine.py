@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from helpers import plain_logprobs, rounding
-from playtune.errors import BadInput
-from playtune.model.rows import Request, Row
+from playtune.models.samples import Request, Sample
+from playtune.utils.errors import ConfigError
 from samplers import REQUESTS, ends_and_cuts_answers, follows_each_swap, shaken
 
 
@@ -86,7 +86,9 @@ def test_the_engine_samples_from_weights_that_keep_a_young_adapter(
     before, true = own.weight.detach().float(), layer.get_delta_weight("default").detach()
     with own.register_forward_pre_hook(lambda *_: seen.append(own.weight.float() - before)):
         sample(backend, REQUESTS[:1], 1)
-        monkeypatch.setattr("playtune.backends.gpu_folding.FoldingGains.applied", nullcontext)
+        monkeypatch.setattr(
+            "playtune.models.backends.gpu_samplers.FoldingGains.applied", nullcontext
+        )
         sample(backend, REQUESTS[:1], 1)
     ours, plain = (float((each * true).sum() / true.square().sum()) for each in seen)
     record_property("young_adapter_kept", ours)
@@ -112,10 +114,10 @@ def test_the_gap_to_the_trainer_is_corrected_by_default(backend, folder):
     import parity
     from helpers import episode
     from playtune import GRPO
-    from playtune.training.grpo import GameTrainer
+    from playtune.training.grpo import GameGRPOTrainer
     from playtune.training.rollout import Rollout
 
-    rows = [Row((5, 6, 7), (8 + n, 9)) for n in range(2)]
+    rows = [Sample((5, 6, 7), (8 + n, 9)) for n in range(2)]
     with torch.no_grad():  # as if the sampler had found them ten times less likely
         sampled = [plain_logprobs(backend.model, r.prompt, r.answer) - np.log(10) for r in rows]
     played = [
@@ -126,7 +128,7 @@ def test_the_gap_to_the_trainer_is_corrected_by_default(backend, folder):
     def step(**flags):
         stage = GRPO(name="test", rewards=["none"], **flags)
         rollout = Rollout(stage, played, {}, np.array([[0.0, 1]]))
-        trainer = GameTrainer(backend, stage, lambda _: rollout, folder, print)
+        trainer = GameGRPOTrainer(backend, stage, lambda _: rollout, folder)
         return parity.step_of(trainer, 0)[0].norm(), trainer.scalars.get("train/mismatch/truncated")
 
     (usual, share), (uncorrected, no_share) = step(), step(importance_cap=0)
@@ -145,21 +147,23 @@ def test_the_engine_does_not_log_each_sleep(backend):
 
 
 def test_both_sides_of_the_benchmark_take_their_steps_on_one_engine(backend, folder, monkeypatch):
-    from playtune.bench.workloads import WORKLOADS, Workload
-    from playtune.self_test.checks import ModelChecks
+    from playtune.diagnostics.bench.workloads import WORKLOADS, Workload
+    from playtune.diagnostics.doctor.checks import ModelChecks
 
     small = Workload("small", 2, 2, 2, prompt_tokens=80, common_tokens=30, answer_tokens=3)
     monkeypatch.setitem(WORKLOADS, "portfolio", small)
-    monkeypatch.setattr("playtune.bench.meter._matmul_rate", lambda *_: 1)  # a card's size
-    monkeypatch.setattr("playtune.bench.meter.peak_memory", lambda _: 1)
-    monkeypatch.setattr("playtune.bench.stock._FEWEST_TOKENS", 300)
+    monkeypatch.setattr(
+        "playtune.diagnostics.bench.meter._matmul_rate", lambda *_: 1
+    )  # a card's size
+    monkeypatch.setattr("playtune.diagnostics.bench.meter.peak_memory", lambda _: 1)
+    monkeypatch.setattr("playtune.diagnostics.bench.stock._FEWEST_TOKENS", 300)
     assert ModelChecks(backend, folder).run("speed").figures["speedup"] > 0
     backend.model.vllm_engine.sleep(level=1)
 
 
 def test_a_context_that_unsloth_shortens_is_an_error(load, backend, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**20, 16 * 2**30))
-    with pytest.raises(BadInput, match="room for 256 tokens, and context is 2048"):
+    with pytest.raises(ConfigError, match="room for 256 tokens, and context is 2048"):
         load()
 
 
@@ -179,7 +183,9 @@ def failing_engine(backend, monkeypatch):
 
 
 def test_an_engine_that_fails_is_an_error_with_its_cause(load, failing_engine):
-    with pytest.raises(BadInput, match="did not start: no kernel image for this card\nPass --set"):
+    with pytest.raises(
+        ConfigError, match="did not start: no kernel image for this card\nPass --set"
+    ):
         load()
 
 
@@ -212,5 +218,5 @@ def test_the_fallback_frees_an_engine_that_had_started_and_its_pools(load, backe
 def test_a_fallback_that_cannot_free_the_card_says_so(load, failing_engine, monkeypatch):
     free = lambda *_: ((8 if failing_engine else 15) * 2**30, 16 * 2**30)  # noqa: E731
     monkeypatch.setattr(torch.cuda, "mem_get_info", free)
-    with pytest.raises(BadInput, match=r"still holds 7\.0 GiB.*sampler=model"):
+    with pytest.raises(ConfigError, match=r"still holds 7\.0 GiB.*sampler=model"):
         load(sampler="vllm_or_model")

@@ -5,7 +5,7 @@ import sys
 
 from commands import curriculum, heals
 from helpers import read_json
-from playtune.self_test.runner import FULL
+from playtune.diagnostics.doctor.runner import FULL
 
 
 def test_doctor_full_passes_and_a_recipe_learns(tmp_path, record_property):

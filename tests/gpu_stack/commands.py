@@ -69,7 +69,7 @@ def curriculum(out, *settings):
 def heals(out, *settings):
     """A teacher beside its pruned student."""
     script = (  # in the usual tiny model, pruning costs less than bf16's noise
-        "import pathlib, safetensors.torch as s; from playtune.model import random_qwen3\n"
+        "import pathlib, safetensors.torch as s; from playtune.models import random_qwen3\n"
         "random_qwen3.build_random_model(pathlib.Path('model'), ['What is 1 + 2?'])\n"
         "found = s.load(open(file := 'model/model.safetensors', 'rb').read())\n"
         "s.save_file({k: v * 20 if 'down_proj' in k else v for k, v in found.items()}, file)"

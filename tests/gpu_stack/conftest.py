@@ -5,7 +5,7 @@ import os
 import pytest
 
 from helpers import run_python, settings_for
-from playtune.backends import import_stack, load_backend
+from playtune.models.backends import import_stack, load_backend
 
 
 @pytest.fixture(scope="session")
@@ -17,8 +17,8 @@ def folder(tmp_path_factory):
 def model_folder(folder):
     """From another process, since Unsloth must be the first to import transformers in this one."""
     script = (
-        "from pathlib import Path; from playtune.model.random_qwen3 import build_random_model\n"
-        "from playtune.bench.workloads import WORDS\n"
+        "from pathlib import Path; from playtune.models.random_qwen3 import build_random_model\n"
+        "from playtune.diagnostics.bench.workloads import WORDS\n"
         "from seats import GAME\n"
         "texts = [m['content'] for m in GAME.match('train', 0).begin().observations[0]]\n"
         "build_random_model(Path('model'), [WORDS, WORDS, *texts, *texts])\n"

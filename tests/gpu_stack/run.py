@@ -10,10 +10,10 @@ from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
-from playtune.cli.exits import status_of
 from playtune.cli.options import add_json, require_writable
-from playtune.runs.directory import package_versions
-from playtune.self_test.results import Check, write_checks
+from playtune.diagnostics.doctor.results import Check, write_checks
+from playtune.storage.directory import package_versions
+from playtune.utils.exits import status_of
 
 HERE = Path(__file__).resolve().parent
 T4, A100, VLLM = {"FAKE_CARD": "t4"}, {"FAKE_CARD": "a100"}, {"FAKE_CARD_VLLM": "1"}

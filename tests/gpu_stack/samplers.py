@@ -3,7 +3,7 @@
 import torch
 
 from helpers import plain_logprobs, rounding, shake_adapter
-from playtune.model.rows import Request
+from playtune.models.samples import Request
 
 REQUESTS = [Request(tuple(range(10, 10 + length)), length) for length in (4, 19, 40)]
 

@@ -36,7 +36,7 @@ def killed(command: str, step: int) -> None:
 
 def die_at(step: int, arguments: list[str]) -> None:
     from playtune import main
-    from playtune.runs.directory import RunDirectory
+    from playtune.storage.directory import RunDirectory
 
     add_metrics = RunDirectory.add_metrics
 

@@ -1,13 +1,20 @@
-"""Compares arms. Training seeds are the units, and arms are paired by seed."""
+"""Compares arms, as a table, a CSV file and a plot. Seeds are the units, and pair the arms."""
 
+import csv
+import io
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, TypedDict
 
-from playtune.errors import BadInput
 from playtune.evaluation.intervals import Interval, above_zero, below_zero, interval
 from playtune.evaluation.results import Verdict
+from playtune.evaluation.table import aligned, show_interval
+from playtune.report.charts import interval_chart
+from playtune.storage.directory import write_document
+from playtune.utils.errors import ConfigError
+from playtune.utils.files import write_whole
 
 POWER = 0.8
 
@@ -71,9 +78,13 @@ def _compare(ours: _Table, first: _Table, miss: float) -> Comparison:
 def differences(
     ours: Mapping[Hashable, float], first: Mapping[Hashable, float]
 ) -> dict[Hashable, float]:
-    if ours.keys() != first.keys():
-        raise BadInput("The runs were dealt different final games. Deal them by the seed alone.")
+    require_same_games(ours, first)
     return {unit: value - first[unit] for unit, value in ours.items()}
+
+
+def require_same_games(ours: Iterable[Hashable], first: Iterable[Hashable]) -> None:
+    if set(ours) != set(first):
+        raise ConfigError("The runs were dealt different final games. Deal them by the seed alone.")
 
 
 def verdict_of(lead: Interval | None) -> Verdict:
@@ -109,3 +120,74 @@ def _detectable(lead: Interval | None, seeds: int, miss: float) -> float | None:
     critical = float(t.isf(miss / 2, seeds - 1))
     shift = brentq(lambda each: nct.sf(critical, seeds - 1, each) - POWER, 0, 2 * critical + 2)
     return float(shift) * _margin(lead) / critical
+
+
+Results = Mapping[str, ArmResult]
+
+_COLUMNS = "arm measure seeds mean lo hi vs_first vs_first_lo vs_first_hi verdict detectable"
+
+
+def write_results(out: Path, results: Results, failures: Mapping[str, str]) -> None:
+    write_document(out / "ablation.json", {"arms": results, "failures": failures})
+    write_whole(out / "ablation.csv", _csv(results))
+    first, *others = results
+    leads = {name: lead for name in others if (lead := results[name]["vs_first"])}
+    write_whole(out / "ablation.svg", interval_chart(f"Final score, against {first}", leads))
+
+
+def table(results: Results) -> str:
+    first, *others = results
+    rows = [("arm", "seeds", "score [95% interval]", f"against {first}", "detectable", "verdict")]
+    for name, own in results.items():
+        detectable = "unknown" if own["detectable"] is None else f"{own['detectable']:.3f}"
+        verdict = own["verdict"] if own["paired_seeds"] else "not compared"
+        compared = (_shown(own["vs_first"]), detectable, verdict)
+        rest = compared if name != first else ("", "", "")
+        rows.append((name, str(own["paired_seeds"]), _shown(own["score"]), *rest))
+    metrics = [("metric", first, *(f"{name}, against it" for name in others))]
+    for metric, own_value in results[first]["metrics"].items():
+        leads = [results[name]["metrics"].get(metric) for name in others]
+        shown = (_shown(each["vs_first"] if each else None) for each in leads)
+        metrics.append((metric, _shown(own_value["score"]), *shown))
+    return "\n".join([*aligned(rows), "", *aligned(metrics), "", *_notes(results)])
+
+
+def _notes(results: Results) -> list[str]:
+    most = max(own["paired_seeds"] for own in list(results.values())[1:])
+    if not most:
+        return ["No arm has finished a seed that the first one has, so none can be compared."]
+    if most == 1:
+        return [
+            "With one seed there is no interval. Another seed alone may move a score as much as an",
+            "arm does, so nothing can be concluded about the arms, however large the gap.",
+            "The same command with --seeds 3 trains only the other two.",
+        ]
+    return [
+        f"Differences are paired by seed, and allow for {len(results)} arms. `detectable` is the",
+        f"smallest true difference that these seeds would show {POWER:.0%} of the time.",
+        "The verdict no_evidence does not rule out a smaller one.",
+        "The metrics' intervals do not allow for the number of metrics.",
+    ]
+
+
+def _shown(span: Interval | None) -> str:
+    return show_interval(span) if span else "none"
+
+
+def _csv(results: Results) -> str:
+    text = io.StringIO()
+    rows = csv.writer(text, lineterminator="\n")
+    rows.writerow(_COLUMNS.split())
+    for name, own in results.items():
+        count = len(own["seeds"])
+        rows.writerow([name, "score", count, *_cells(own), own["verdict"], own["detectable"]])
+        for metric, values in own["metrics"].items():
+            # A spreadsheet would take a name that starts with = or + for a formula.
+            label = metric if metric[:1].isalnum() else f"'{metric}"
+            rows.writerow([name, label, count, *_cells(values), None, None])
+    return text.getvalue()
+
+
+def _cells(values: Comparison) -> list[float | None]:
+    spans = values["score"], values["vs_first"]
+    return [n for s in spans for n in ((s["mean"], s["lo"], s["hi"]) if s else (None,) * 3)]

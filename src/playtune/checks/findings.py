@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from playtune.config.settings import Checks
-from playtune.errors import Stopped
 from playtune.games.types import Episode
-from playtune.stopwatch import Stopwatch
+from playtune.utils.errors import TrainingStopped
+from playtune.utils.stopwatch import Stopwatch
 
 
 @dataclass
@@ -25,7 +25,9 @@ class Findings:
 
     def report(self, check: str, message: str) -> None:
         if getattr(self.levels, check) == "stop":
-            raise Stopped(f"{message}\nTo go on regardless, pass --set checks.{check}=warn.")
+            raise TrainingStopped(
+                f"{message}\nTo go on regardless, pass --set checks.{check}=warn."
+            )
         self.warn(check, message)
 
     def warn(self, check: str, message: str) -> None:

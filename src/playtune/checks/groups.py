@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from playtune.checks.findings import Findings, sample_answer
+from playtune.distillation.answers import is_looping
+from playtune.games.types import Turn
 from playtune.training.advantages import flat_groups
 from playtune.training.rollout import Rollout
 
@@ -16,7 +18,8 @@ _MANY_CUT = 0.25
 _FEWEST_ANSWERS = 16
 _ANSWERS_FOR_A_SHARE = 64
 _FEWEST_GROUPS = 16
-# A drought this many times the usual wait for a useful group has odds of e^-20.
+_SHORTEST_REPEAT = 8  # tokens
+# A streak this many times the usual wait for a useful group has a chance of e^-20.
 _USUAL_WAITS = 20
 
 Seen = Counter[str]
@@ -27,32 +30,34 @@ class AlreadySolved(Exception):
 
 
 class GroupWatch:
-    """A group is `useful` if it has different answers, with different rewards, that get loss."""
+    """A group is `useful` if it has different answers, that get loss and rank differently."""
 
     def __init__(self, findings: Findings, state: dict[str, Any]) -> None:
         self._findings = findings
         self._run: Seen = Counter(state.get("run", {}))
         self._stage: Seen = Counter(state.get("stage", {}))
-        self._drought: Seen = Counter(state.get("drought", {}))
+        self._flat_streak: Seen = Counter(state.get("drought", {}))
         self._latest: Seen = Counter(state.get("latest", {}))
         self._highest_reward: float = state.get("highest_reward", -np.inf)
+        self.nothing_left: str | None = state.get("nothing_left")
         self.best_score: float | None = None
         self.responsive: frozenset[str] = frozenset()
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         tallies = {
             "run": self._run,
             "stage": self._stage,
-            "drought": self._drought,
+            "drought": self._flat_streak,
             "latest": self._latest,
         }
         return {name: dict(seen) for name, seen in tallies.items()} | {
-            "highest_reward": self._highest_reward
+            "highest_reward": self._highest_reward,
+            "nothing_left": self.nothing_left,
         }
 
     def begin_stage(self, first: Rollout, collect: Callable[[int], Rollout]) -> None:
         """Before any update. It samples on until a group is useful, or it is clear that none is."""
-        self._stage, self._drought, self._highest_reward = Counter(), Counter(), -np.inf
+        self._stage, self._flat_streak, self._highest_reward = Counter(), Counter(), -np.inf
         seen, rollout, stage = self._count(first), first, first.stage
         is_wanted = self._findings.wants("flat_reward", "identical_samples", "truncation")
         limit = stage.dead_group_limit if is_wanted else 0
@@ -76,17 +81,17 @@ class GroupWatch:
             if seen["solved"] == seen["groups"]:
                 raise AlreadySolved(f"all {seen['answers']} trial answers have the best score")
             if seen["groups"] >= self._limit(first):
-                self._judge_drought(seen, rollout)
+                self._judge_flat_streak(seen, rollout)
 
     def watch(self, rollout: Rollout) -> None:
         seen = self._count(rollout)
         if seen["useful"]:
-            seen["waited"] = self._drought["groups"] + seen["groups"]
-        self._drought = Counter() if seen["useful"] else self._drought + seen
+            seen["waited"] = self._flat_streak["groups"] + seen["groups"]
+        self._flat_streak = Counter() if seen["useful"] else self._flat_streak + seen
         self._stage += seen
         self._run += seen
-        if 0 < self._limit(rollout) <= self._drought["groups"]:
-            self._judge_drought(self._drought, rollout)
+        if 0 < self._limit(rollout) <= self._flat_streak["groups"]:
+            self._judge_flat_streak(self._flat_streak, rollout)
         self._highest_reward = max(self._highest_reward, float(rollout.total.max()))
         if _are_empty(seen):
             self._findings.warn("empty_answers", _empty_answers(seen, rollout))
@@ -102,7 +107,7 @@ class GroupWatch:
                 f"{count} of {len(rollout.episodes)} matches were ended because a prompt outgrew "
                 "the context. Raise context, or shorten the game or max_answer_tokens.",
             )
-        self._watch_truncation(rollout)
+        self._watch_truncation(seen, rollout)
         self._watch_rewards(rollout)
 
     def _limit(self, rollout: Rollout) -> float:
@@ -125,6 +130,14 @@ class GroupWatch:
                 for own in rollout.groups
             ]
         )
+        must_end = stage.mask_truncated is not False
+        can_end = [
+            not must_end or any(not turn.truncated for each in own for turn in each.turns)
+            for own in rollout.groups
+        ]
+        # Learning to end answers that are all invalid is no sign of life.
+        has_stakes = rewards_differ | [any(each.valid for each in own) for own in rollout.groups]
+        useful = rollout.groups_with_advantages() & (distinct > 1) & can_end & has_stakes
         counts = {
             "groups": len(scores),
             "answers": len(episodes),
@@ -133,33 +146,37 @@ class GroupWatch:
             "cut": sum(turn.truncated for turn in turns),
             "empty": sum(not turn.text.strip() for turn in turns),
             "distinct": distinct.sum(),
-            "useful": (rollout.groups_with_advantages() & (distinct > 1)).sum(),
+            "loops": sum(turn.truncated and _loops(turn) for turn in turns),
+            "useful": useful.sum(),
             "solved": (scores >= best).all(axis=1).sum(),
             "rewards_differ": rewards_differ.sum(),
             "scores_differ": scores_differ.sum(),
             "compared": len(agreement),
             "agree": (agreement > 0).sum(),
-            "discarded": sum(turn.truncated for turn in turns) * stage.mask_truncated,
+            "unended": sum(turn.truncated for turn in turns) * must_end,
         }
         for name, table in rollout.rewards.items():
             counts[f"varies/{name}"] = (~flat_groups(table)).sum()
         return Counter({name: int(count) for name, count in counts.items()})
 
-    def _judge_drought(self, seen: Seen, rollout: Rollout) -> None:
+    def _judge_flat_streak(self, seen: Seen, rollout: Rollout) -> None:
+        stage = rollout.stage
         if seen["solved"] == seen["groups"]:
-            if not self._stage["said_solved"]:
+            solved = f"{seen['answers']} answers in a row had the best score"
+            if stage.end_when_flat:
+                self.nothing_left = solved
+            elif not self._stage["said_solved"]:
                 self._stage["said_solved"] = 1
-                self._findings.say(
-                    f"  Solved: {seen['answers']} answers in a row had the best score."
-                )
+                self._findings.say(f"  Solved: {solved}.")
             return
         check, is_dead, cause = self._diagnose(seen, rollout)
+        streak = f"{seen['groups']} groups in a row gave nothing to learn from"
         tell = self._findings.report if is_dead else self._findings.warn
-        tell(
-            check,
-            f"{seen['groups']} groups in a row gave nothing to learn from. {cause}\n"
-            f"{sample_answer(rollout.episodes[0])}",
-        )
+        tell(check, f"{streak}. {cause}\n{sample_answer(rollout.episodes[0])}")
+        # Other estimators and the entropy bonus can still move a model whose groups are flat.
+        is_stuck = stage.learns_within_groups and not stage.entropy_weight_at(rollout.number)
+        if stage.end_when_flat and is_stuck and not is_dead:
+            self.nothing_left = streak
 
     def _diagnose(self, seen: Seen, rollout: Rollout) -> tuple[str, bool, str]:
         """The check, whether the run is dead rather than converged, and the likely cause."""
@@ -170,11 +187,11 @@ class GroupWatch:
         )
         if _are_empty(seen):
             return "empty_answers", True, f"The answers are empty. {cure}"
-        if seen["discarded"] > _MOSTLY * seen["turns"] or (
-            seen["discarded"] and seen["rewards_differ"]
+        if seen["unended"] > _MOSTLY * seen["turns"] or (
+            seen["unended"] and seen["rewards_differ"]
         ):
-            what = f"{seen['cut']} of {seen['turns']} answers hit the cap and were discarded."
-            return "truncation", True, f"{what} Raise max_answer_tokens. {cure}"
+            what = f"{seen['cut']} of {seen['turns']} answers hit the cap."
+            return "truncation", True, f"{what} {_truncation_advice(seen, rollout)} {cure}"
         is_one_answer = seen["distinct"] == seen["groups"]
         if is_one_answer and not has_learned:
             cure = "Raise grpo.temperature, or shorten the warm start."
@@ -206,19 +223,20 @@ class GroupWatch:
     def _responds(self, reward: str) -> bool:
         return reward in self.responsive or bool(self._run[f"varies/{reward}"])
 
-    def _watch_truncation(self, rollout: Rollout) -> None:
+    def _watch_truncation(self, step: Seen, rollout: Rollout) -> None:
         """The latest answers only, since they can grow long late in a stage."""
-        cut = [each for each in rollout.episodes if any(turn.truncated for turn in each.turns)]
-        turns = [turn.truncated for each in rollout.episodes for turn in each.turns]
-        self._latest += Counter(answers=len(turns), cut=sum(turns))
-        if self._latest["answers"] >= _ANSWERS_FOR_A_SHARE:
-            share, self._latest = self._latest["cut"] / self._latest["answers"], Counter()
-            if cut and share > _MANY_CUT and rollout.stage.mask_truncated:
-                self._findings.warn(
-                    "truncation",
-                    f"{share:.0%} of answers hit the cap and were discarded. Raise "
-                    f"max_answer_tokens.\n{sample_answer(cut[0])}",
-                )
+        self._latest += Counter(answers=step["turns"], cut=step["cut"], loops=step["loops"])
+        if self._latest["answers"] < _ANSWERS_FOR_A_SHARE:
+            return
+        seen, self._latest = self._latest, Counter()
+        if step["unended"] and (share := seen["cut"] / seen["answers"]) > _MANY_CUT:
+            cut = [turn for each in rollout.episodes for turn in each.turns if turn.truncated]
+            example = max(cut, key=lambda turn: _loops(turn) == _mostly_loop(seen))
+            self._findings.warn(
+                "truncation",
+                f"{share:.0%} of answers hit the cap. {_truncation_advice(seen, rollout)}\n"
+                f"One of them ends: {example.text[-300:]!r}",
+            )
 
     def _watch_rewards(self, rollout: Rollout) -> None:
         seen = self._stage
@@ -238,6 +256,30 @@ class GroupWatch:
                 f"so they can climb while the game's score does not. Check "
                 f"{', '.join(rollout.rewards)}, and go by the verdict.",
             )
+
+
+def _loops(turn: Turn) -> bool:
+    """Also a loop that began late: the last tokens repeat those just before them."""
+    ids = turn.answer_ids
+    lengths = ((period, max(period, _SHORTEST_REPEAT)) for period in range(1, len(ids) // 2))
+    return is_looping(ids) or any(
+        ids[-length:] == ids[-length - period : -period] for period, length in lengths
+    )
+
+
+def _mostly_loop(seen: Seen) -> bool:
+    return 2 * seen["loops"] > seen["cut"]
+
+
+def _truncation_advice(seen: Seen, rollout: Rollout) -> str:
+    if not _mostly_loop(seen):
+        return "They do not repeat themselves, so the cap is too low. Raise max_answer_tokens."
+    cure = (
+        "Leave out mask_truncated, which gives them no loss."
+        if rollout.stage.mask_truncated
+        else "They are ranked last; if they go on, train more gently."
+    )
+    return f"Most of them loop, so a higher cap will not help. {cure}"
 
 
 def _are_empty(seen: Seen) -> bool:

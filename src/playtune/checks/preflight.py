@@ -1,32 +1,49 @@
 """All that is checked before the first step: first without the weights, then with them."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
-from playtune.backends.base import Backend, load_chat
-from playtune.backends.device import peak_memory
+from jinja2 import TemplateError
+
 from playtune.checks.findings import Findings
-from playtune.checks.probes import Probed, probe_evaluation, probe_stage, probe_traces
-from playtune.checks.sizes import check_disk, check_positions, opening_prompts, size
+from playtune.checks.probes import (
+    Probed,
+    check_warm_start,
+    probe_evaluation,
+    probe_stage,
+    probe_traces,
+)
 from playtune.checks.template import check_template
 from playtune.checks.trial import Trial
-from playtune.config.settings import GRPO, SFT, Distill, Settings
-from playtune.distilling.gold import GoldStore
-from playtune.distilling.teachers import Teachers, check_pair
-from playtune.errors import FaultInUserCode, Stopped
+from playtune.config.settings import GRPO, POOL, SECOND, SFT, Distill, Settings
+from playtune.data.batches import batches
+from playtune.distillation.gold import GoldStore
+from playtune.distillation.teachers import Teachers, check_pair
 from playtune.games.conformance import check_conformance
-from playtune.model.chat import Chat
-from playtune.model.rows import Ids, Row
-from playtune.runs.directory import RunDirectory
-from playtune.runs.exhaustion import MEMORY_ADVICE, is_out_of_memory
-from playtune.runs.plan import Plan, PlannedStage
-from playtune.runs.progress import Forecast, answers_per_step, duration
-from playtune.sharing.tree import tree_size
-from playtune.traces.batches import batches
+from playtune.games.types import Game, Split
+from playtune.models.backends.base import Backend, load_chat
+from playtune.models.backends.device import peak_memory
+from playtune.models.chat import Chat
+from playtune.models.samples import Ids, Sample
+from playtune.models.sizes import count_weights
+from playtune.storage.directory import RunDirectory
+from playtune.training.plan import Plan, PlannedStage
+from playtune.utils.errors import (
+    MEMORY_ADVICE,
+    ConfigError,
+    FaultInUserCode,
+    TrainingStopped,
+    is_out_of_memory,
+)
+from playtune.utils.terminal import size
 
 _TRAINING_MATCHES = 64
+MOST_MATCHES = 1024
+_LOG_BYTES_A_STEP = 50_000
+_ADAPTERS_IN_A_CHECKPOINT = 6  # the weights, two moments, start, best and the KL reference
 
 
 class Preflight:
@@ -39,11 +56,10 @@ class Preflight:
         self._directory = directory
         self._stages = [each for each in plan.stages if each.stage.steps]
         self._prompts: dict[str, list[Ids]] = {}
-        self._batches: dict[str, list[list[Row]]] = {}
+        self._batches: dict[str, list[list[Sample]]] = {}
         self.model_revision: str | None = None
         self.probed: dict[str, Probed] = {}
-        self.paces: dict[str, float] = {}
-        """Seconds for an answer, by kind of work."""
+        self.final_answers = 0.0
 
     def without_weights(self) -> None:
         settings, game = self._settings, self._plan.game
@@ -56,9 +72,15 @@ class Preflight:
                 self._ok(f"{taught.gold} holds {len(store):,} gold trajectories, of {store.game}")
         prompts = opening_prompts(game, "validation", settings.validation_games, chat, settings)
         if settings.final_evaluation:
-            prompts += opening_prompts(game, "final", settings.final_games, chat, settings)
+            final = opening_prompts(game, "final", settings.final_games, chat, settings)
+            self.final_answers = _distinct_answers(settings, prompts, final)
+            prompts += final
         for planned in self._stages:
             stage = planned.stage
+            self._findings.stage = stage.name
+            is_first = planned is self._stages[0]
+            check_warm_start(planned, settings.adapter if is_first else None, self._findings)
+            self._findings.stage = None
             if isinstance(stage, SFT):
                 self._batches[stage.name] = batches(stage, planned.traces, chat, settings.context)
             else:
@@ -72,7 +94,7 @@ class Preflight:
             f"prompts of up to {longest} tokens and answers of {settings.max_answer_tokens} fit "
             f"the context of {settings.context}"
         )
-        check_disk(config, settings, self._directory.path, self._findings)
+        check_disk(config, settings, game.seats, self._directory.path, self._findings)
         if self._findings.wants("probes"):
             try:
                 probe_evaluation(game)
@@ -116,7 +138,9 @@ class Preflight:
             with self._passing("prompts and end tokens follow the chat template"):
                 check_template(backend, next(iter(opening.values())), findings)
         if self._stages and not any(each.requires_grad for each in backend.model.parameters()):
-            raise Stopped("The adapter is frozen: none of its weights can be trained. Run doctor.")
+            raise TrainingStopped(
+                "The adapter is frozen: none of its weights can be trained. Run doctor."
+            )
         if not self._stages or not findings.wants("memory", "no_update", "sampler"):
             return
         try:
@@ -125,56 +149,30 @@ class Preflight:
             if not is_out_of_memory(error):
                 raise
             backend.model.zero_grad()
-            self.paces.clear()
             findings.report(
                 "memory", f"A trial step at the longest lengths ran out of memory. {MEMORY_ADVICE}"
             )
         else:
-            left = duration(Forecast(self._settings, self.paces).seconds_left())
-            peak = size(peak_memory(backend.model.device))
-            self._directory.say(
-                f"  Peak memory {peak}. The run should take about {left}, less if answers repeat."
-            )
+            self._directory.say(f"  Peak memory {size(peak_memory(backend.model.device))}.")
 
     def _try_steps(self, backend: Backend, teachers: Teachers, trial: Trial) -> None:
-        length: float = self._settings.max_answer_tokens
+        last: GRPO | Distill | None = None
         with self._passing("a trial step at the longest lengths trains the adapter"):
             if sft := [each.stage for each in self._stages if isinstance(each.stage, SFT)]:
                 stage = max(sft, key=lambda each: max(map(_longest, self._batches[each.name])))
-                own = self._batches[stage.name]
-                pace = trial.sft_step(stage, max(own, key=_longest))
-                tokens = fmean(tree_size([row.inputs for row in batch]) for batch in own[:16])
-                self.paces["sft"] = pace * tokens / stage.batch_size
-                length = min(length, fmean(len(row.answer) for batch in own for row in batch))
-            tried: list[tuple[GRPO | Distill, float]] = []
+                trial.sft_step(stage, max(self._batches[stage.name], key=_longest))
             for kind in ("distill", "grpo"):
                 if alike := [each for each in self._stages if each.stage.kind == kind]:
                     planned = max(alike, key=lambda each: len(self._longest_prompt(backend, each)))
-                    last, prompt = planned.stage, self._longest_prompt(backend, planned)
-                    if isinstance(last, Distill):
-                        tried.append((last, trial.distill_step(last, teachers[last.name], prompt)))
-                    elif isinstance(last, GRPO):
-                        tried.append((last, trial.grpo_step(last, prompt)))
-        if tried:
-            self._try_sampler(trial, *tried[-1], length)
-
-    def _try_sampler(self, trial: Trial, stage: GRPO | Distill, pace: float, length: float) -> None:
-        """The projection takes answers to be as long as the traces', or else as long as allowed."""
-        prompts, answers = self._prompts[stage.name][: stage.groups], answers_per_step(stage)
-        with self._passing("the sampler follows a changed adapter"):
-            sampler = trial.sampler(
-                stage, [each for each in prompts for _ in range(stage.group_size)]
-            )
-        conversations = self.probed.get(stage.name, Probed()).conversations
-        # Equal prompts are computed once, so only the different ones count.
-        different = {repr(each) for own in conversations for each in own}
-        turns = max(len(different) / len(conversations), 1) if conversations else 1
-        sampling = turns * (sampler.first_token + sampler.later_token * (length - 1))
-        learning = turns * pace * (tree_size(prompts) + answers * length)
-        self.paces |= {
-            stage.kind: (sampling + learning) / answers,
-            "evaluation": sampling / answers,
-        }
+                    prompt = self._longest_prompt(backend, planned)
+                    if isinstance(planned.stage, Distill):
+                        trial.distill_step(last := planned.stage, teachers[last.name], prompt)
+                    elif isinstance(planned.stage, GRPO):
+                        trial.grpo_step(last := planned.stage, prompt)
+        if last:
+            prompts = self._prompts[last.name][: last.groups]
+            with self._passing("the sampler follows a changed adapter"):
+                trial.sampler(last, [each for each in prompts for _ in range(last.group_size)])
 
     def _longest_prompt(self, backend: Backend, planned: PlannedStage) -> Ids:
         name, room = planned.stage.name, self._settings.context - self._settings.max_answer_tokens
@@ -193,5 +191,92 @@ class Preflight:
         self._directory.say(f"  ok  {what}")
 
 
-def _longest(rows: list[Row]) -> int:
-    return max(len(row.ids) for row in rows)
+def _longest(samples: list[Sample]) -> int:
+    return max(len(sample.ids) for sample in samples)
+
+
+def _distinct_answers(settings: Settings, validation: list[Ids], final: list[Ids]) -> float:
+    """A player's final games, in validation games. Greedy decoding answers a prompt once."""
+    if settings.eval_temperature or not validation:
+        return settings.final_games
+    distinct = len(set(final))
+    if distinct == len(final):  # the rest, which were not looked at, will differ too
+        distinct = settings.final_games
+    return settings.validation_games * distinct / len(set(validation))
+
+
+def opening_prompts(
+    game: Game, split: Split, count: int, chat: Chat, settings: Settings
+) -> list[Ids]:
+    prompts = []
+    for seed in range(min(count, MOST_MATCHES)):
+        for messages in game.match(split, seed).begin().observations.values():
+            try:
+                prompts.append(chat.prompt_ids(messages))
+            except TemplateError as error:
+                raise ConfigError(
+                    f"The model's chat template refuses the game's messages: {error}. "
+                    "Change their roles in the game, or pass another --model."
+                ) from None
+            if (needed := len(prompts[-1]) + settings.max_answer_tokens) > settings.context:
+                raise ConfigError(
+                    f"The prompt of {split} match {seed} needs {len(prompts[-1])} + "
+                    f"{settings.max_answer_tokens} tokens with its answer, and context is "
+                    f"{settings.context}. Pass --set context={needed} or more, or lower "
+                    "max_answer_tokens."
+                )
+    return prompts
+
+
+def check_positions(config: Any, longest: int, settings: Settings) -> None:
+    limit = getattr(config, "max_position_embeddings", None) or longest
+    if longest > limit and settings.backend == "cpu":  # Unsloth stretches the positions
+        raise ConfigError(
+            f"A prompt and its answer need {longest} tokens, and {settings.model} has {limit} "
+            "positions. Shorten the prompts, lower max_answer_tokens or choose another --model."
+        )
+
+
+def check_disk(
+    config: Any, settings: Settings, seats: int, folder: Path, findings: Findings
+) -> None:
+    weights, lora_weights = count_weights(config, settings.lora_rank)
+    lora_weights = lora_weights if settings.has_lora else weights
+    # A new checkpoint is whole before an old one goes.
+    extra = max(
+        (_other_adapters(each, seats) for each in settings.stages if isinstance(each, GRPO)),
+        default=0,
+    )
+    copies = (
+        (settings.keep_checkpoints + 1) * (_ADAPTERS_IN_A_CHECKPOINT + extra)
+        + len(settings.stages)
+        + 1
+    )
+    export = weights * (4 if settings.export_precision == "fp32" else 2) * settings.export
+    logs = _LOG_BYTES_A_STEP * sum(stage.steps for stage in settings.stages)
+    logs += sum(_gold_bytes(stage, settings.max_answer_tokens) for stage in settings.distillations)
+    kept = [*folder.glob("checkpoints/*/*"), *folder.glob("gold/*/*")]
+    stored = sum(file.stat().st_size for file in kept)
+    needed, free = (
+        4 * lora_weights * copies + export + logs - stored,
+        shutil.disk_usage(folder).free,
+    )
+    if needed > free:
+        findings.report(
+            "disk",
+            f"The run needs about {size(needed)} of disk, {size(export)} of it for the export, and "
+            f"{folder} has {size(free)} free. Free some, or pass another --out, "
+            "--set keep_checkpoints=1 or --set export=false.",
+        )
+
+
+def _gold_bytes(stage: Distill, answer_tokens: int) -> int:
+    if stage.gold or not stage.gold_weight:
+        return 0
+    return 8 * stage.top_k * answer_tokens * min(stage.gold_matches, stage.steps * stage.batch_size)
+
+
+def _other_adapters(stage: GRPO, seats: int) -> int:
+    """With their moments and snapshots."""
+    pool = stage.pool_size * (POOL in stage.opponents)
+    return pool + 6 * (seats - 1) * (SECOND in stage.opponents) + 3 * stage.critic

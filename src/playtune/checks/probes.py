@@ -6,18 +6,26 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from playtune.checks.findings import Findings, sample_answer
-from playtune.games.loop import Decision, Player, ScriptedPlayer
-from playtune.games.matchups import TEACHER, play_fixed, scripted_players
+from playtune.config.settings import SFT
+from playtune.data.traces import Trace
+from playtune.games.loop import (
+    TEACHER,
+    Decision,
+    Player,
+    ScriptedPlayer,
+    play_fixed,
+    scripted_players,
+)
 from playtune.games.types import Episode, Game, Messages, Split, Turn
-from playtune.model.chat import Chat
-from playtune.runs.plan import PlannedStage
-from playtune.traces.forms import Trace
+from playtune.models.chat import Chat
 from playtune.training.advantages import flat_groups
+from playtune.training.plan import PlannedStage
 
 _MATCHES = 8
 _MOST_REPEATS = 50
 _TRACES = 256
 _MATCHES_A_TRACE = 3
+_SHOWN_LEAKS = 20
 _BAD_ANSWERS = {"An empty answer": "", "Junk": 'zq} {"x": [1e9, \u00e9 </end> ...'}
 
 
@@ -47,7 +55,7 @@ def probe_stage(planned: PlannedStage, chat: Chat, findings: Findings) -> Probed
     # In groups, as a step would hand them over.
     episodes = [episode for group in zip(*rows, strict=True) for episode in group]
     tables = {each.name: np.reshape(each(episodes), (_MATCHES, -1)) for each in planned.rewards}
-    means = np.sum([each.weight * tables[each.name] for each in planned.rewards], axis=0).mean(0)
+    means = np.nansum([each.weight * tables[each.name] for each in planned.rewards], axis=0).mean(0)
     for (name, bad), reward in zip(played.items(), means, strict=False):
         plays_worse = sum(each.score for each in bad) < sum(each.score for each in good)
         if good and plays_worse and reward >= means[-1]:
@@ -96,6 +104,26 @@ def probe_traces(game: Game, traces: Sequence[Trace], findings: Findings) -> Non
             f"as {rejected[0][0]}. The warm start would teach them.\n"
             f"{sample_answer(rejected[0][1])}",
         )
+
+
+def check_warm_start(planned: PlannedStage, adapter: str | None, findings: Findings) -> None:
+    stage = planned.stage
+    if not isinstance(stage, SFT):
+        return
+    if adapter:
+        findings.report(
+            "warm_start",
+            f"{stage.name} is a warm start, and may wipe what {adapter} has learned. To go on from "
+            "that as it is, pass --skip-sft; to give a run more steps, --resume --steps N.",
+        )
+    if leaked := planned.leaked:
+        lines = [f"{origin} ({split})" for origin, split in leaked.items()]
+        more = [f"and {len(lines) - _SHOWN_LEAKS:,} more"] * (len(lines) > _SHOWN_LEAKS)
+        fate = (
+            "are trained on, so the verdict proves little" if stage.keep_leaked else "are left out"
+        )
+        what = f"{len(leaked):,} traces hold a held-out question, and {fate}:"
+        findings.report("leaked_traces", "\n".join([what, *lines[:_SHOWN_LEAKS], *more]))
 
 
 def _teachers_episodes(game: Game, chat: Chat) -> list[Episode]:

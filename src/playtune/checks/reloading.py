@@ -21,32 +21,32 @@ Example = tuple[list[int], list[int]]
 def distances(
     merged: str, base: str, adapters: dict[str, str], examples: list[Example], device: str
 ) -> dict[str, Any]:
-    """From the adapter called `final`, as the mean total variation of next-token odds.
+    """From the adapter called `final`, as the mean total variation of next-token probabilities.
 
     An export that does not load gives `broken`, and any other failure `unverified`.
     """
-    odds, blame = {}, "broken"
+    probs, blame = {}, "broken"
     try:
         transformers.AutoTokenizer.from_pretrained(merged)
         model = _load(merged)
         blame = "unverified"
-        odds["merged"] = _odds(model, examples, device)
+        probs["merged"] = _probs(model, examples, device)
         del model
         model = _load(base)
-        odds["base"] = _odds(model, examples, device)
+        probs["base"] = _probs(model, examples, device)
         for name, folder in adapters.items():
             if not Path(folder, "adapter_config.json").exists():  # it was trained in full
-                odds[name] = _odds(_load(folder), examples, device)
+                probs[name] = _probs(_load(folder), examples, device)
                 continue
             adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
-            odds[name] = _odds(adapted, examples, device)
+            probs[name] = _probs(adapted, examples, device)
             model = adapted.unload()
             vars(model).pop("peft_config", None)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
         return {"unverified" if "memory" in cause.lower() else blame: cause}
-    final = odds.pop("final")
-    return {name: float((own - final).abs().sum(-1).mean() / 2) for name, own in odds.items()}
+    final = probs.pop("final")
+    return {name: float((own - final).abs().sum(-1).mean() / 2) for name, own in probs.items()}
 
 
 def _load(name: str) -> Any:
@@ -59,7 +59,7 @@ def _load(name: str) -> Any:
 
 
 @torch.no_grad()
-def _odds(model: Any, examples: list[Example], device: str) -> torch.Tensor:
+def _probs(model: Any, examples: list[Example], device: str) -> torch.Tensor:
     """In fp32, so that only the weights are rounded, and one module at a time, to save memory."""
     stored: dict[Any, torch.Tensor] = {}
 

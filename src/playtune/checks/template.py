@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from playtune.backends.base import Backend
 from playtune.checks.findings import Findings
 from playtune.config.settings import SFT
+from playtune.data.batches import trace_samples
+from playtune.data.traces import Trace
 from playtune.games.loop import Decision
 from playtune.games.types import Messages
-from playtune.model.chat import TEMPLATE_OPTIONS, Chat
-from playtune.model.rows import Ids, common_length
-from playtune.traces.forms import Trace
-from playtune.traces.rows import trace_rows
+from playtune.models.backends.base import Backend
+from playtune.models.chat import TEMPLATE_OPTIONS, Chat
+from playtune.models.samples import Ids, common_length
 
 _QUESTION, _ANSWER = "QUESTION", "ANSWER"
 _FIX = "Mend the chat template in the model's folder, or pass another --model."
@@ -63,7 +63,7 @@ def _fault_in_paths(backend: Backend, messages: Messages) -> str | None:
         return _difference(chat, "Sampling", turn.prompt_ids, expected)
     if any(isinstance(each, SFT) and each.steps for each in backend.settings.stages):
         lesson = Trace("the game's prompt", [*messages, {"role": "assistant", "content": _ANSWER}])
-        row = trace_rows(lesson, chat, context=len(expected) + 100)[-1]
+        row = trace_samples(lesson, chat, context=len(expected) + 100)[-1]
         if row.prompt != expected:
             return _difference(chat, "SFT", row.prompt, expected)
         if row.answer[-1] not in chat.stop_ids:

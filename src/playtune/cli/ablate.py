@@ -1,29 +1,35 @@
 """The `ablate` command."""
 
 import argparse
+import glob
 import hashlib
-from collections.abc import Container, Sequence
-from functools import partial
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from playtune.ablation.arms import Arm, make_arms
-from playtune.ablation.outdated import outdated_runs, set_aside
-from playtune.ablation.outputs import table, write_results
-from playtune.ablation.sharing import SHARED, plan_runs, run_folder
-from playtune.ablation.statistics import Scores, compare_arms
+from playtune.ablation.arms import (
+    SHARED,
+    Arm,
+    make_arms,
+    outdated_runs,
+    plan_runs,
+    run_folder,
+    set_aside,
+)
+from playtune.ablation.statistics import Scores, compare_arms, table, write_results
 from playtune.cli.options import add_assignments
-from playtune.cli.train import named_recipe, order_from, recipe_parser
-from playtune.config.defaults import LATEST
-from playtune.config.resolve import parse_assignment, resolve
-from playtune.errors import BadInput, Stopped
+from playtune.cli.train import named_recipe, recipe_parser, request_from
+from playtune.config.resolve import parse_assignment
 from playtune.evaluation.stored import final_scores
-from playtune.jobs.local import LocalPlaces
-from playtune.jobs.queue import JOBS, Places, run_all
+from playtune.jobs.queue import JOBS, LocalPlaces, Places, run_all
 from playtune.jobs.slurm import SlurmPlaces
-from playtune.runs.claims import held
-from playtune.runs.plan import make_plan
-from playtune.runs.resume import defaults_version_of, is_finished, lasting, read_stored
-from playtune.runs.terminal import show
+from playtune.pipeline.request import resolver
+from playtune.storage.claims import held
+from playtune.storage.resume import begun_run, is_finished, lasting, read_stored
+from playtune.training.plan import make_plan
+from playtune.utils.errors import ConfigError, TrainingStopped
+from playtune.utils.terminal import show
 
 MOST_SEEDS = 100
 
@@ -32,22 +38,29 @@ def ablate(arguments: list[str]) -> None:
     example = "ablate v2_phase_all --leave-one-out --seeds 3"
     recipe, name, options = named_recipe(example, arguments, _parser())
     if not 1 <= options.seeds <= MOST_SEEDS or (options.jobs is not None and options.jobs < 1):
-        raise BadInput(f"--seeds must be 1 to {MOST_SEEDS}, and --jobs at least 1.")
+        raise ConfigError(f"--seeds must be 1 to {MOST_SEEDS}, and --jobs at least 1.")
     if options.slurm and options.profile == "auto":
-        raise BadInput("With --slurm, name the --profile: this machine may be unlike the nodes.")
+        raise ConfigError("With --slurm, name the --profile: this machine may be unlike the nodes.")
     if options.sbatch and not options.slurm:
-        raise BadInput("--sbatch needs --slurm PARTITION.")
+        raise ConfigError("--sbatch needs --slurm PARTITION.")
     options.resume = False  # an ablation always does
-    common = order_from(recipe, name, options)
-    flags = [("export", False), *common.flags]
-    # One that an earlier release began goes on with that release's defaults, new seeds too.
-    for version in range(1, LATEST + 1):
-        resolved = partial(resolve, recipe, name, common.settings.profile, defaults_version=version)
-        arms = make_arms(options.arm, options.leave_one_out, flags, resolved)
-        out = common.out or Path("runs", f"{name}_ablation_{_identity(arms)}")
-        if version in _defaults_versions(out):
-            break
+    common = request_from(recipe, name, options)
+    # A stage that is rolled back would hide the harm that an arm did in it.
+    flags = [("export", False), ("roll_back", False), *common.flags]
+
+    def arms_in(folder: Path | None) -> list[Arm]:
+        """One that an earlier release began goes on with that release's values, new seeds too."""
+        resolved = resolver(recipe, name, common.settings.profile, _begun_runs(folder))
+        return make_arms(options.arm, options.leave_one_out, flags, resolved)
+
+    out = common.out or _folder(name, arms_in)
+    arms = arms_in(out)
     for arm in arms:
+        if names := [text.partition("::")[2] for text in arm.settings.given]:
+            raise ConfigError(
+                f"Each run is a process, and none could load {names[0]}. Put it in a file of its "
+                "own, or at the top level of the recipe's file under that name."
+            )
         make_plan(arm.settings)  # for its errors
     seeds = range(common.settings.seed, common.settings.seed + options.seeds)
     orders = plan_runs(arms, seeds, out)
@@ -70,7 +83,7 @@ def ablate(arguments: list[str]) -> None:
         write_results(out, results, failures)
     show(f"\n{table(results)}\n\nSee ablation.json, .csv and .svg in {out}, and each run's report.")
     if failures:
-        raise Stopped(
+        raise TrainingStopped(
             f"These runs failed, and the table leaves them out: {', '.join(failures)}. "
             "The same command tries them again."
         )
@@ -83,15 +96,23 @@ def _places(options: argparse.Namespace, on_gpus: bool) -> Places:
     return SlurmPlaces(options.slurm, on_gpus, options.jobs, extra, show)
 
 
-def _identity(arms: Sequence[Arm]) -> str:
+def _folder(recipe: str, arms_in: Callable[[Path | None], list[Arm]]) -> Path:
     """So that the same command finds its directory again, also with more seeds."""
-    parts = [(arm.name, lasting(arm.settings)) for arm in arms]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:6]
+
+    def named(arms: Sequence[Arm]) -> Path:
+        parts = repr([(arm.name, lasting(arm.settings)) for arm in arms])
+        return Path("runs", f"{recipe}_ablation_{hashlib.sha256(parts.encode()).hexdigest()[:6]}")
+
+    for folder in sorted(Path("runs").glob(f"{glob.escape(recipe)}_ablation_*")):
+        with suppress(ConfigError):  # it may be damaged, or of another command
+            if named(arms_in(folder)) == folder:
+                return folder
+    return named(arms_in(None))
 
 
-def _defaults_versions(out: Path) -> set[int]:
-    runs = [*out.glob("*/seed*/"), *out.glob(f"{SHARED}/*/seed*/")]
-    return set(map(defaults_version_of, runs))
+def _begun_runs(out: Path | None) -> list[dict[str, Any]]:
+    runs = [*out.glob("*/seed*/"), *out.glob(f"{SHARED}/*/seed*/")] if out else []
+    return [config for run in runs if (config := begun_run(run))]
 
 
 def _finished(
@@ -101,7 +122,8 @@ def _finished(
     for seed in seeds:
         if is_finished(run := run_folder(out, arm, seed)) and run not in outdated:
             final = (read_stored(run, "summary.json") or {})["final"]
-            metrics = {"valid_rate": final["valid_rate"], **final["metrics"]}
+            shares = {name: final[name] for name in ("valid_rate", "cut_off") if name in final}
+            metrics = shares | final["metrics"]
             found[seed] = Scores(final_scores(run, final["n"]), metrics)
     return found
 

@@ -6,30 +6,30 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from playtune.bench import runner
-from playtune.bench.results import growth_table, race_table
-from playtune.bench.workloads import WORKLOADS
 from playtune.cli.options import add_json, require_writable
 from playtune.config.profiles import PROFILES, RANDOM_MODELS, choose_profile
 from playtune.config.recipe import Recipe
 from playtune.config.resolve import parse_assignment, resolve
 from playtune.config.settings import GRPO, Settings
-from playtune.errors import BadInput, unknown
-from playtune.runs.directory import package_versions
-from playtune.runs.terminal import show
+from playtune.diagnostics.bench import runner
+from playtune.diagnostics.bench.results import growth_table, race_table
+from playtune.diagnostics.bench.workloads import WORKLOADS
+from playtune.storage.directory import package_versions
+from playtune.utils.errors import ConfigError, unknown
+from playtune.utils.terminal import show
 
 FORMAT = 1
 _MOST_ROUNDS = 100
 _SETTINGS = (
     *("model", "lora_rank", "lora_alpha", "context", "token_budget"),
-    *("cpu_precision", "load_in_4bit", "sampler", "prefix_sharing"),
+    *("cpu_precision", "load_in_4bit", "sampler", "prefix_sharing", "unsloth_loss"),
 )
 
 
 def bench(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     if not 1 <= options.rounds <= _MOST_ROUNDS:
-        raise BadInput(f"--rounds takes 1 to {_MOST_ROUNDS}, not {options.rounds}.")
+        raise ConfigError(f"--rounds takes 1 to {_MOST_ROUNDS}, not {options.rounds}.")
     settings = _settings(options)
     if options.json is not None:
         require_writable(options.json)

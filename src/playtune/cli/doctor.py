@@ -10,12 +10,12 @@ from playtune.config.profiles import PROFILES, RANDOM_MODELS, TINY_MODEL, choose
 from playtune.config.recipe import load_recipe
 from playtune.config.resolve import resolve
 from playtune.config.settings import GRPO, Settings
-from playtune.errors import BadInput, unknown
-from playtune.runs.directory import package_versions
-from playtune.runs.interrupts import Interrupts
-from playtune.runs.terminal import show
-from playtune.self_test.results import Check, write_checks
-from playtune.self_test.runner import FULL, QUICK, SelfTest
+from playtune.diagnostics.doctor.results import Check, write_checks
+from playtune.diagnostics.doctor.runner import FULL, QUICK, SelfTest
+from playtune.storage.directory import package_versions
+from playtune.utils.errors import ConfigError, unknown
+from playtune.utils.exits import Interrupts
+from playtune.utils.terminal import show
 
 _LARGE_MODEL = "random-qwen3-4b"
 _SMALL = {"context": 640, "max_answer_tokens": 32, "token_budget": 1024}
@@ -28,7 +28,7 @@ def doctor(arguments: list[str]) -> None:
         if name not in names:
             raise unknown("check" if options.full else "check without --full", name, names)
     if not options.minutes > 0:
-        raise BadInput("--minutes must be above zero.")
+        raise ConfigError("--minutes must be above zero.")
     if options.json:
         require_writable(options.json)
     names = tuple(each for each in names if each in (options.only or names))
@@ -58,7 +58,7 @@ def doctor(arguments: list[str]) -> None:
             show(check.line(name))
             store()
     if failed := [name for name, check in checks.items() if check.passed is False]:
-        raise BadInput(
+        raise ConfigError(
             f"These checks failed: {', '.join(failed)}. If the lines above name no cure, reinstall "
             "the packages of requirements.txt, or paste all of this into a bug report."
         )

@@ -1,103 +1,121 @@
-"""The `eval` and `compare` commands."""
+"""The commands that use a result: `eval`, `compare`, `ask` and `report`."""
 
 import argparse
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from playtune.ablation.statistics import differences, verdict_of
+from jinja2 import UndefinedError
+
+from playtune.ablation.statistics import require_same_games, verdict_of
 from playtune.cli.options import add_data_and_set, data_and_set, user_path
 from playtune.config.profiles import PROFILES, choose_profile
 from playtune.config.recipe import load_recipe
 from playtune.config.resolve import resolve
-from playtune.errors import BadInput, Stopped
-from playtune.evaluation.exam import exam
-from playtune.evaluation.intervals import interval
-from playtune.evaluation.stored import final_scores
-from playtune.evaluation.table import aligned, show_interval
-from playtune.jobs.local import LocalPlaces
-from playtune.jobs.queue import JOBS, run_all
-from playtune.runs.claims import held, next_free, require_empty
-from playtune.runs.launch import launch
-from playtune.runs.order import Order
-from playtune.runs.plan import make_plan
-from playtune.runs.resume import files_not_among, flat, read_stored, require_config
-from playtune.runs.subjects import Subject, find_subject, settings_to_play, stored_settings
-from playtune.runs.terminal import show
+from playtune.config.settings import LOADED
+from playtune.evaluation.intervals import paired_difference, score_interval
+from playtune.evaluation.results import faults, unbeaten
+from playtune.evaluation.stored import eval_settings, final_games
+from playtune.evaluation.table import aligned, describe_faults, show_interval
+from playtune.evaluation.units import count_units
+from playtune.games.loop import Decision
+from playtune.jobs.queue import JOBS, LocalPlaces, run_all
+from playtune.models.backends import import_stack, load_backend
+from playtune.pipeline.launch import launch
+from playtune.pipeline.request import RunRequest
+from playtune.pipeline.targets import EvalTarget, find_target, settings_to_play, stored_settings
+from playtune.report.page import write_report
+from playtune.storage.claims import held, next_free, require_empty, writable
+from playtune.storage.resume import files_not_among, flat, is_rescored, read_stored, require_config
+from playtune.training.plan import make_plan
+from playtune.utils.errors import ConfigError, TrainingStopped
+from playtune.utils.terminal import show
 
-SUBJECT = "a run directory, an adapter, or a model's folder or name"
+TARGET = "a run directory, an adapter, or a model's folder or name"
+_MOST_CHARACTERS = 100_000
 
 
 def evaluate(arguments: list[str]) -> None:
-    parser = subject_parser("eval", "Plays the final games, and writes a summary and a report.")
-    parser.add_argument("subject", metavar="RUN_OR_MODEL", help=SUBJECT)
+    parser = target_parser("eval", "Plays the final games, and writes a summary and a report.")
+    parser.add_argument("target", metavar="RUN_OR_MODEL", help=TARGET)
     parser.add_argument("--out", type=user_path, metavar="DIR", help="default runs/eval_run<N>")
     options = parser.parse_args(arguments)
-    subject = find_subject(options.subject)
-    launch(order_to_play(subject, [subject], options, options.out))
+    target = find_target(options.target)
+    launch(request_to_play(target, [target], options, options.out))
 
 
 def compare(arguments: list[str]) -> None:
-    parser = subject_parser("compare", "Compares each with the first, game by game.")
-    parser.add_argument("subjects", nargs="+", metavar="RUN_OR_MODEL", help=SUBJECT)
+    parser = target_parser("compare", "Compares each with the first, game by game.")
+    parser.add_argument("targets", nargs="+", metavar="RUN_OR_MODEL", help=TARGET)
     parser.add_argument(
         "--out", type=user_path, metavar="DIR", help="for games that have to be played first"
     )
     options = parser.parse_args(arguments)
-    if len(subjects := list(map(find_subject, options.subjects))) < 2:
-        raise BadInput("compare needs two or more. For one, use eval.")
-    orders = [order_to_play(each, subjects, options, None) for each in subjects]
-    runs = _played(subjects, orders, options.out)
-    first, *others = (final_scores(run, orders[0].settings.final_games) for run in runs)
+    if len(targets := list(map(find_target, options.targets))) < 2:
+        raise ConfigError("compare needs two or more. For one, use eval.")
+    requests = [request_to_play(each, targets, options, None) for each in targets]
+    runs = _played(targets, requests, options.out)
+    first, *others = (final_games(run, requests[0].settings.final_games) for run in runs)
     rows = [("", "score [95% interval]", "against the first", "verdict")]
-    rows.append((subjects[0].name, show_interval(interval(first.items())), "", ""))
-    for subject, own in zip(subjects[1:], others, strict=True):
-        lead = interval(differences(own, first).items(), 0.05 / len(others))
-        shown = show_interval(interval(own.items())), show_interval(lead), verdict_of(lead)
-        rows.append((subject.name, *shown))
-    show(f"On the same {orders[0].settings.final_games} games, {len(first)} independent:\n")
+    rows.append((targets[0].name, show_interval(score_interval(first)), "", ""))
+    for target, run, own in zip(targets[1:], runs[1:], others, strict=True):
+        require_same_games((each.unit for each in own), (each.unit for each in first))
+        lead = paired_difference(own, first, miss=0.05 / len(others))
+        verdict: str = verdict_of(lead)
+        if verdict == "improved" and (rises := describe_faults(faults(own, first))):
+            verdict = f"no_evidence: {rises}"
+        elif verdict == "improved" and (controls := _unbeaten_controls(run)):
+            verdict += f", but not shown to beat {controls[0]}"
+        rows.append((target.name, show_interval(score_interval(own)), show_interval(lead), verdict))
+    show(f"On the same {len(first)} games, {min(map(count_units, others))} independent:\n")
     show("\n".join(aligned(rows)))
     show("\nThis compares these models. Training on other seeds would give others: see ablate.")
 
 
-def _played(subjects: list[Subject], orders: list[Order], out: Path | None) -> list[Path]:
+def _unbeaten_controls(run: Path) -> list[str]:
+    final = (read_stored(run, "summary.json") or {})["final"]
+    return [name for name in unbeaten(final) if name not in ("start", "base", LOADED)]
+
+
+def _played(targets: list[EvalTarget], requests: list[RunRequest], out: Path | None) -> list[Path]:
     """Where each one's final games are. Those that are missing are played."""
-    pairs = zip(subjects, orders, strict=True)
-    runs = [subject.run if _has_played(subject, order) else None for subject, order in pairs]
+    pairs = zip(targets, requests, strict=True)
+    runs = [target.run if _has_played(target, request) else None for target, request in pairs]
     if None in runs:
         if out and out.exists():
             require_empty(out)
         with held(out := out or next_free("compare"), marker=JOBS):
             missing = [
-                replace(order, out=out / str(index + 1))
-                for index, order in enumerate(orders)
+                replace(request, out=out / str(index + 1))
+                for index, request in enumerate(requests)
                 if not runs[index]
             ]
             show(f"Playing the final games, in {out}")
-            places = LocalPlaces(orders[0].settings.backend == "gpu", None)
+            places = LocalPlaces(requests[0].settings.backend == "gpu", None)
             if failures := run_all(missing, out, places, show):
-                raise Stopped(f"Not all could play: {next(iter(failures.values()))}")
+                raise TrainingStopped(f"Not all could play: {next(iter(failures.values()))}")
     return [run or Path(str(out), str(index + 1)) for index, run in enumerate(runs)]
 
 
-def _has_played(subject: Subject, order: Order) -> bool:
+def _has_played(target: EvalTarget, request: RunRequest) -> bool:
     """The same games, of a game whose files are as they were."""
-    files = make_plan(order.settings).fingerprints(with_weights=False)
-    if not subject.run or not subject.is_whole_run:
+    files = make_plan(request.settings).fingerprints(with_weights=False)
+    if not target.run or not target.is_whole_run or is_rescored(target.run):
         return False
-    own, summary = stored_settings(subject.run), read_stored(subject.run, "summary.json") or {}
-    is_unchanged = not files_not_among(files, require_config(subject.run)["fingerprints"])
-    then, now = (dict(flat(each.model_dump())) for each in (own, order.settings))
+    own, summary = stored_settings(target.run), read_stored(target.run, "summary.json") or {}
+    is_unchanged = not files_not_among(files, require_config(target.run)["fingerprints"])
+    then, now = (dict(flat(each.model_dump())) for each in (own, request.settings))
     is_as_asked = all(
         then.get(key) == now.get(key)
-        for key in (*dict(order.flags), "context", "max_answer_tokens")
+        for key in (*dict(request.flags), "context", "max_answer_tokens")
     )
-    is_same_exam = exam(own) == exam(order.settings)
-    return bool(summary.get("final")) and is_same_exam and is_unchanged and is_as_asked
+    has_same_games = eval_settings(own) == eval_settings(request.settings)
+    return bool(summary.get("final")) and has_same_games and is_unchanged and is_as_asked
 
 
-def order_to_play(
-    subject: Subject, among: list[Subject], options: argparse.Namespace, out: Path | None
-) -> Order:
+def request_to_play(
+    target: EvalTarget, among: list[EvalTarget], options: argparse.Namespace, out: Path | None
+) -> RunRequest:
     """On the games of --recipe, or else of the first that belongs to a run."""
     run = None if options.recipe else next((each.run for each in among if each.run), None)
     if run:
@@ -108,11 +126,20 @@ def order_to_play(
         profile = options.profile or choose_profile()[0]
         like, why = resolve(load_recipe(recipe), recipe, profile), f"on the games of {recipe}"
     flags = data_and_set(options)
-    settings = settings_to_play(subject, like, profile, flags)
-    return Order(settings, flags, why, out, resume=False, start=subject.start)
+    settings = settings_to_play(target, like, profile, flags)
+    return RunRequest(
+        settings,
+        flags,
+        why,
+        out,
+        resume=False,
+        start=target.start,
+        trained_in=target.run,
+        loaded=target.loaded,
+    )
 
 
-def subject_parser(command: str, description: str) -> argparse.ArgumentParser:
+def target_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"playtune {command}", description=description)
     parser.add_argument(
         "--recipe", metavar="NAME", help="whose game to play (default: the run's, or v2_phase_all)"
@@ -122,3 +149,40 @@ def subject_parser(command: str, description: str) -> argparse.ArgumentParser:
     )
     add_data_and_set(parser, "a setting, such as final_games=1000 or game.quarters=4")
     return parser
+
+
+def ask(arguments: list[str]) -> None:
+    parser = target_parser("ask", "Prints a model's answer, and the action that the game reads.")
+    parser.add_argument("target", metavar="RUN_OR_MODEL", help=TARGET)
+    parser.add_argument("texts", nargs="+", metavar="TEXT", help="a headline or a question, quoted")
+    options = parser.parse_args(arguments)
+    if not all(0 < len(text.strip()) <= _MOST_CHARACTERS for text in options.texts):
+        raise ConfigError(f"Give a text of 1 to {_MOST_CHARACTERS:,} characters, in quotes.")
+    target = find_target(options.target)
+    # vLLM would take minutes to start, for one answer.
+    options.set.insert(0, "sampler=model")
+    plan = make_plan(request_to_play(target, [target], options, None).settings)
+    texts = [text.encode(errors="replace").decode() for text in options.texts]
+    decisions = [Decision(plan.game.pose(text), plan.settings.seed) for text in texts]
+    with tempfile.TemporaryDirectory(prefix="playtune-ask-") as scratch:
+        import_stack(plan.settings, Path(scratch))
+        backend = load_backend(plan.settings, Path(scratch))
+        with backend.player(plan.settings.eval_temperature) as player:
+            turns = player.answer(decisions)
+    for text, turn in zip(texts, turns, strict=True):
+        assert turn
+        show(f"\n> {text}\n\n{turn.text}{' [cut off]' * turn.truncated}")
+        if action := plan.game.interpret(turn.text):
+            show(f"\nAction: {action}")
+
+
+def report(arguments: list[str]) -> None:
+    description = "Writes a run's report.html again, also while it is running."
+    parser = argparse.ArgumentParser(prog="playtune report", description=description)
+    parser.add_argument("run", type=user_path, metavar="RUN", help="the run directory")
+    run = parser.parse_args(arguments).run
+    try:
+        with writable():
+            show(f"Wrote {write_report(run)}")
+    except (LookupError, TypeError, UndefinedError) as error:
+        raise ConfigError(f"A file of {run} has been altered ({error!r}). Restore it.") from error

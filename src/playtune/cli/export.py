@@ -1,48 +1,77 @@
 """The `export` command."""
 
 import argparse
+from pathlib import Path
 
-from playtune.backends import import_stack, load_backend
 from playtune.checks.findings import Findings
 from playtune.cli.options import user_path
-from playtune.errors import BadInput
+from playtune.config.settings import Settings, seat_name
 from playtune.games.loading import load_guarded_game
-from playtune.runs.directory import RunDirectory
-from playtune.runs.models import with_model_in_place
-from playtune.runs.plan import Plan
-from playtune.runs.resume import read_stored
-from playtune.runs.subjects import stored_settings
+from playtune.games.types import MOST_SEATS
+from playtune.models.backends import import_stack, load_backend
+from playtune.pipeline.models import with_model_in_place
+from playtune.pipeline.targets import stored_settings
+from playtune.storage.directory import RunDirectory, Selection
+from playtune.storage.resume import read_stored
+from playtune.training.plan import Plan
+from playtune.utils.errors import ConfigError, unknown
 
 
 def export_run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
-        prog="playtune export", description="Writes and verifies a run's final_merged/ again."
+        prog="playtune export",
+        description="Writes and verifies a run's final_merged/ again, or merges another adapter.",
     )
     parser.add_argument("run", type=user_path, metavar="RUN", help="the run directory")
     parser.add_argument("--precision", choices=["16bit", "fp32"], help="default: the run's own")
+    parser.add_argument("--stage", metavar="NAME", help="the adapter after this stage, or `best`")
+    parser.add_argument(
+        "--seat",
+        type=int,
+        choices=range(MOST_SEATS),
+        default=0,
+        metavar="N",
+        help="where each has its own (default 0)",
+    )
     options = parser.parse_args(arguments)
     precision = {"export_precision": options.precision} if options.precision else {}
     changes = precision | {"adapter": None, "sampler": "model"}
     settings = stored_settings(options.run).model_copy(update=changes)
+    if options.stage is not None:
+        _require_adapter(options.run, options.stage, settings)
     game = load_guarded_game(settings.game_file, settings.game, settings.code_timeout)
     with RunDirectory.claim(options.run, settings.recipe, resume=True) as directory:
-        _export(Plan(settings, game, []), directory)
+        _export(Plan(settings, game, []), directory, Selection(options.stage, options.seat))
 
 
-def _export(plan: Plan, directory: RunDirectory) -> None:
+def _require_adapter(run: Path, stage: str, settings: Settings) -> None:
+    saved = [each.name for each in run.glob("adapters/*")]
+    if stage not in saved:
+        raise unknown("stage with an adapter", stage, saved)
+    if not settings.has_lora:
+        raise ConfigError(f"{run / 'adapters' / stage} is a whole model already. Use it as it is.")
+
+
+def _export(plan: Plan, directory: RunDirectory, selection: Selection) -> None:
     import_stack(plan.settings, directory.scratch)
-    from playtune.runs.checkpoints import load_checkpoint
-    from playtune.runs.export import export
+    from playtune.pipeline.export import export
+    from playtune.storage.checkpoints import load_checkpoint
 
     if not (state := load_checkpoint(directory)) or (not state.steps and not state.stage):
-        raise BadInput(
+        raise ConfigError(
             f"{directory.path} stopped before its first step, and has nothing to export."
         )
+    which, first, seats = state.chosen(plan.settings)
+    seat, folder = selection.seat, None
+    if selection.stage:
+        folder = directory.path / "adapters" / selection.stage / (seat_name(seat) if seat else "")
+    if seat and not (folder.is_dir() if folder else seat in seats):
+        raise ConfigError(f"Seat {seat} has no adapter of its own there. Leave out --seat.")
     settings = with_model_in_place(plan, directory)
-    which, weights, _ = state.chosen(settings)
-    directory.say(f"Exporting the {which} adapter of {state.steps} steps")
+    directory.say(f"Exporting {selection.name or f'the {which} adapter of {state.steps} steps'}")
     backend = load_backend(settings, directory.scratch)
-    backend.restore(weights)
-    result = export(backend, plan, state, directory, Findings(settings.checks, directory.say))
-    if summary := read_stored(directory.path, "summary.json"):
+    backend.restore(backend.read_adapter(str(folder)) if folder else seats.get(seat, first))
+    findings = Findings(settings.checks, directory.say)
+    result = export(backend, plan, state, directory, findings, selection)
+    if not selection.name and (summary := read_stored(directory.path, "summary.json")):
         directory.write("summary.json", summary | {"export": result})

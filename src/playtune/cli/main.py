@@ -1,27 +1,24 @@
 """Chooses the command."""
 
+import argparse
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from playtune import plugins
 from playtune.cli.ablate import ablate
-from playtune.cli.ask import ask
 from playtune.cli.bench import bench
 from playtune.cli.doctor import doctor
-from playtune.cli.evaluate import compare, evaluate
-from playtune.cli.exits import own_the_process, status_of
+from playtune.cli.evaluate import ask, compare, evaluate, report
 from playtune.cli.export import export_run
-from playtune.cli.gold import write_gold
-from playtune.cli.listing import list_bundled
 from playtune.cli.play import play_game
-from playtune.cli.report import report
-from playtune.cli.train import check_recipe, train
-from playtune.config.recipe import Recipe, load_recipe
-from playtune.errors import BadInput, unknown
-from playtune.runs.terminal import show
+from playtune.cli.train import check_recipe, train, write_gold
+from playtune.config.recipe import Recipe, load_recipe, only_a_game
+from playtune.games import plugins
+from playtune.utils.errors import ConfigError, unknown
+from playtune.utils.exits import own_the_process, status_of
+from playtune.utils.terminal import show
 
 
 def main(recipe: Recipe | None = None, arguments: Sequence[str] | None = None) -> NoReturn:
@@ -29,7 +26,7 @@ def main(recipe: Recipe | None = None, arguments: Sequence[str] | None = None) -
     command = _dispatch if recipe is None else partial(train, recipe, Path(sys.argv[0]).stem)
     if arguments is not None:
         sys.exit(status_of(partial(command, list(arguments))))
-    own_the_process(lambda: status_of(partial(command, sys.argv[1:])))
+    own_the_process(lambda: status_of(partial(command, sys.argv[1:]), is_whole_process=True))
 
 
 def _dispatch(arguments: list[str]) -> None:
@@ -55,10 +52,25 @@ def _dispatch(arguments: list[str]) -> None:
     if name in commands:
         commands[name](options)
     elif name == "test":
-        raise BadInput("The tests are not installed. In a checkout, run: bash run.sh test")
+        raise ConfigError("The tests are not installed. In a checkout, run: bash run.sh test")
     elif name.startswith("-"):
-        raise BadInput(f"Name a recipe first, as in: playtune v2_phase_all {' '.join(arguments)}")
+        raise ConfigError(
+            f"Name a recipe first, as in: playtune v2_phase_all {' '.join(arguments)}"
+        )
     elif name in plugins.bundled("recipe") or name.endswith(".py") or "/" in name:
         train(load_recipe(name), Path(name).stem, options)
+    elif name in plugins.bundled("game"):
+        raise only_a_game(name)
     else:
         raise unknown("recipe or command", name, [*plugins.bundled("recipe"), *commands, "test"])
+
+
+def list_bundled(arguments: list[str]) -> None:
+    description = "Lists the bundled recipes, games and rewards."
+    argparse.ArgumentParser(prog="playtune list", description=description).parse_args(arguments)
+    kinds: tuple[plugins.Kind, ...] = ("recipe", "game", "reward")
+    for kind in kinds:
+        show(f"{kind}s:")
+        for name in plugins.bundled(kind):
+            first_line = (plugins.load(kind, name).__doc__ or "").partition("\n")[0]
+            show(f"  {name:20}{first_line}")

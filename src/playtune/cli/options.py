@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from playtune.config.resolve import parse_assignment
-from playtune.errors import BadInput
+from playtune.utils.errors import ConfigError
 
 
 def user_path(text: str) -> Path:
@@ -37,4 +37,4 @@ def require_writable(path: Path) -> None:
     """Now, and not after minutes of measuring."""
     is_placed = os.path.isdir(path.parent) and not os.path.isdir(path)
     if not is_placed or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-        raise BadInput(f"{path} cannot be written. Give --json a file in a folder that exists.")
+        raise ConfigError(f"{path} cannot be written. Give --json a file in a folder that exists.")

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from playtune.cli.options import add_data_and_set, data_and_set
 from playtune.config.settings import Settings
-from playtune.errors import BadInput
 from playtune.games.conformance import check_conformance
 from playtune.games.loading import load_guarded_game
-from playtune.games.loop import Decision, Player, play
-from playtune.games.matchups import TEACHER, scripted_players
+from playtune.games.loop import TEACHER, Decision, Player, play, scripted_players
 from playtune.games.types import Game, Messages, Turn
-from playtune.runs.terminal import show
+from playtune.utils.errors import ConfigError
+from playtune.utils.terminal import show
 
 
 def play_game(arguments: list[str]) -> None:
@@ -24,20 +23,23 @@ def play_game(arguments: list[str]) -> None:
     game = _game(options)
     seed = random.SystemRandom().randrange(10**6) if options.seed is None else options.seed
     if options.seat not in range(game.seats) or seed < 0:
-        raise BadInput(f"--seat must be under {game.seats}, and neither it nor --seed negative.")
+        raise ConfigError(f"--seat must be under {game.seats}, and neither it nor --seed negative.")
     players: list[Player] = [_Person()] * game.seats
     if game.seats > 1:
         names = list(game.opponents())
         if not names:
-            raise BadInput(f"{options.game} has no scripted opponent. Give it `opponents`.")
+            raise ConfigError(f"{options.game} has no scripted opponent. Give it `opponents`.")
         name = options.against or (TEACHER if TEACHER in names else names[0])
-        players[1 - options.seat] = scripted_players(game, [name])[name]
+        players = [scripted_players(game, [name])[name]] * game.seats
+        players[options.seat] = _Person()
         show(f"Match {seed}, against {name}. The opponents are: {', '.join(names)}.")
     elif options.against:
-        raise BadInput(f"{options.game} has one seat. Leave out --against.")
+        raise ConfigError(f"{options.game} has one seat. Leave out --against.")
     for episode in play(game, "train", [seed], players, seed):
-        who = "You" if episode.seat == options.seat else "They"
-        show(f"\n{who} scored {episode.score:g}. {episode.action}")
+        other = "They" if game.seats == 2 else f"Seat {episode.seat}"
+        who = "You" if episode.seat == options.seat else other
+        fault = "" if episode.valid else ", with an invalid move"
+        show(f"\n{who} scored {episode.score:g}{fault}. {episode.action}")
 
 
 def check_game(arguments: list[str]) -> None:
@@ -75,4 +77,4 @@ class _Person:
         try:
             return [Turn(decision.messages, input("> "))]
         except EOFError:
-            raise BadInput("The input ended before the match did.") from None
+            raise ConfigError("The input ended before the match did.") from None

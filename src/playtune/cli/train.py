@@ -1,20 +1,26 @@
-"""The options of a recipe."""
+"""The commands that take a recipe's options: the recipe itself, `check` and `gold`."""
 
 import argparse
+import shlex
 from pathlib import Path
 from typing import Any
 
-from playtune import plugins
 from playtune.cli.options import add_assignments, user_path
 from playtune.cli.play import check_game
-from playtune.config.defaults import LATEST
-from playtune.config.profiles import PROFILES, choose_profile
+from playtune.config.adapters import teacher_settings
+from playtune.config.profiles import PROFILES
 from playtune.config.recipe import Recipe, load_recipe
-from playtune.config.resolve import parse_assignment, resolve
-from playtune.errors import BadInput
-from playtune.runs.launch import check, launch
-from playtune.runs.order import Order
-from playtune.runs.resume import Flags, defaults_version_of, read_config, with_earlier_flags
+from playtune.config.resolve import parse_assignment
+from playtune.games import plugins
+from playtune.models.backends import import_stack, load_backend
+from playtune.pipeline.launch import check, launch
+from playtune.pipeline.models import with_original_in_place
+from playtune.pipeline.request import RunRequest, make_request
+from playtune.storage.claims import LOCK, require_empty, writable
+from playtune.storage.directory import RunDirectory
+from playtune.storage.resume import Flags
+from playtune.training.plan import Plan, make_plan
+from playtune.utils.errors import ConfigError
 
 # Each of these is short for one `--set`.
 _SHORTHANDS = [
@@ -40,7 +46,7 @@ _SHORTHANDS = [
 
 
 def train(recipe: Recipe, name: str, arguments: list[str]) -> None:
-    launch(order_from(recipe, name, parse(recipe_parser(name), arguments)))
+    launch(request_from(recipe, name, parse(recipe_parser(name), arguments)))
 
 
 def named_recipe(
@@ -50,7 +56,7 @@ def named_recipe(
     if not arguments or arguments[0].startswith("-"):
         if {"-h", "--help"} & set(arguments):
             parser.parse_args(["--help"])
-        raise BadInput(f"Name a recipe first, as in: playtune {command}")
+        raise ConfigError(f"Name a recipe first, as in: playtune {command}")
     options = parse(parser, arguments[1:])
     return load_recipe(arguments[0]), Path(arguments[0]).stem, options
 
@@ -62,8 +68,10 @@ def check_recipe(arguments: list[str]) -> None:
     example = "check v2_phase_all --profile smoke\nOr name a game, to try its conformance."
     recipe, name, options = named_recipe(example, arguments, recipe_parser("check RECIPE"))
     if options.resume:
-        raise BadInput("A resumed run has its own preflight. Leave out either check or --resume.")
-    check(order_from(recipe, name, options))
+        raise ConfigError(
+            "A resumed run has its own preflight. Leave out either check or --resume."
+        )
+    check(request_from(recipe, name, options))
 
 
 def _is_game(name: str) -> bool:
@@ -72,21 +80,8 @@ def _is_game(name: str) -> bool:
     return name in plugins.bundled("game") or not hasattr(plugins.load("recipe", name), "recipe")
 
 
-def order_from(recipe: Recipe, name: str, options: argparse.Namespace) -> Order:
-    flags, profile, why = _flags(options), options.profile, "as asked"
-    if options.resume and not options.out:
-        runs = sorted(Path("runs").glob("*/config.json"), key=lambda each: each.stat().st_mtime)
-        latest = f" The latest is {runs[-1].parent}." if runs else ""
-        raise BadInput(f"--resume needs the run's directory as --out.{latest}")
-    if options.resume and (config := read_config(options.out)):
-        flags = with_earlier_flags(config, flags)
-        if profile == "auto":
-            profile, why = config["settings"]["profile"], "as before"
-    if profile == "auto":
-        profile, why = choose_profile()
-    version = defaults_version_of(options.out) if options.resume else LATEST
-    settings = resolve(recipe, name, profile, flags, version)
-    return Order(settings, flags, why, options.out, options.resume)
+def request_from(recipe: Recipe, name: str, options: argparse.Namespace) -> RunRequest:
+    return make_request(recipe, name, _flags(options), options.profile, options.out, options.resume)
 
 
 def _flags(options: argparse.Namespace) -> Flags:
@@ -100,7 +95,7 @@ def _flags(options: argparse.Namespace) -> Flags:
         ("--data", "game.data"),
     ):
         if len(vars(options)[key]) > 1:
-            raise BadInput(f"{flag} is given twice, and takes one path.")
+            raise ConfigError(f"{flag} is given twice, and takes one path.")
     if options.skip_sft:
         flags.append(("sft.steps", 0))
     return [*flags, *map(parse_assignment, options.set)]
@@ -125,7 +120,9 @@ def recipe_parser(name: str) -> argparse.ArgumentParser:
             flag, dest=key, action="append", default=[], metavar=metavar, help=meaning
         )
     parser.add_argument(
-        "--resume", action="store_true", help="go on from the last checkpoint in --out"
+        "--resume",
+        action="store_true",
+        help="go on from the last checkpoint in --out, or with more --steps",
     )
     parser.add_argument("--skip-sft", action="store_true", help="go straight to GRPO")
     example = "grpo.learning_rate=1e-5 or phase1.game.quarters=6"
@@ -142,3 +139,50 @@ def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Nam
         else:
             joined.append(argument)
     return parser.parse_args(joined)
+
+
+def write_gold(arguments: list[str]) -> None:
+    parser = recipe_parser("gold RECIPE")
+    parser.description = (
+        "Has the teacher play distill.gold_matches matches, and stores them in --out. "
+        "The same command again writes only what is missing."
+    )
+    recipe, name, options = named_recipe("gold distill_heal --out DIR", arguments, parser)
+    order = request_from(recipe, name, options)
+    if not order.out or len(order.settings.distillations) != 1:
+        raise ConfigError("gold needs --out DIR, and a recipe with one distillation stage.")
+    plan = make_plan(order.settings)
+    with writable():
+        order.out.mkdir(parents=True, exist_ok=True)
+        if (order.out / "config.json").exists() or not (order.out / LOCK).exists():
+            require_empty(order.out)
+        directory = RunDirectory(order.out)
+    with directory:
+        _write(plan, directory)
+        setting = shlex.quote(f"distill.gold={order.out}")
+        directory.say(f"The store is whole. Train on it with --set {setting}")
+
+
+def _write(plan: Plan, directory: RunDirectory) -> None:
+    import_stack(plan.settings, directory.scratch)
+    from playtune.distillation.gold import write_store
+    from playtune.distillation.teachers import Teacher, check_pair
+    from playtune.models.backends.base import load_chat
+
+    settings = with_original_in_place(plan, directory)
+    [stage] = settings.distillations
+    game = next(each.game for each in plan.stages if each.stage.name == stage.name)
+    own = teacher_settings(settings, stage).model_copy(update={"full_training": False})
+    if not own.adapter and own.sampler != "model" and own.backend == "gpu":
+        own = own.model_copy(update={"lora_rank": 8})  # our requests to vLLM carry an adapter
+    folder = Path(str(stage.teacher))
+    source = {
+        "teacher": plugins.weights_fingerprint(folder) if folder.is_dir() else stage.teacher,
+        "game": [Path(settings.game_file).stem, settings.game | stage.game],
+        "data": sorted(map(plugins.fingerprint, game.files())),
+    }
+    check_pair(settings, stage)
+    teacher, student = Teacher(load_backend(own, directory.scratch)), load_chat(settings.model)[0]
+    write_store(
+        directory.path, teacher, student, game, stage, source, stage.gold_matches, directory.say
+    )

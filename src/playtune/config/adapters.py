@@ -1,12 +1,12 @@
-"""What an adapter on disk says about the run that can go on from it."""
+"""What an adapter or a teacher on disk says about the run that can use it."""
 
 import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from playtune.config.settings import Settings
-from playtune.errors import BadInput
+from playtune.config.settings import Distill, Settings
+from playtune.utils.errors import ConfigError
 
 
 def adapter_settings(settings: Settings, asked: Collection[str]) -> dict[str, Any]:
@@ -19,14 +19,14 @@ def adapter_settings(settings: Settings, asked: Collection[str]) -> dict[str, An
     except (OSError, ValueError, KeyError, TypeError) as error:
         inside = ", ".join(map(str, sorted(folder.glob("adapters/*"))))
         fix = f"Pass one of {inside}." if inside else "Pass a folder such as RUN/adapters/sft."
-        raise BadInput(f"{folder} has no readable adapter_config.json of LoRA. {fix}") from error
+        raise ConfigError(f"{folder} has no readable adapter_config.json of LoRA. {fix}") from error
     if config.get("use_rslora") or config.get("alpha_pattern"):
-        raise BadInput(
+        raise ConfigError(
             f"{folder} is not scaled as plain LoRA. Merge it, and pass the result to --model."
         )
     for key, value in shape.items():
         if key in asked and getattr(settings, key) != value:
-            raise BadInput(f"{folder} was trained with {key}={value}. Leave that setting out.")
+            raise ConfigError(f"{folder} was trained with {key}={value}. Leave that setting out.")
     return shape | model
 
 
@@ -53,3 +53,48 @@ def adapter_warning(settings: Settings) -> str | None:
 
 def _read(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8-sig"))
+
+
+def teacher_settings(student: Settings, stage: Distill) -> Settings:
+    """The settings that would load the teacher. A rank of 0 is a model without an adapter."""
+    assert stage.teacher
+    if Path(stage.teacher, "adapter_config.json").is_file():
+        if student.full_training and student.backend == "gpu":
+            raise ConfigError(
+                "Unsloth cannot hold an adapter beside a model that trains in full. "
+                "Pass the teacher's merged export to --teacher."
+            )
+        with_adapter = student.model_copy(update={"adapter": stage.teacher, "full_training": False})
+        return with_adapter.model_copy(update=adapter_settings(with_adapter, asked=()))
+    if adapters := sorted(map(str, Path(stage.teacher).glob("adapters/*"))):
+        raise ConfigError(
+            f"{stage.teacher} is a run. Pass one of {', '.join(adapters)} to --teacher."
+        )
+    if is_missing_folder(stage.teacher):
+        raise ConfigError(
+            f"There is no teacher at {stage.teacher}. Pass a folder or a model's name."
+        )
+    return student.model_copy(update={"model": stage.teacher, "adapter": None, "lora_rank": 0})
+
+
+def shares_the_model(student: Settings, teacher: Settings) -> bool:
+    """Whether the teacher is just other weights in the student's adapter."""
+    fits = (teacher.lora_rank, teacher.lora_alpha) == (student.lora_rank, student.lora_alpha)
+    return (
+        _is_same_model(student, teacher)
+        and not student.full_training
+        and (fits or not teacher.adapter)
+    )
+
+
+def teachers_shape(student: Settings) -> dict[str, int]:
+    """The rank and alpha that spare a second copy of the model, if there are any."""
+    for stage in student.distillations:
+        own = teacher_settings(student, stage) if stage.teacher else None
+        if own and own.adapter and _is_same_model(student, own):
+            return {"lora_rank": own.lora_rank, "lora_alpha": own.lora_alpha}
+    return {}
+
+
+def _is_same_model(student: Settings, teacher: Settings) -> bool:
+    return Path(student.model).resolve() == Path(teacher.model).resolve()

@@ -1,14 +1,48 @@
 """Versions of the defaults, so that a run keeps the behaviour of the release that began it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 # What each version added, with the value that behaves as the version before did.
 # Keys are as for `--set`, with a stage named by its kind.
 ADDED: dict[int, dict[str, Any]] = {
-    2: {"defaults_version": 1, "max_num_seqs": None, "grpo.importance_cap": 0},
+    2: {
+        "defaults_version": 1,
+        "max_num_seqs": None,
+        "unsloth_loss": False,
+        "roll_back": False,
+        "sft.keep_leaked": True,
+        "grpo.importance_cap": 0,
+        "grpo.overlong_tokens": 0,
+        "grpo.overlong_penalty": 1.0,
+        "grpo.replay_share": 0.0,
+        "grpo.end_when_flat": False,
+        "checks.leaked_traces": "warn",
+        "checks.warm_start": "warn",
+        "checks.flat_score": "warn",
+        "checks.lost_stage": "warn",
+        "checks.failed_reward": "warn",
+    },
 }
 LATEST = max(ADDED)
+UNSET: Any = object()
+"""As the value of a game's option, it leaves that to the game."""
+
+
+class Successor(NamedTuple):
+    fingerprint: str
+    scores_alike: bool
+
+
+# Bundled games as they were released, by fingerprint. Their runs go on with today's.
+SUCCESSORS = {
+    "00a37fc7b075c53078fa6582bfe649d52b11cb2035dd0d4f729ea95869eb26ad": Successor(  # portfolio
+        "9a0c8ce31f78585ed9500e34c9dffa2e6493c2299c6dad5662c2bd26dcea8a79", scores_alike=True
+    ),
+    "12ab4c01a6b6b1dc27a69b7b2410efe2103e1c75e3e6f7a81c1d5b1991449ca2": Successor(  # questions
+        "5117c2aa77ccbf16c9ce89854e70a2aa3f6c8c19b72dff0929af44804c6725b8", scores_alike=False
+    ),
+}
 
 
 def former_defaults(version: int) -> dict[str, Any]:

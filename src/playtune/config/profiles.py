@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from playtune.errors import BadInput
+from playtune.utils.errors import ConfigError
 
 TINY_MODEL = "tiny-qwen3"
 # Built on the spot. The large one has Qwen3-4B's shape, for a benchmark without a download.
@@ -136,7 +136,7 @@ def find_gpu() -> Gpu | None:
     except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
         if not _nvidia_card_is_fitted():
             return None
-        raise BadInput(
+        raise ConfigError(
             f"This machine has an NVIDIA GPU, but nvidia-smi cannot describe it ({error}). "
             "Mend the driver or name a GPU profile; to do without the GPU, pass --profile cpu."
         ) from error

@@ -1,18 +1,24 @@
 """A recipe: one experiment, written as data."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import ModuleType
 from typing import Any
 
-from playtune import plugins
-from playtune.config.settings import STAGE_TYPES, Stage
-from playtune.errors import BadInput, unknown
+from playtune.config.settings import GRPO, STAGE_TYPES, Stage
+from playtune.games import plugins
+from playtune.games.given import name_of
+from playtune.games.loading import game_classes, is_all_options, options_of
+from playtune.games.rewards import reward_text
+from playtune.games.types import Game
+from playtune.utils.errors import ConfigError, unknown
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    game: str
-    """A name in envs/, or a path."""
+    game: str | os.PathLike[str] | Game
+    """A name in envs/, a path, or the game itself."""
     stages: Sequence[Stage]
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Keys as for `--set`."""
@@ -20,12 +26,16 @@ class Recipe:
     """Further settings, by the profile that they are for."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.game, str | os.PathLike | Game):
+            raise ConfigError("game must be a name, a path, or an instance such as MyGame().")
         listed = isinstance(self.stages, list | tuple)
         if not listed or not all(isinstance(stage, Stage) for stage in self.stages):
-            raise BadInput("stages must be a list such as [SFT(), GRPO(name=..., rewards=[...])].")
+            raise ConfigError(
+                "stages must be a list such as [SFT(), GRPO(name=..., rewards=[...])]."
+            )
         parts = self.profiles.values() if isinstance(self.profiles, Mapping) else [None]
         if not all(isinstance(part, Mapping) for part in (self.settings, *parts)):
-            raise BadInput("settings must be a dict, and profiles a dict of dicts.")
+            raise ConfigError("settings must be a dict, and profiles a dict of dicts.")
 
     def only(self, *names: str) -> "Recipe":
         """The same experiment, cut down to these stages."""
@@ -48,7 +58,42 @@ class Recipe:
 
 
 def load_recipe(name_or_path: str) -> Recipe:
-    recipe = getattr(plugins.load("recipe", name_or_path), "recipe", None)
+    module = plugins.load("recipe", name_or_path)
+    recipe = getattr(module, "recipe", None)
     if not isinstance(recipe, Recipe):
-        raise BadInput(f"{name_or_path} is not a recipe: it needs `recipe = Recipe(...)`.")
-    return recipe
+        if any(isinstance(each, type) and issubclass(each, Game) for each in vars(module).values()):
+            raise only_a_game(name_or_path)
+        raise ConfigError(f"{name_or_path} is not a recipe: it needs `recipe = Recipe(...)`.")
+    return _by_its_file(recipe, module, os.path.expanduser(name_or_path))
+
+
+def only_a_game(name: str) -> ConfigError:
+    return ConfigError(
+        f"{name} is a game, and training takes a recipe. Write a file with "
+        f"`recipe = Recipe(game={name!r}, stages=[...])`, and pass that."
+    )
+
+
+def _by_its_file(recipe: Recipe, module: ModuleType, file: str) -> Recipe:
+    """Objects that the file holds under their own names, as text, for any process to load."""
+
+    def by_name(reward: Any) -> Any:
+        function = reward[0] if isinstance(reward, tuple | list) and reward else reward
+        name = name_of(function)
+        is_held = callable(function) and getattr(module, name, None) is function
+        return reward_text(reward, lambda _: f"{file}::{name}") if is_held else reward
+
+    stages = [
+        each.model_copy(update={"rewards": list(map(by_name, each.rewards))})
+        if isinstance(each, GRPO)
+        else each
+        for each in recipe.stages
+    ]
+    recipe = replace(recipe, stages=stages)
+    if not isinstance(game := recipe.game, Game) or game_classes(module) != {type(game)}:
+        return recipe
+    options = {f"game.{name}": value for name, value in options_of(game).items()}
+    is_plain = all(isinstance(each, str | int | float | None) for each in options.values())
+    if not (is_plain and is_all_options(game)):
+        return recipe
+    return replace(recipe, game=file, settings=options | dict(recipe.settings))

@@ -1,24 +1,27 @@
 """Layers the profile, the recipe and the flags into one set of settings."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
-from playtune.config.adapters import adapter_settings
-from playtune.config.defaults import LATEST, former_defaults
+from playtune.config import trl_names
+from playtune.config.adapters import adapter_settings, teachers_shape
+from playtune.config.defaults import LATEST, UNSET, former_defaults
 from playtune.config.profiles import PROFILES
 from playtune.config.recipe import Recipe
-from playtune.config.settings import STAGE_TYPES, Checks, Distill, Settings, Stage
-from playtune.config.teachers import teachers_shape
-from playtune.errors import BadInput, invalid_value, unknown
-from playtune.games.rewards import RewardSpec
+from playtune.config.settings import GRPO, STAGE_TYPES, Checks, Distill, Settings, Stage
+from playtune.games import given as objects
+from playtune.games.rewards import RewardSpec, reward_text
+from playtune.games.types import Game
+from playtune.utils.errors import ConfigError, invalid_value, unknown
 
 _NOT_SETTABLE = {
     *("recipe", "profile", "game_file", "game", "stages", "kind", "name", "checks"),
-    "defaults_version",
+    *("defaults_version", "given"),
 }
 _RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final", "checks"}
 _LISTS = {"opponents", "report_to"}
@@ -31,23 +34,30 @@ def resolve(
     profile: str,
     flags: Sequence[tuple[str, Any]] = (),
     defaults_version: int = LATEST,
+    as_released: Mapping[str, Any] | None = None,
+    given: objects.Given | None = None,
 ) -> Settings:
-    """Later wins: the profile, the recipe, the recipe's part for that profile, the flags."""
+    """Later wins: the profile, the recipe, the recipe's part for that profile, the values that an
+    earlier release had in their place, the flags. `given` has the objects that these name.
+    """
     for wanted in (profile, *recipe.profiles):
         if wanted not in PROFILES:
             raise unknown("profile", wanted, PROFILES)
     _check_stage_names(recipe.stages)
-    draft = _Draft(recipe)
+    draft = _Draft(recipe, dict(given or {}))
     draft.top["defaults_version"] = defaults_version
     former = former_defaults(defaults_version)
     draft.apply_defaults({key: former[key] for key in former.keys() - _NOT_SETTABLE})
     draft.apply_defaults(PROFILES[profile])
     for stage, written in zip(draft.stages, recipe.stages, strict=True):
-        stage.update(written.model_dump(exclude_unset=True))
+        stage.update(written.model_dump(exclude_unset=True, exclude={"rewards"}))
+        if isinstance(written, GRPO):
+            stage["rewards"] = rewards_as_text(written.rewards, draft.top["given"])
     draft.apply(recipe.settings.items())
     if profile == "smoke":  # it must stay small, whatever sizes the recipe has
         draft.apply_defaults(PROFILES[profile])
     draft.apply(recipe.profiles.get(profile, {}).items())
+    draft.apply_known(as_released or {})
     draft.apply(flags)
     settings = draft.finish(name, profile)
     if settings.adapter:
@@ -65,7 +75,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     """`KEY=VALUE`, where the value is JSON or else plain text."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
-        raise BadInput(f"--set takes KEY=VALUE, not {text!r}.")
+        raise ConfigError(f"--set takes KEY=VALUE, not {text!r}.")
     if key.split(".")[-1] in _TEXT_FIELDS:
         return key, value
     try:
@@ -74,9 +84,22 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         return key, value
 
 
+def rewards_as_text(rewards: Any, given: objects.Given) -> list[str]:
+    """Functions are added to `given`. Among edits such as `-name`, a function is an addition."""
+    if isinstance(rewards, str):
+        return _as_list(rewards)
+    listed = rewards if isinstance(rewards, list | tuple) else [rewards]
+    sign = "+" * any(isinstance(each, str) and each.startswith(("+", "-")) for each in listed)
+    return _as_list(
+        [reward_text(each, lambda own: sign + objects.add(given, own)) for each in listed]
+    )
+
+
 class _Draft:
-    def __init__(self, recipe: Recipe) -> None:
-        self.top: dict[str, Any] = {"game_file": recipe.game, "game": {}, "checks": {}}
+    def __init__(self, recipe: Recipe, given: objects.Given) -> None:
+        game = recipe.game
+        source = objects.add(given, game) if isinstance(game, Game) else os.fspath(game)
+        self.top: dict[str, Any] = {"game_file": source, "game": {}, "checks": {}, "given": given}
         self.stages: list[dict[str, Any]] = [
             {"name": stage.name, "kind": stage.kind, "game": {}} for stage in recipe.stages
         ]
@@ -85,6 +108,12 @@ class _Draft:
         """They may be for a kind of stage that the recipe lacks."""
         absent = STAGE_TYPES.keys() - {stage["kind"] for stage in self.stages}
         self.apply(item for item in defaults.items() if item[0].split(".")[0] not in absent)
+
+    def apply_known(self, values: Mapping[str, Any]) -> None:
+        """Whatever cannot be set is left for the comparison with the stored run to name."""
+        owners = ("", *(f"{stage['name']}." for stage in self.stages))
+        options, keys = tuple(f"{owner}game." for owner in owners), self._keys()
+        self.apply(e for e in values.items() if e[0] in keys or e[0].startswith(options))
 
     def apply(self, assignments: Iterable[tuple[str, Any]]) -> None:
         for key, value in assignments:
@@ -99,20 +128,36 @@ class _Draft:
             if not is_game_option and key not in self._keys():
                 if prefix in STAGE_TYPES and not stages:
                     kind = STAGE_TYPES[prefix].__name__
-                    raise BadInput(f"This recipe has no {kind} stage for {key} to change.")
-                raise unknown("setting", key, self._keys())
+                    raise ConfigError(f"This recipe has no {kind} stage for {key} to change.")
+                raise self._unknown(key, stages)
             if field == "rewards":
-                _check_removals(_as_list(value), stages)
+                value = rewards_as_text(value, self.top["given"])
+                _check_removals(value, stages)
             for target in stages or [self.top]:
-                if is_game_option:
+                if is_game_option and value is UNSET:
+                    target["game"].pop(field.removeprefix("game."), None)
+                elif is_game_option:
                     target["game"][field.removeprefix("game.")] = value
                 elif prefix == "checks":
                     names = Checks.model_fields if rest == "all" else [rest]
                     target["checks"] |= dict.fromkeys(names, value)
                 elif field == "rewards":
-                    target[field] = _edit_rewards(target.get(field, ()), _as_list(value))
+                    target[field] = _edit_rewards(target.get(field, ()), value)
                 else:
                     target[field] = _as_list(value) if field in _LISTS else value
+
+    def _unknown(self, key: str, stages: list[dict[str, Any]]) -> ConfigError:
+        if key == "game":
+            return ConfigError("A recipe names its game. Write another, or set game.NAME=VALUE.")
+        prefix, dot, name = key.rpartition(".")
+        kinds = {f"{each['kind']}.": each["kind"] for each in self.stages}
+        kinds = {prefix + dot: stages[0]["kind"]} if stages else kinds
+        is_ours = any(each.rpartition(".")[2] == name for each in self._keys())
+        if not is_ours and (hint := trl_names.pointer(name, kinds)):
+            return ConfigError(f"Unknown setting {key!r}. {hint}")
+        if stages and name in self._keys():
+            return ConfigError(f"{name} is a setting of the whole run. Leave out {prefix + dot!r}.")
+        return unknown("setting", key, self._keys())
 
     def _keys(self) -> set[str]:
         checks = {f"checks.{name}" for name in ("all", *Checks.model_fields)}
@@ -139,28 +184,28 @@ class _Draft:
         except ValidationError as error:
             raise invalid_value(error) from None
         if settings.max_answer_tokens >= settings.context:
-            raise BadInput("max_answer_tokens leaves no room for a prompt. Raise context.")
+            raise ConfigError("max_answer_tokens leaves no room for a prompt. Raise context.")
         return settings
 
 
 def _check_distillation(settings: Settings, flags: dict[str, Any]) -> None:
     if settings.prunes and not (settings.prune_channels or settings.prune_layers):
-        raise BadInput(
+        raise ConfigError(
             "Distillation needs a teacher. Pass --teacher with a model or an adapter, or heal a "
             "pruned copy of the model with --set prune_channels=0.25."
         )
     if settings.prunes and settings.adapter:
-        raise BadInput("An adapter does not fit a pruned copy of its model. Pass --teacher too.")
+        raise ConfigError("An adapter does not fit a pruned copy of its model. Pass --teacher too.")
     if not settings.prunes and (flags.get("prune_channels") or flags.get("prune_layers")):
-        raise BadInput(
+        raise ConfigError(
             "Pruning needs a distillation stage without --teacher: the model then teaches its copy."
         )
     if not settings.full_training:
         return
     if others := [e.name for e in settings.stages if e.steps and not isinstance(e, Distill)]:
-        raise BadInput(f"full_training is for distillation only, and {others[0]} is none.")
+        raise ConfigError(f"full_training is for distillation only, and {others[0]} is none.")
     if settings.adapter or settings.load_in_4bit or settings.cpu_precision != "fp32":
-        raise BadInput(
+        raise ConfigError(
             "full_training needs weights in full precision, and no adapter. Leave out --adapter, "
             "load_in_4bit and cpu_precision; a merged export can be the --model."
         )
@@ -177,7 +222,9 @@ def _edit_rewards(current: Sequence[str], edits: list[str]) -> list[str]:
     if not any(signed):
         return edits
     if not all(signed):
-        raise BadInput("Give every reward a + or - sign, to edit the list, or none, to replace it.")
+        raise ConfigError(
+            "Give every reward a + or - sign, to edit the list, or none, to replace it."
+        )
     rewards = list(current)
     for edit in edits:
         spec = RewardSpec.parse(edit[1:])
@@ -204,4 +251,4 @@ def _check_stage_names(stages: Sequence[Stage]) -> None:
     for stage in stages:
         taken = _RESERVED_STAGE_NAMES | (STAGE_TYPES.keys() - {stage.kind})
         if names.count(stage.name) > 1 or stage.name in taken:
-            raise BadInput(f"The stage name {stage.name!r} is taken. Choose another.")
+            raise ConfigError(f"The stage name {stage.name!r} is taken. Choose another.")

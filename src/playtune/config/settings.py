@@ -1,10 +1,11 @@
-"""Every setting of a run. docs/settings.md says what each one does."""
+"""Every setting of a run. docs/configuration.md says what each one does."""
 
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from playtune.config import trl_names
 from playtune.config.defaults import LATEST
 
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
@@ -17,8 +18,15 @@ _COLDEST = 0.01  # vLLM raises a lower temperature to this
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 # Opponents that are models, besides `self`.
 POOL, SECOND = "pool", "second"
+LOADED = "loaded"  # the adapter that a run was given, as a player
 Schedule = Literal["linear", "cosine", "constant_with_warmup"]
+AdvantageScale = Literal["batch", "group", "rank", "none"]
 StageName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+
+
+def seat_name(seat: int) -> str:
+    """What the adapter of a seat other than 0 is stored as."""
+    return SECOND if seat == 1 else f"seat{seat}"
 
 
 def _greedy_or_warm(temperature: float) -> float:
@@ -44,6 +52,18 @@ class _Stage(_Frozen):
     max_grad_norm: Positive = 1.0
     game: dict[str, Any] = Field(default_factory=dict)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _in_our_names(cls, given: Any) -> Any:
+        for name in given.keys() - cls.model_fields.keys() if isinstance(given, dict) else ():
+            if hint := trl_names.pointer(name, {"": cls.model_fields["kind"].default}):
+                raise ValueError(f"{cls.__name__} has no {name}. {hint}")
+        return given
+
+    def validates_at(self, step: int) -> bool:
+        every = getattr(self, "eval_every", 0)
+        return step == self.steps or bool(every and step % every == 0)
+
 
 class SFT(_Stage):
     """A supervised warm start, with loss on the answers only."""
@@ -54,26 +74,36 @@ class SFT(_Stage):
     schedule: Schedule = "linear"
     batch_size: Count = 8
     traces: Location | None = None
+    keep_leaked: bool = False
+
+    @property
+    def answers_per_step(self) -> int:
+        return self.batch_size
 
 
 class GRPO(_Stage):
     """Reinforcement learning on groups of answers to one match, with the DAPO loss."""
 
     kind: Literal["grpo"] = "grpo"
-    rewards: list[str] = Field(min_length=1)
+    rewards: list[Any] = Field(min_length=1)
+    """Names, paths, functions, or pairs of one and its weight. In `Settings` all are text."""
     learning_rate: Positive = 2e-5
     schedule: Schedule = "constant_with_warmup"
     groups: Count = 8
     group_size: int = Field(default=8, ge=2, le=1024)
     temperature: float = Field(default=1.0, ge=_COLDEST)
-    advantage_scale: Literal["batch", "group", "none"] = "batch"
-    mask_truncated: bool = True
+    advantage_scale: AdvantageScale = "batch"
+    mask_truncated: bool | None = None
+    overlong_tokens: CountOrZero = 0
+    overlong_penalty: Positive = 1.0
+    replay_share: float = Field(default=0.5, ge=0, lt=1)
+    end_when_flat: bool = True
     updates_per_rollout: Count = 1
     clip_low: float = Field(default=0.2, gt=0, lt=1)
     clip_high: Positive = 0.28
     importance_cap: Annotated[float, AfterValidator(_off_or_a_cap)] | None = None
     kl_weight: NonNegative = 0.0
-    kl_reference: Literal["stage", "base"] = "stage"
+    kl_reference: Literal["stage", "start", "base"] = "stage"
     eval_every: CountOrZero = 0
     dead_group_limit: CountOrZero = 64
     invalid_penalty: NonNegative = 0.0
@@ -99,12 +129,25 @@ class GRPO(_Stage):
         )
 
     @property
-    def judges_both_seats(self) -> bool:
+    def answers_per_step(self) -> int:
+        return self.groups * self.group_size
+
+    @property
+    def ranks_cut_off_last(self) -> bool:
+        return self.mask_truncated is None
+
+    @property
+    def learns_within_groups(self) -> bool:
+        """Whether a group with equal rewards teaches nothing."""
+        return self.estimator == "group" and not self.critic
+
+    @property
+    def judges_all_seats(self) -> bool:
         return self.estimator == "aligned" or self.critic
 
 
 class Distill(_Stage):
-    """Learns a teacher's next-token odds, along its own answers and along the teacher's."""
+    """Learns a teacher's predictions, along its own answers and along the teacher's."""
 
     kind: Literal["distill"] = "distill"
     name: StageName = "distill"
@@ -124,6 +167,10 @@ class Distill(_Stage):
     drop_truncated: bool = False
     eval_every: CountOrZero = 0
 
+    @property
+    def answers_per_step(self) -> int:
+        return self.groups * self.group_size + (self.batch_size if self.gold_weight else 0)
+
     def gold_weight_at(self, step: int) -> float:
         return self.gold_weight * max(0.0, 1 - self.gold_decay * step / self.steps)
 
@@ -142,6 +189,8 @@ class Checks(_Frozen):
     conformance: Level = "stop"
     probes: Level = "stop"
     rejected_traces: Level = "warn"
+    leaked_traces: Level = "warn"
+    warm_start: Level = "warn"
     template: Level = "stop"
     sampler: Level = "stop"
     memory: Level = "stop"
@@ -152,7 +201,10 @@ class Checks(_Frozen):
     identical_samples: Level = "stop"
     flat_reward: Level = "stop"
     flat_component: Level = "warn"
+    flat_score: Level = "warn"
     reward_hacking: Level = "warn"
+    lost_stage: Level = "warn"
+    failed_reward: Level = "warn"
     looping: Level = "warn"
     divergence: Level = "warn"
     non_finite: Level = "stop"
@@ -166,6 +218,8 @@ class Settings(_Frozen):
     game: dict[str, Any]
     stages: tuple[Annotated[Stage, Field(discriminator="kind")], ...]
     defaults_version: int = LATEST
+    given: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    """Games and rewards that are Python objects, by the text that stands for them."""
 
     seed: int = Field(default=0, ge=0, lt=2**31)
     backend: Literal["cpu", "gpu"]
@@ -179,6 +233,7 @@ class Settings(_Frozen):
     cpu_precision: Literal["fp32", "bf16"] = "fp32"
     load_in_4bit: bool = False
     prefix_sharing: bool = True
+    unsloth_loss: bool = False
     sampler: Literal["vllm", "model", "vllm_or_model"] = "vllm"
     max_num_seqs: int | None = Field(default=None, ge=1, le=MOST_SEQUENCES)
     context: Count = 2048
@@ -188,6 +243,7 @@ class Settings(_Frozen):
     validation_games: CountOrZero = 144
     final_games: int = Field(default=288, ge=2, le=1_000_000)
     eval_temperature: Annotated[float, AfterValidator(_greedy_or_warm)] = 0.0
+    roll_back: bool = True
     final_adapter: Literal["last", "best"] = "last"
     final_evaluation: bool = True
     export: bool = True

@@ -1,50 +1,57 @@
 """Plays the held-out games. They are the same for every model, stage and run seed."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from playtune.backends.base import Backend, Weights, adapter_distance
-from playtune.evaluation.odds import Odds, answer_odds
-from playtune.games.loop import Player, ScriptedPlayer
-from playtune.games.matchups import play_fixed
-from playtune.games.types import Control, Episode, Game, Split
-from playtune.seeds import derive_seed, seed_globals
+from playtune.evaluation.controls import library_controls
+from playtune.evaluation.results import Probs
+from playtune.games.loop import Decision, Player, ScriptedPlayer, play_fixed
+from playtune.games.types import Control, Episode, Game, Messages, Split, Turn
+from playtune.models.backends.base import Backend, Weights
+from playtune.utils.seeds import derive_seed, seed_globals
+
+SAMPLES = 128
+_NEARLY_ALL = 0.95
 
 Adapters = Sequence[Weights | None]
 """One for all seats, or one for each. None is the live adapter."""
 
 
-class Played(NamedTuple):
+class Games(NamedTuple):
     episodes: list[Episode]
-    odds: Odds | None = None
+    probs: Probs | None = None
 
 
-def play_validation(backend: Backend, game: Game, ours: Adapters) -> Played:
+def play_validation(backend: Backend, game: Game, ours: Adapters) -> Games:
     with backend.players(backend.settings.eval_temperature, ours) as players:
         episodes = _play(game, "validation", backend.settings.validation_games, players)
-        return Played(episodes, _odds(backend, game, players[0]))
+        return Games(episodes, _probs(backend, game, players[0]))
 
 
 def play_final(
-    backend: Backend, game: Game, controls: Sequence[Control], ours: Adapters, start: Weights
-) -> Iterator[tuple[str, Played]]:
-    """The trained model's episodes, under the name `model`, then those of each rival."""
+    backend: Backend, game: Game, controls: Sequence[Control], ours: Adapters
+) -> Iterator[tuple[str, Games]]:
+    """The trained model's episodes, under the name `model`, then those of each control."""
     count, temperature = backend.settings.final_games, backend.settings.eval_temperature
     with backend.players(temperature, ours) as model:
-        yield "model", Played(_play(game, "final", count, model), _odds(backend, game, model[0]))
+        episodes = _play(game, "final", count, model)
+        yield "model", Games(episodes, _probs(backend, game, model[0]))
         for control in controls:
             players: Sequence[Player] = (
                 [ScriptedPlayer(control.script)] if control.script else model
             )
-            yield control.name, Played(_play(control.game or game, "final", count, players))
-    yield "start", (before := play_rival(backend, start, game))
-    differs = adapter_distance(start, backend.base_weights)
-    yield "base", play_rival(backend, backend.base_weights, game) if differs else before
+            yield control.name, Games(_play(control.game or game, "final", count, players))
+    for name, own in library_controls(
+        game, controls, episodes, lambda player: _play(game, "final", count, [player])
+    ):
+        yield name, Games(own)
 
 
-def play_rival(backend: Backend, weights: Weights | None, game: Game) -> Played:
-    with backend.player(backend.settings.eval_temperature, weights) as player:
-        return Played(_play(game, "final", backend.settings.final_games, [player]))
+def play_baseline(backend: Backend, adapters: Adapters, game: Game) -> Games:
+    with backend.players(backend.settings.eval_temperature, adapters) as players:
+        return Games(_play(game, "final", backend.settings.final_games, players))
 
 
 def _play(game: Game, split: Split, count: int, players: Sequence[Player]) -> list[Episode]:
@@ -52,5 +59,29 @@ def _play(game: Game, split: Split, count: int, players: Sequence[Player]) -> li
     return play_fixed(game, split, range(count), players, derive_seed(split))
 
 
-def _odds(backend: Backend, game: Game, player: Player) -> Odds:
-    return answer_odds(player, game.situations(), not backend.settings.eval_temperature)
+def _probs(backend: Backend, game: Game, player: Player) -> Probs:
+    return answer_probs(player, game.situations(), not backend.settings.eval_temperature)
+
+
+def answer_probs(player: Player, situations: Mapping[str, Messages], is_greedy: bool) -> Probs:
+    """How likely the player is to give each answer in each situation."""
+    count = 1 if is_greedy else SAMPLES
+    decisions = [
+        Decision(messages, derive_seed(name, number))
+        for name, messages in situations.items()
+        for number in range(count)
+    ]
+    turns = player.answer(decisions) if decisions else []
+    return {
+        name: _observed([turn for turn in turns[index * count : (index + 1) * count] if turn])
+        for index, name in enumerate(situations)
+    }
+
+
+def _observed(turns: list[Turn]) -> dict[str, float]:
+    """From the sampler's own probabilities if the answers seen have nearly all; else by count."""
+    exact: dict[str, float] = {}
+    for turn in {each.answer_ids: each for each in turns}.values():
+        exact[turn.text] = exact.get(turn.text, 0) + math.exp(sum(turn.sampler_logprobs))
+    weights = exact if sum(exact.values()) > _NEARLY_ALL else Counter(each.text for each in turns)
+    return {text: weight / sum(weights.values()) for text, weight in weights.items()}

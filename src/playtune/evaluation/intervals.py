@@ -1,18 +1,21 @@
 """95% t intervals over independent units.
 
-A cluster bootstrap is too narrow with few units; eval/coverage.py simulates these instead.
+A cluster bootstrap is too narrow with few units. docs/benchmarks.md has the coverage of these.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from statistics import fmean, stdev
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from math import floor, fsum, isclose, log2
+from operator import attrgetter
+from statistics import fmean
 from typing import TypedDict
 
+from playtune.evaluation.units import Played, by_independent_unit
 from playtune.games.types import Episode
 
 
 class Interval(TypedDict):
-    """The bounds are None where a single unit leaves the spread unknown."""
+    """The bounds are None where the spread is unknown, as with a single unit."""
 
     mean: float
     lo: float | None
@@ -21,26 +24,54 @@ class Interval(TypedDict):
 
 def interval(values: Iterable[tuple[Hashable, float]], miss: float = 0.05) -> Interval:
     """Of (unit, value) pairs. Each unit counts once, by its mean."""
-    from scipy.stats import t
-
     by_unit = defaultdict(list)
     for unit, value in values:
         by_unit[unit].append(value)
-    means = [fmean(own) for own in by_unit.values()]
-    mean = fmean(means)
-    if len(means) < 2:
+    return _around(*_mean_and_margin([[fmean(own)] for own in by_unit.values()], miss))
+
+
+def score_interval(games: Sequence[Played]) -> Interval:
+    mean, margin = _mean_and_margin(by_independent_unit(games, (e.score for e in games)), 0.05)
+    return _around(mean, margin or None)
+
+
+def paired_difference(
+    ours: Sequence[Played],
+    theirs: Sequence[Played],
+    measure: Callable[[Played], float] = attrgetter("score"),
+    miss: float = 0.05,
+) -> Interval:
+    """Positive where ours is higher."""
+    gaps = (measure(a) - measure(b) for a, b in zip(ours, theirs, strict=True))
+    units = by_independent_unit(ours, gaps)
+    mean, margin = _mean_and_margin(units, miss)
+    # A few units, or units that all agree, hide their spread. As large a share of games as they
+    # could all have missed may go the other way, and from a half on that undoes the difference.
+    unseen = 1 - (miss / 2) ** (1 / len(units))
+    if margin is not None and (len(units) < fewest_units(miss) or not margin):
+        margin = max(margin, 2 * unseen * abs(mean))
+    return _around(mean, margin)
+
+
+def _mean_and_margin(units: Sequence[Sequence[float]], miss: float) -> tuple[float, float | None]:
+    """The jackknife, which is the plain t interval where each unit has one value."""
+    from scipy.stats import t
+
+    total, size, count = fsum(map(fsum, units)), sum(map(len, units)), len(units)
+    mean = total / size
+    if count < 2:
+        return mean, None
+    if all(isclose(fmean(own), mean, abs_tol=1e-12) for own in units):
+        return mean, 0.0
+    without = [(total - fsum(own)) / (size - len(own)) for own in units]
+    variance = (count - 1) / count * fsum((each - mean) ** 2 for each in without)
+    return mean, float(t.ppf(1 - miss / 2, count - 1)) * variance**0.5
+
+
+def _around(mean: float, margin: float | None) -> Interval:
+    if margin is None:
         return {"mean": mean, "lo": None, "hi": None}
-    margin = float(t.ppf(1 - miss / 2, len(means) - 1)) * stdev(means) / len(means) ** 0.5
     return {"mean": mean, "lo": mean - margin, "hi": mean + margin}
-
-
-def score_interval(episodes: Sequence[Episode]) -> Interval:
-    return interval((unit_of(episode), episode.score) for episode in episodes)
-
-
-def paired_difference(pairs: Iterable[tuple[Episode, Episode]]) -> Interval:
-    """Positive where the first of each pair is better."""
-    return interval((unit_of(ours), ours.score - theirs.score) for ours, theirs in pairs)
 
 
 def unit_of(episode: Episode) -> Hashable:
@@ -53,3 +84,8 @@ def above_zero(span: Interval) -> bool:
 
 def below_zero(span: Interval) -> bool:
     return span["hi"] is not None and span["hi"] < 0
+
+
+def fewest_units(miss: float = 0.05) -> int:
+    """That can show a difference. It is what a sign test needs."""
+    return floor(log2(2 / miss)) + 1

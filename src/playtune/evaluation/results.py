@@ -4,24 +4,29 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Literal, NotRequired, TypedDict
 
+from playtune.config.settings import LOADED
 from playtune.evaluation.intervals import (
     Interval,
     above_zero,
     below_zero,
     paired_difference,
     score_interval,
-    unit_of,
 )
-from playtune.evaluation.odds import Odds
+from playtune.evaluation.units import Played, count_units, played, told_apart_by
 from playtune.games.types import Episode, Game
 
 Verdict = Literal["improved", "no_evidence", "worse"]
+_TOLERATED_RISE = 0.05
+
+Probs = dict[str, dict[str, float]]
+"""By situation, then by answer."""
 
 
 class Result(TypedDict):
     n: int
     units: int
     valid_rate: float
+    cut_off: NotRequired[float]
     outgrown: int
     score: Interval
     metrics: dict[str, float]
@@ -29,6 +34,13 @@ class Result(TypedDict):
 
 class BothValid(Interval):
     n: int
+
+
+class Faults(TypedDict):
+    """How much larger a share of games has each fault than an earlier model's did."""
+
+    cut_off: Interval
+    invalid: Interval
 
 
 class Closeness(TypedDict):
@@ -43,46 +55,81 @@ class FinalResult(Result):
     vs_both_valid: dict[str, BothValid]
     """On the games where both answers were valid, so that formatting is not taken for play."""
     required: list[str]
+    seen: NotRequired[float | None]
+    faults: NotRequired[dict[str, Faults]]
+    """Against each required model."""
     reverse_kl: NotRequired[Closeness]
 
 
-def summarise(game: Game, episodes: Sequence[Episode], odds: Odds | None = None) -> Result:
+def summarise(game: Game, episodes: Sequence[Episode], probs: Probs | None = None) -> Result:
+    games = played(episodes)
     return {
-        "n": len(episodes),
-        "units": len({unit_of(episode) for episode in episodes}),
-        "valid_rate": fmean(episode.valid for episode in episodes),
+        "n": len(games),
+        "units": count_units(games),
+        "valid_rate": fmean(each.valid for each in games),
+        "cut_off": fmean(each.cut_off for each in games),
         "outgrown": sum(episode.outgrown for episode in episodes),
-        "score": score_interval(episodes),
-        "metrics": {**game.metrics(episodes), **(game.policy_metrics(odds) if odds else {})},
+        "score": score_interval(games),
+        "metrics": {**game.metrics(episodes), **(game.policy_metrics(probs) if probs else {})},
     }
 
 
 def compare(
     game: Game,
     episodes: Sequence[Episode],
-    rivals: Mapping[str, Sequence[Episode]],
+    baselines: Mapping[str, Sequence[Episode]],
     required: Collection[str],
-    odds: Odds | None = None,
+    probs: Probs | None = None,
 ) -> FinalResult:
     final: FinalResult = {
-        **summarise(game, episodes, odds),  # type: ignore[typeddict-item]
+        **summarise(game, episodes, probs),  # type: ignore[typeddict-item]
         "vs": {},
         "vs_both_valid": {},
         "required": ["start", *required],
+        "faults": {},
     }
-    for name, theirs in rivals.items():
-        pairs = list(zip(episodes, theirs, strict=True))
-        final["vs"][name] = paired_difference(pairs)
-        if valid := [(ours, other) for ours, other in pairs if ours.valid and other.valid]:
-            final["vs_both_valid"][name] = {**paired_difference(valid), "n": len(valid)}
+    ours = played(episodes)
+    for name, own in baselines.items():
+        final["vs"][name] = paired_difference(ours, theirs := played(own))
+        if valid := [(a, b) for a, b in zip(ours, theirs, strict=True) if a.valid and b.valid]:
+            lead = paired_difference([a for a, _ in valid], [b for _, b in valid])
+            final["vs_both_valid"][name] = {**lead, "n": len(valid)}
+        if name in ("start", LOADED, "base") and name in final["required"]:
+            final["faults"][name] = faults(ours, theirs)
     return final
+
+
+def faults(ours: Sequence[Played], earlier: Sequence[Played]) -> Faults:
+    both = told_apart_by(ours, earlier)
+    return {
+        "cut_off": paired_difference(both, earlier, lambda each: each.cut_off),
+        "invalid": paired_difference(both, earlier, lambda each: not each.valid),
+    }
+
+
+def clear_faults(found: Faults) -> dict[str, Interval]:
+    """A rise of a quarter counts even where the games are too few to prove it."""
+    rises = {"cut_off": found["cut_off"], "invalid": found["invalid"]}
+    return {
+        name: rise
+        for name, rise in rises.items()
+        if rise["mean"] >= (_TOLERATED_RISE if above_zero(rise) else 0.25)
+    }
 
 
 def unbeaten(final: FinalResult) -> list[str]:
     return [name for name in final["required"] if not above_zero(final["vs"][name])]
 
 
+def ahead_of_it(final: FinalResult) -> list[str]:
+    """Of the weights that training began from."""
+    return [
+        name for name in ("start", LOADED) if name in final["vs"] and below_zero(final["vs"][name])
+    ]
+
+
 def verdict(final: FinalResult) -> Verdict:
-    if below_zero(final["vs"]["start"]):
+    if ahead_of_it(final):
         return "worse"
-    return "no_evidence" if unbeaten(final) else "improved"
+    is_faultier = any(map(clear_faults, final.get("faults", {}).values()))
+    return "no_evidence" if unbeaten(final) or is_faultier else "improved"

@@ -1,31 +1,38 @@
-"""Reads the episodes that a run has stored."""
+"""What a run has stored of its evaluations, and the settings that decided their games."""
 
-import json
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from contextlib import suppress
+from collections.abc import Hashable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from playtune.errors import BadInput
+from playtune.config.settings import Settings
+from playtune.evaluation.units import Played, stored_game
+from playtune.utils.errors import ConfigError
+from playtune.utils.files import read_lines
 
 
-def read_lines(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
-    """Nothing from a missing file, or from a line that a kill has torn."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(path.stat().st_size - last_bytes, 0) if last_bytes else 0)
-        for line in file:
-            with suppress(ValueError):
-                if isinstance(record := json.loads(line), dict):
-                    yield record
+def final_games(run: Path, count: int) -> list[Played]:
+    games = list(map(stored_game, read_lines(file := run / "episodes/final_model.jsonl")))
+    if len(games) != count:
+        raise ConfigError(f"{file} does not hold its {count} games. Restore it, or run that again.")
+    return games
 
 
 def final_scores(run: Path, count: int) -> dict[Hashable, float]:
-    """The mean of each independent unit of the final games."""
+    """The mean of each declared unit of the final games."""
     by_unit = defaultdict(list)
-    for each in read_lines(file := run / "episodes/final_model.jsonl"):
-        by_unit[each["seed"] if each["unit"] is None else each["unit"]].append(each["score"])
-    if sum(map(len, by_unit.values())) != count:
-        raise BadInput(f"{file} does not hold its {count} games. Restore it, or run that again.")
+    for each in final_games(run, count):
+        by_unit[each.unit].append(each.score)
     return {unit: fmean(own) for unit, own in by_unit.items()}
+
+
+def validation_games(run: Path, step: int) -> list[Played]:
+    records = read_lines(run / "episodes/validation.jsonl")
+    return [stored_game(each) for each in records if each["step"] == step]
+
+
+def eval_settings(settings: Settings) -> dict[str, Any]:
+    """With keys as for `--set`."""
+    options = {f"game.{name}": value for name, value in settings.game.items()}
+    return options | settings.model_dump(include={"final_games", "eval_temperature"})

@@ -3,13 +3,26 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from playtune.evaluation.intervals import Interval
-from playtune.evaluation.results import FinalResult, Result, unbeaten, verdict
+from playtune.config.settings import LOADED
+from playtune.evaluation.intervals import Interval, fewest_units
+from playtune.evaluation.results import (
+    Faults,
+    FinalResult,
+    Result,
+    ahead_of_it,
+    clear_faults,
+    unbeaten,
+    verdict,
+)
+
+_FAULTS = {"cut_off": "cut off", "invalid": "invalid"}
 
 
 def describe(result: Result) -> str:
     """Metrics with names such as `cooperates/start` form a table, and then so do the others."""
-    headline = f"score {show_interval(result['score'])}, {result['valid_rate']:.0%} valid"
+    headline = f"score {show_interval(result['score'])}, {show_share(result['valid_rate'])} valid"
+    if "cut_off" in result:
+        headline += f", {show_share(result['cut_off'])} cut off"
     if result["outgrown"]:
         headline += f", {result['outgrown']} ended for outgrowing the context"
     tables: dict[str, dict[str, float]] = defaultdict(dict)
@@ -34,13 +47,13 @@ def _two_rows(title: str, width: int, values: dict[str, float]) -> tuple[str, st
 
 def final_table(final: FinalResult) -> str:
     rows = [("against", "difference [95% interval]", "where both answers are valid")]
-    for label, lead in ordered_rivals(final).items():
+    for label, lead in ordered_baselines(final).items():
         valid = final["vs_both_valid"].get(label.removesuffix("*"))
         where = f"{show_interval(valid)}, {valid['n']} games" if valid else "no such game"
         rows.append((label, show_interval(lead), where))
     return "\n".join(
         [
-            f"Final evaluation: {final['n']} held-out games, {final['units']} independent",
+            f"Final evaluation: {describe_games(final)}",
             f"  {describe(final)}",
             "",
             *aligned(rows),
@@ -52,9 +65,16 @@ def final_table(final: FinalResult) -> str:
     )
 
 
-def ordered_rivals(final: FinalResult) -> dict[str, Interval]:
+def describe_games(final: FinalResult) -> str:
+    if seen := final.get("seen"):
+        met = f"{show_share(seen)} met in training"
+        return f"{final['n']} games, {final['units']} independent, {met}"
+    return f"{final['n']} held-out games, {final['units']} independent"
+
+
+def ordered_baselines(final: FinalResult) -> dict[str, Interval]:
     """With a star on those that the verdict needs."""
-    names = sorted(final["vs"], key=lambda name: (name != "start", name != "base"))
+    names = sorted(final["vs"], key=lambda name: [name != e for e in ("start", LOADED, "base")])
     return {name + "*" * (name in final["required"]): final["vs"][name] for name in names}
 
 
@@ -78,11 +98,46 @@ def _closeness(final: FinalResult) -> list[str]:
 def in_words(final: FinalResult) -> str:
     match verdict(final):
         case "improved":
-            return f"improved. On games it never saw, it beats {_all_of(final['required'])}."
+            return f"improved. {_on_games(final)}, it beats {_all_of(final['required'])}."
         case "worse":
-            return "worse. On games it never saw, it plays worse than it did at the start."
+            then = "it did at the start" if "start" in ahead_of_it(final) else "the loaded adapter"
+            return f"worse. {_on_games(final)}, it plays worse than {then}."
         case "no_evidence":
-            return f"no_evidence. It is not shown to beat {_all_of(unbeaten(final), 'or')}."
+            return " ".join(["no_evidence.", *_doubts(final)])
+
+
+def _on_games(final: FinalResult) -> str:
+    if (seen := final.get("seen")) is None:
+        return "On the final games"
+    if seen == 1:
+        return "On games that it met in training, which says nothing of new ones"
+    return (
+        f"On games of which it met {show_share(seen)} in training"
+        if seen
+        else "On games it never saw in training"
+    )
+
+
+def _doubts(final: FinalResult) -> list[str]:
+    doubts = (
+        [f"It is not shown to beat {_all_of(names, 'or')}."] if (names := unbeaten(final)) else []
+    )
+    if final["units"] < fewest_units():
+        doubts.append(
+            f"That takes {fewest_units()} different games, and it played {final['units']}."
+        )
+    for name, found in final.get("faults", {}).items():
+        if rises := describe_faults(found):
+            return [*doubts, f"Compared with {name}, {rises}."]
+    return doubts
+
+
+def describe_faults(found: Faults) -> str:
+    return " and ".join(
+        f"the share of games with an answer that is {_FAULTS[name]} rose by "
+        f"{100 * rise['mean']:.0f} points"
+        for name, rise in clear_faults(found).items()
+    )
 
 
 def _all_of(names: list[str], joint: str = "and") -> str:
@@ -93,3 +148,8 @@ def show_interval(span: Interval, form: str = "+.3f") -> str:
     if span["lo"] is None:
         return f"{span['mean']:{form}} [no interval]"
     return f"{span['mean']:{form}} [{span['lo']:{form}}, {span['hi']:{form}}]"
+
+
+def show_share(share: float) -> str:
+    """Only none is 0%, and only all is 100%."""
+    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"

@@ -1,17 +1,35 @@
-"""Whether a game keeps the promises that training rests on. `check GAME` and the preflight ask."""
+"""Whether a game keeps the promises that training rests on, and odd answers to break it with."""
 
+import random
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from playtune.errors import FaultInUserCode
-from playtune.games.fuzzing import odd_player
-from playtune.games.loop import Decision, Player, ScriptedPlayer, Table, play_seated
-from playtune.games.matchups import scripted_players
+from playtune.games.loop import (
+    Decision,
+    Player,
+    ScriptedPlayer,
+    Table,
+    play,
+    play_seated,
+    scripted_players,
+)
+from playtune.games.rewards import Reward
 from playtune.games.types import Episode, Game, Turn
+from playtune.utils.errors import FaultInUserCode
 
 MOST_TURNS = 1000
 _SEEDS = range(6)
 _JUNK_MATCHES = 32
+# What breaks parsers: structure, numbers at their limits, and characters that are not as they seem.
+_PIECES = (
+    *"{}[]()<>\"',:\\%$ \n\t\r\0\x1b-+.e0",
+    *("NaN", "Infinity", "-Infinity", "null", "true", "-0.0", "1e999", "1e-999", "5e-324", "1e308"),
+    *("9" * 5000, "0x10", "1_0", "1/0", "\\u0000", "\\ud800", "{0}", "%s", "{}", "[]", '""'),
+    *"\u00b2\u0663\uff11\u00bd\u2212\u0130\u00df\u202e\u2028\ufeff\ufffd\u0301\U0001f600",
+)
+_WORD = re.compile(r"\d+(?:\.\d+)?|\w+|.", re.DOTALL)
+_LONGEST = 60_000
 
 
 def check_conformance(game: Game) -> Iterator[str]:
@@ -85,3 +103,42 @@ class _Repeating:
     def _text(self, decision: Decision) -> str:
         turns, (_, number) = self.episodes[decision.seat].turns, _place(decision)
         return turns[number].text if number < len(turns) else ""
+
+
+def fuzz(game: Game, rewards: Sequence[Reward], seed: int, count: int) -> list[Episode]:
+    """Give it a guarded game, so that a fault stops it with the answer."""
+    seeds = range(seed * count, (seed + 1) * count)
+    episodes = play(game, "train", seeds, [odd_player(game, seed)] * game.seats, seed)
+    for reward in rewards:
+        reward(episodes)
+    return episodes
+
+
+def odd_player(game: Game, seed: int, longest: int = _LONGEST) -> ScriptedPlayer:
+    rng = random.Random(seed)
+    taught = (
+        message for each in range(16) for message in game.demonstration(16 * seed + each) or ()
+    )
+    examples = [each["content"] for each in taught if each["role"] == "assistant"] or [""]
+    return ScriptedPlayer(lambda seen: _odd_answer(rng, examples, seen[-1]["content"])[:longest])
+
+
+def _odd_answer(rng: random.Random, examples: Sequence[str], prompt: str) -> str:
+    """A good answer or the prompt, slightly damaged. Near misses reach furthest into a parser."""
+    words = _WORD.findall(rng.choices([rng.choice(examples), prompt, ""], [8, 1, 1])[0])
+    for _ in range(rng.choice([0, 1, 1, 1, 2, 3, 10])):
+        numbers = [index for index, word in enumerate(words) if word[:1].isdigit()]
+        aimed = numbers and rng.random() < 0.4
+        start = rng.choice(numbers) if aimed else rng.randint(0, len(words))
+        stop = start + (1 if aimed else rng.choice([0, 1, 1, 5, len(words)]))
+        words[start:stop] = rng.choice(
+            [
+                [],
+                [rng.choice(_PIECES)],
+                [rng.choice(_PIECES) * rng.choice([2, 3000])],
+                [repr(rng.choice([-1, 1]) * 10 ** rng.uniform(-4, 2))],
+                ["".join(words[start:stop])[:_LONGEST] * rng.choice([2, 50])],
+                _WORD.findall(rng.choice(examples))[start:],
+            ]
+        )
+    return "".join(words)[:_LONGEST]

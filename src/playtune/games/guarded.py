@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import InstanceOf
 
-from playtune.games.matchups import scripted_demonstration
+from playtune.games.loop import scripted_demonstration
 from playtune.games.types import (
     SELF,
     Control,
@@ -70,8 +70,8 @@ class GuardedGame(Game):
             names = list(self.game.evaluation_opponents())
         if not names or not set(map(str, names)) <= {SELF, *self.opponents()}:
             raise self.code.fault(
-                f"names {names!r:.200} for evaluation. A game of two seats needs `opponents`, and "
-                "`evaluation_opponents` can name only those and `self`"
+                f"names {names!r:.200} for evaluation. A game of several seats needs "
+                "`opponents`, and `evaluation_opponents` can name only those and `self`"
             )
         return names
 
@@ -160,9 +160,9 @@ class GuardedGame(Game):
         return answer
 
     def _guarded_opponent(self, opponent: Opponent) -> Opponent:
-        def move(guarded: _GuardedMatch, seat: int, dice: random.Random) -> str:
+        def move(guarded: _GuardedMatch, seat: int, rng: random.Random) -> str:
             with self.code.running():
-                text: object = opponent(guarded.match, seat, dice)
+                text: object = opponent(guarded.match, seat, rng)
             if not isinstance(text, str):
                 raise self.code.fault(f"has an opponent that answered {text!r:.200}, not text")
             return text

@@ -1,4 +1,4 @@
-"""The one loop that plays every game, for training and evaluation alike."""
+"""The one loop that plays every game, for training and evaluation alike, and who meets whom."""
 
 import random
 from collections import defaultdict
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from playtune.games.types import (
+    SELF,
     Episode,
     Game,
     Match,
@@ -17,7 +18,10 @@ from playtune.games.types import (
     Step,
     Turn,
 )
-from playtune.seeds import derive_seed
+from playtune.utils.errors import unknown
+from playtune.utils.seeds import derive_seed
+
+TEACHER = "random"
 
 
 @dataclass(frozen=True)
@@ -146,3 +150,50 @@ def _episodes(table: Table, split: Split, seed: int) -> list[Episode]:
         )
         for seat, turns in enumerate(table.turns)
     ]
+
+
+def matchup(game: Game, opponents: Sequence[str], seed: int) -> tuple[int, str | None]:
+    """The learner's seat and the opponent in all others. Consecutive seeds go round both."""
+    if game.seats == 1:
+        return 0, None
+    lap, seat = divmod(seed, game.seats)
+    return seat, opponents[lap % len(opponents)]
+
+
+def scripted_players(game: Game, names: Sequence[str]) -> dict[str, Player]:
+    scripts = game.opponents()
+    for name in names:
+        if name not in scripts:
+            raise unknown("opponent", name, [*scripts, SELF])
+    return {name: OpponentPlayer(scripts[name]) for name in names}
+
+
+def play_fixed(
+    game: Game, split: Split, seeds: Sequence[int], ours: Sequence[Player], sampling_seed: int
+) -> list[Episode]:
+    """Our episode of each match against the evaluation's opponents. `ours` is one player, or one
+    for each seat.
+    """
+    ours = [ours[seat] if seat < len(ours) else ours[0] for seat in range(game.seats)]
+    names = game.evaluation_opponents() if game.seats > 1 else ()
+    scripts = scripted_players(game, [name for name in names if name != SELF])
+    matchups = [matchup(game, names, seed) for seed in seeds]
+    seating = [
+        [own if seat == ours_at else scripts.get(name or "", own) for seat, own in enumerate(ours)]
+        for ours_at, name in matchups
+    ]
+    played = play_seated(game, split, seeds, seating, sampling_seed)
+    return [
+        replace(episodes[seat], opponent=name)
+        for episodes, (seat, name) in zip(played, matchups, strict=True)
+    ]
+
+
+def scripted_demonstration(game: Game, seed: int) -> Messages | None:
+    """A turn of the opponent called `random` against itself: the format, and no strategy."""
+    if TEACHER not in game.opponents():
+        return None
+    players = [*scripted_players(game, [TEACHER]).values()] * game.seats
+    turns = [turn for each in play(game, "train", [seed], players, seed) for turn in each.turns]
+    turn = random.Random(seed).choice(turns)
+    return [*turn.messages, {"role": "assistant", "content": turn.text}]

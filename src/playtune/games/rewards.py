@@ -1,19 +1,26 @@
 """Reward modules: naming them, loading them and calling them."""
 
-import asyncio
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from playtune import plugins
-from playtune.errors import BadInput, Stopped
+from playtune.games import given as objects
+from playtune.games import plugins
 from playtune.games.guarded import episode_copy
 from playtune.games.types import Episode
-from playtune.games.user_code import UserCode
-from playtune.time_limit import TimedOut
+from playtune.games.user_code import Calls, UserCode
+from playtune.utils.errors import ConfigError, TrainingStopped
+from playtune.utils.time_limit import TimedOut
+
+OVERLONG = "overlong"
+_NOT_APPLYING = object()
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,35 @@ class RewardSpec:
             except ValueError:
                 weight = math.nan
         if not source or not math.isfinite(weight):
-            raise BadInput(f"{text!r} is not a reward. Write NAME, NAME:0.5 or FILE.py::FUNCTION.")
+            raise ConfigError(
+                f"{text!r} is not a reward. Write NAME, NAME:0.5 or FILE.py::FUNCTION."
+            )
         return cls(source, function or "reward", weight)
 
     @property
+    def object(self) -> str | None:
+        """The text that stands for it, if it was given as a Python object."""
+        return f"{self.source}::{self.function}" if objects.is_given(self.source) else None
+
+    @property
     def name(self) -> str:
-        return Path(self.source).stem if self.function == "reward" else self.function
+        is_named_by_file = self.function == "reward" and not self.object
+        return Path(self.source).stem if is_named_by_file else self.function
+
+
+def reward_text(reward: Any, text_of: Callable[[Any], str]) -> str:
+    """Of a name, a path or a function, alone or in a pair with its weight."""
+    match reward:
+        case str() | os.PathLike():
+            return os.fspath(reward)
+        case (source, Real() as weight):
+            return f"{reward_text(source, text_of)}:{float(weight)}"
+    if not callable(reward):
+        raise ConfigError(
+            f"{reward!r:.100} is not a reward. Give a list of names, paths, functions, or pairs "
+            "of one and its weight."
+        )
+    return text_of(reward)
 
 
 @dataclass(frozen=True)
@@ -52,19 +82,26 @@ class Reward:
     function: Callable[..., Any]
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:
-        """Unweighted values, one for each episode."""
-        return [sum(values) for values in self.by_round(episodes)]
+        """Unweighted values, one for each episode. NaN where the reward does not apply."""
+        return [sum(values) for values in compute_rewards([self], episodes)[0]]
 
-    def by_round(self, episodes: Sequence[Episode]) -> list[list[float]]:
-        """A single number counts for the last round."""
+    def submit(self, calls: Calls, episodes: Sequence[Episode]) -> Callable[[], list[Any]]:
+        """Returns a function that waits for a value for each episode."""
         if _in_trl_style(self.function):
-            values = self._without_none(self._values_in_trl_style(episodes), episodes)
-        else:
-            values = [self._call(each.text, episode_copy(each)) for each in episodes]
-        return [self._spread(*each) for each in zip(values, episodes, strict=True)]
+            with self._naming_the_answer(episodes):
+                result = calls.submit(self.code, None, self._trl_call(episodes))
+            return partial(self._trl_values, result, episodes)
+        results = [
+            calls.submit(self.code, each.text, partial(self.function, episode_copy(each)))
+            for each in episodes
+        ]
+        return lambda: [result() for result in results]
 
-    def _spread(self, value: Any, episode: Episode) -> list[float]:
+    def by_round(self, value: Any, episode: Episode) -> list[float]:
+        """A single number counts for the last round."""
         rounds = len(episode.payoffs)
+        if value is _NOT_APPLYING:
+            return [math.nan] * max(rounds, 1)
         if rounds and (isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1):
             if len(value) != rounds:
                 raise self.code.fault(
@@ -73,26 +110,29 @@ class Reward:
             return [self.code.number(each, "returned", episode.text) for each in value]
         return [*[0.0] * (rounds - 1), self.code.number(value, "returned", episode.text)]
 
-    def _values_in_trl_style(self, episodes: Sequence[Episode]) -> list[Any]:
-        try:
-            values = self._call(None, **self._trl_arguments(episodes))
-        except Stopped as failure:
-            raise self._with_its_answer(failure, episodes) from failure.__cause__
+    def _trl_values(self, result: Callable[[], Any], episodes: Sequence[Episode]) -> list[Any]:
+        with self._naming_the_answer(episodes):
+            values = result()
         values = values.tolist() if hasattr(values, "tolist") else values
         is_list = hasattr(values, "__len__") and not isinstance(values, str | Mapping | set)
         if not is_list or len(values) != len(episodes):
             raise self.code.fault(f"must return {len(episodes)} values, not {values!r:.200}")
-        return list(values)
+        return self._without_none(list(values), episodes)
 
-    def _with_its_answer(self, failure: Stopped, episodes: Sequence[Episode]) -> Stopped:
-        """The same failure on one answer alone, if there is such an answer."""
-        for each in () if isinstance(failure.__cause__, TimedOut) else episodes:
-            try:
-                self._call(each.text, **self._trl_arguments([each]))
-            except Stopped as alone:
-                if str(alone).startswith(str(failure)):
-                    return alone
-        return failure
+    @contextmanager
+    def _naming_the_answer(self, episodes: Sequence[Episode]) -> Iterator[None]:
+        """Raises the same failure on one answer alone, if there is such an answer."""
+        try:
+            yield
+        except TrainingStopped as failure:
+            for each in () if isinstance(failure.__cause__, TimedOut) else episodes:
+                try:
+                    with Calls() as calls:
+                        calls.submit(self.code, each.text, self._trl_call([each]))()
+                except TrainingStopped as alone:
+                    if str(alone).startswith(str(failure)):
+                        raise alone from failure.__cause__
+            raise
 
     def _without_none(self, values: list[Any], episodes: Sequence[Episode]) -> list[Any]:
         """None means that the reward does not apply. For one answer, 0 could rank it first."""
@@ -104,9 +144,9 @@ class Reward:
                     "returned None for only some answers of a group. Give this one a number",
                     episode.text,
                 )
-        return [0.0 if value is None else value for value in values]
+        return [_NOT_APPLYING if value is None else value for value in values]
 
-    def _trl_arguments(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+    def _trl_call(self, episodes: Sequence[Episode]) -> Callable[[], Any]:
         copies = [episode_copy(episode) for episode in episodes]
         offered = {
             "prompts": [each.turns[-1].messages if each.turns else [] for each in copies],
@@ -117,32 +157,54 @@ class Reward:
             "episodes": copies,
         }
         parameters = inspect.signature(self.function).parameters
-        if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            return offered
-        return {name: value for name, value in offered.items() if name in parameters}
-
-    def _call(self, answer: str | None, /, *args: Any, **kwargs: Any) -> Any:
-        with self.code.running(answer):
-            result = self.function(*args, **kwargs)
-            return asyncio.run(result) if inspect.iscoroutine(result) else result
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            offered = {name: value for name, value in offered.items() if name in parameters}
+        return partial(self.function, **offered)
 
 
-def load_rewards(texts: Sequence[str], timeout: float = 0) -> list[Reward]:
+def compute_rewards(
+    rewards: Sequence[Reward], episodes: Sequence[Episode]
+) -> list[list[list[float]]]:
+    """Rewards x episodes x rounds, unweighted."""
+    with Calls() as calls:
+        pending = [(reward, reward.submit(calls, episodes)) for reward in rewards]
+        return [
+            [reward.by_round(*each) for each in zip(values(), episodes, strict=True)]
+            for reward, values in pending
+        ]
+
+
+def overlong_by_round(episode: Episode, cap: int, tokens: int) -> list[float]:
+    """DAPO's soft length penalty: from 0 to -1 over the last `tokens` before the cap."""
+    penalties = [0.0] * max(len(episode.payoffs), 1)
+    for turn in episode.turns:
+        excess = tokens if turn.truncated else max(len(turn.answer_ids) - (cap - tokens), 0)
+        penalties[min(turn.round, len(penalties) - 1)] -= excess / tokens
+    return penalties
+
+
+def load_rewards(
+    texts: Sequence[str], timeout: float = 0, given: Mapping[str, Any] | None = None
+) -> list[Reward]:
     rewards: dict[str, Reward] = {}
     for spec in map(RewardSpec.parse, texts):
-        path = plugins.locate("reward", spec.source)
-        function = getattr(plugins.load("reward", spec.source, timeout), spec.function, None)
+        if spec.object:
+            function = objects.find(given or {}, spec.object)
+            path = objects.file_of(function)
+        else:
+            path = plugins.locate("reward", spec.source)
+            function = getattr(plugins.load("reward", spec.source, timeout), spec.function, None)
         if not callable(function) or not _can_be_called(function):
-            raise BadInput(f"{path} needs a function `def {spec.function}(episode) -> float`.")
+            raise ConfigError(f"{path} needs a function `def {spec.function}(episode) -> float`.")
         if spec.name in rewards:
-            raise BadInput(f"Two rewards are called {spec.name}. Drop or rename one.")
+            raise ConfigError(f"Two rewards are called {spec.name}. Drop or rename one.")
         code = UserCode(f"reward {spec.name}", path, timeout)
         rewards[spec.name] = Reward(spec.name, spec.weight, code, function)
     return list(rewards.values())
 
 
 def _in_trl_style(function: Callable[..., Any]) -> bool:
-    return "completions" in inspect.signature(function).parameters
+    return bool({"completions", "completion_ids"} & inspect.signature(function).parameters.keys())
 
 
 def _can_be_called(function: Callable[..., Any]) -> bool:
@@ -150,4 +212,6 @@ def _can_be_called(function: Callable[..., Any]) -> bool:
         inspect.signature(function).bind("episode")
     except TypeError:
         return _in_trl_style(function)
+    except ValueError:  # it shows no signature
+        return False
     return True

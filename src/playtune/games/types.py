@@ -13,10 +13,11 @@ from pydantic import BaseModel, ConfigDict
 Split = Literal["train", "validation", "final"]
 Messages = list[dict[str, str]]
 Opponent = Callable[[Any, int, random.Random], str]
-"""A scripted player: from the game's own match, its seat and some dice to a move."""
+"""A scripted player: from the game's own match, its seat and a generator to a move."""
 Picture = Mapping[str, Mapping[str, float]]
 """A table of shares from 0 to 1, by row and then column."""
 SELF = "self"
+MOST_SEATS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +76,11 @@ class Episode(Outcome):
         """The last answer."""
         return self.turns[-1].text if self.turns else ""
 
+    @property
+    def cut_off(self) -> bool:
+        """Whether an answer ran to `max_answer_tokens` without ending."""
+        return any(turn.truncated for turn in self.turns)
+
 
 class Match(ABC):
     """One playing of a game."""
@@ -121,7 +127,7 @@ class Game(BaseModel, ABC):
         return {}
 
     def evaluation_opponents(self) -> Sequence[str]:
-        """Who the model meets in evaluation. `self` is the model in the other seat."""
+        """Who the model meets in evaluation. `self` is the model in the other seats."""
         return list(self.opponents())
 
     def best_score(self) -> float | None:
@@ -149,7 +155,7 @@ class Game(BaseModel, ABC):
         return {name: fmean(own) for name, own in scores.items()}
 
     def situations(self) -> Mapping[str, Messages]:
-        """Prompts in which each evaluation measures the odds of the model's answers."""
+        """Prompts in which each evaluation measures the probabilities of the model's answers."""
         return {}
 
     def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> Mapping[str, float]:
@@ -168,3 +174,29 @@ class Game(BaseModel, ABC):
     def interpret(self, answer: str) -> str:
         """The action in an answer to `pose`, in words."""
         return ""
+
+
+@dataclass
+class Dialogue:
+    """What one seat is shown: a conversation that grows, or each observation by itself.
+
+    Without `growing`, equal observations make equal prompts, which are computed only once.
+    """
+
+    rules: str
+    growing: bool = True
+    _history: Messages = field(default_factory=list, init=False)
+
+    def ask(self, observation: str) -> Messages:
+        """The messages for this seat's next move."""
+        earlier = self._history if self.growing else []
+        self._history = [*earlier, {"role": "user", "content": _inert(observation)}]
+        return [{"role": "system", "content": self.rules}, *self._history]
+
+    def answered(self, move: str) -> None:
+        self._history.append({"role": "assistant", "content": _inert(move)})
+
+
+def _inert(text: str) -> str:
+    """A player who writes `<|im_start|>` must not open a turn in anyone's prompt."""
+    return text.replace("<|", "< |")

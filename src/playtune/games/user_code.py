@@ -1,17 +1,25 @@
-"""Calls into a game or a reward, so that a fault names its file, its line and the answer."""
+"""Calls into a game or a reward, so that a fault names its file, its line and the answer.
 
-from collections.abc import Iterator
+Async calls run side by side, on one event loop that lasts as long as the process.
+"""
+
+import asyncio
+import atexit
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from playtune.errors import FaultInUserCode
-from playtune.plugins import describe_failure
-from playtune.time_limit import time_limit
+from playtune.games.plugins import describe_failure
+from playtune.utils.errors import FaultInUserCode
+from playtune.utils.time_limit import restart_time_limit, time_limit
 
 LARGEST_NUMBER = 1e30  # its square and its sums are still finite
 _SHOWN_CHARACTERS = 2000
+_SECONDS_TO_CANCEL = 1
 
 
 @dataclass(frozen=True)
@@ -45,3 +53,75 @@ class UserCode:
     def _stop(self, cause: str, answer: str | None) -> FaultInUserCode:
         shown = "" if answer is None else f"\nThe answer was: {answer!r:.{_SHOWN_CHARACTERS}}"
         return FaultInUserCode(f"The {self.name} failed: {cause}{shown}")
+
+
+class Calls:
+    """Async calls begin when the first result is asked for, and none outlives the `with` block."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[asyncio.Task[Any], tuple[UserCode, str | None]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if cancelled := [task for task in self._tasks if task.cancel()]:
+            _run(asyncio.wait(cancelled, timeout=_SECONDS_TO_CANCEL))
+        for task in self._tasks:
+            _failure_of(task)  # or asyncio would print it
+
+    def submit(
+        self, code: UserCode, answer: str | None, call: Callable[[], Any]
+    ) -> Callable[[], Any]:
+        """Returns a function that gives the result."""
+        with code.running(answer):
+            value = call()
+        if not inspect.iscoroutine(value):
+            return lambda: value
+        task = _loop().create_task(_timed_alone(value))
+        task.add_done_callback(lambda _: value.close())  # it may be cancelled before it begins
+        self._tasks[task] = code, answer
+        return lambda: self._result(task)
+
+    def _result(self, task: asyncio.Task[Any]) -> Any:
+        code, answer = self._tasks[task]
+        try:
+            with code.running(answer):
+                return _run(task)
+        except FaultInUserCode as fault:
+            # A call that exits, or blocks the loop, interrupts the wait for another.
+            for other, (code, answer) in self._tasks.items():
+                if other is not task and _failure_of(other) is fault.__cause__:
+                    with code.running(answer):
+                        other.result()
+            raise
+
+
+async def _timed_alone(call: Awaitable[Any]) -> Any:
+    """Calls that queue, behind a semaphore or one that blocks, do not add up to a hang."""
+    restart_time_limit()
+    value = await call
+    restart_time_limit()
+    return value
+
+
+def _failure_of(task: asyncio.Task[Any]) -> BaseException | None:
+    return task.exception() if task.done() and not task.cancelled() else None
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """A semaphore or a client belongs to the first loop that it is used on."""
+    loop = asyncio.new_event_loop()
+    atexit.register(loop.close)
+    return loop
+
+
+def _run(work: Awaitable[Any]) -> Any:
+    """In this thread, where time limits and interrupts reach it. Jupyter's own loop stands by."""
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        return _loop().run_until_complete(work)
+    finally:
+        asyncio._set_running_loop(outer)

@@ -1,24 +1,28 @@
-"""Starts each run when its trunk is done and a place is free. A failure ends only its branch."""
+"""Starts each run when its parent is done and a place is free. A failure ends only its branch."""
 
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from playtune.jobs.worker import ORDERS
-from playtune.runs.directory import write_whole
-from playtune.runs.interrupts import Interrupts
-from playtune.runs.order import Order
-from playtune.runs.progress import duration
-from playtune.runs.resume import is_finished
+from playtune.config.profiles import visible_devices
+from playtune.jobs.worker import REQUESTS
+from playtune.pipeline.request import RunRequest
+from playtune.storage.resume import is_finished
+from playtune.utils.exits import Interrupts
+from playtune.utils.files import write_whole
+from playtune.utils.terminal import duration
 
 JOBS = "_jobs"
 
 
 @dataclass(frozen=True)
 class Job:
-    order: Order
+    request: RunRequest
     folder: Path
     """For the files of all jobs."""
     name: str
@@ -42,12 +46,12 @@ class Places(Protocol):
 
 
 def run_all(
-    orders: Sequence[Order], out: Path, places: Places, say: Callable[[str], None]
+    requests: Sequence[RunRequest], out: Path, places: Places, say: Callable[[str], None]
 ) -> dict[str, str]:
     """Skips those that have finished. Returns why each of the others that failed did so."""
-    waiting = _missing(orders, out)
-    if len(waiting) < len(orders):
-        say(f"{len(orders) - len(waiting)} of {len(orders)} runs have finished already.")
+    waiting = _missing(requests, out)
+    if len(waiting) < len(requests):
+        say(f"{len(requests) - len(waiting)} of {len(requests)} runs have finished already.")
     failures: dict[str, str] = {}
     running: list[tuple[Job, float]] = []
     interrupts = Interrupts()
@@ -62,13 +66,13 @@ def run_all(
                     took = duration(time.monotonic() - began)
                     say(f"  {job.name} {f'failed: {cause}' if cause else f'finished in {took}'}")
                 for job in list(waiting):
-                    trunk = job.order.trunk
-                    if trunk and (shared := str(trunk.relative_to(out))) in failures:
+                    parent_run = job.request.parent_run
+                    if parent_run and (shared := str(parent_run.relative_to(out))) in failures:
                         waiting.remove(job)
                         failures[job.name] = f"it goes on from {shared}, which failed."
-                    elif places.has_room() and (not trunk or is_finished(trunk)):
+                    elif places.has_room() and (not parent_run or is_finished(parent_run)):
                         waiting.remove(job)
-                        write_whole(job.file(".json"), ORDERS.dump_json(job.order).decode())
+                        write_whole(job.file(".json"), REQUESTS.dump_json(job.request).decode())
                         places.start(job)
                         running.append((job, time.monotonic()))
                         say(f"  {job.name} has begun; {len(waiting)} to come")
@@ -82,23 +86,82 @@ def run_all(
     return failures
 
 
-def _missing(orders: Sequence[Order], out: Path) -> list[Job]:
-    """A trunk is needed only for a run that has not been copied from it yet."""
+def _missing(requests: Sequence[RunRequest], out: Path) -> list[Job]:
+    """A parent is needed only for a run that has not been copied from it yet."""
     jobs: list[Job] = []
-    for order in reversed(orders):
-        assert order.out
-        is_needed = not order.stop_after or any(each.order.trunk == order.out for each in jobs)
-        if is_needed and not is_finished(order.out):
-            own = replace(order, trunk=None) if order.out.exists() else order
-            jobs.insert(0, Job(own, out / JOBS, str(order.out.relative_to(out))))
+    for request in reversed(requests):
+        assert request.out
+        is_needed = not request.stop_after or any(
+            each.request.parent_run == request.out for each in jobs
+        )
+        if is_needed and not is_finished(request.out):
+            own = replace(request, parent_run=None) if request.out.exists() else request
+            jobs.insert(0, Job(own, out / JOBS, str(request.out.relative_to(out))))
     return jobs
 
 
 def _failure(job: Job, places: Places) -> str | None:
-    assert job.order.out
-    if is_finished(job.order.out):
+    assert job.request.out
+    if is_finished(job.request.out):
         return None
     log = places.log(job)
     lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     messages = [line for line in lines if line.startswith(("Error: ", "Stopped: "))]
     return f"{(messages or lines or ['It left no message.'])[-1]:.500} See {log}"
+
+
+def worker_environment() -> dict[str, str]:
+    """A checkout's package is not installed, so a new process must be told where it is."""
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
+    is_installed = Path(paths[0]).name.endswith("-packages")
+    return {} if is_installed else {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+class LocalPlaces:
+    """Places on this machine: one for each GPU, or a number that share the cores."""
+
+    seconds_between_looks = 0.2
+
+    def __init__(self, on_gpus: bool, at_once: int | None) -> None:
+        if on_gpus:
+            self._free = [{"CUDA_VISIBLE_DEVICES": card} for card in visible_devices()[:at_once]]
+        else:
+            share = max(len(os.sched_getaffinity(0)) // (at_once or 1), 1)
+            threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share))}
+            self._free = [threads if at_once else {}] * (at_once or 1)
+        self._running: dict[str, tuple[subprocess.Popen[bytes], dict[str, str]]] = {}
+
+    def has_room(self) -> bool:
+        return bool(self._free)
+
+    def start(self, job: Job) -> None:
+        place = self._free.pop(0)
+        with self.log(job).open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "playtune.jobs", job.file(".json")],
+                env=os.environ | worker_environment() | place,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+        self._running[job.name] = process, place
+
+    def has_ended(self, job: Job) -> bool:
+        if self._running[job.name][0].poll() is None:
+            return False
+        process, place = self._running.pop(job.name)
+        self._free.append(place)
+        if process.returncode < 0:
+            with self.log(job).open("a") as log:
+                log.write(f"\nStopped: Killed by signal {-process.returncode}.\n")
+        return True
+
+    def log(self, job: Job) -> Path:
+        return job.file(".log")
+
+    def end_all(self) -> None:
+        """Each saves a checkpoint first."""
+        for process, _ in self._running.values():
+            process.terminate()
+        for process, _ in self._running.values():
+            process.wait()

@@ -17,10 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from playtune.errors import BadInput
-from playtune.jobs.local import worker_environment
-from playtune.jobs.queue import Job
+from playtune.jobs.queue import Job, worker_environment
 from playtune.jobs.worker import work_on_a_node
+from playtune.utils.errors import ConfigError
 
 _MINUTES = 240
 # Each with the options that replace it.
@@ -50,15 +49,15 @@ class SlurmPlaces:
         try:
             import submitit
         except ImportError:
-            raise BadInput('--slurm needs an extra: pip install ".[slurm]"') from None
+            raise ConfigError('--slurm needs an extra: pip install ".[slurm]"') from None
         if not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
-            raise BadInput("--slurm needs sbatch, squeue and scancel. Run this on a login node.")
+            raise ConfigError("--slurm needs sbatch, squeue and scancel. Run this on a login node.")
         self._submitit, self._at_once, self._say = submitit, at_once, say
         options = {key.replace("_", "-"): value for key, value in options.items()}
         usual = {
             key: value
-            for key, (value, rival) in _FOR_A_GPU.items()
-            if not any(re.match(rival, each) for each in options)
+            for key, (value, replacing) in _FOR_A_GPU.items()
+            if not any(re.match(replacing, each) for each in options)
         }
         self._options = {
             "partition": partition,
@@ -103,7 +102,7 @@ class SlurmPlaces:
         except self._submitit.core.utils.FailedJobError as error:
             cause = f"Slurm refused the job: {str(error).strip()}"
             if not _PASSING.search(cause) and not self._jobs.keys() & self._running:
-                raise BadInput(f"{cause}\nCheck --slurm and --sbatch.") from None
+                raise ConfigError(f"{cause}\nCheck --slurm and --sbatch.") from None
             self._say_once(f"  {cause}\n  It will be offered again.")
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             return
@@ -118,7 +117,7 @@ class SlurmPlaces:
         if (state := self._state(submitted.job_id)) not in _ENDED:
             return False
         ended_at = self._ended_at.setdefault(submitted.job_id, time.monotonic())
-        for folder in (job.folder, job.order.out):
+        for folder in (job.folder, job.request.out):
             with suppress(OSError):
                 os.listdir(folder)  # which refreshes such a cache
         is_due = state in ("COMPLETED", "") and not submitted.paths.result_pickle.exists()

@@ -1,20 +1,48 @@
-"""Small SVG charts. A run that is being killed writes a dozen, so they must take milliseconds."""
+"""Small SVG charts and curves. A run that is being killed writes a dozen, so they are quick."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from playtune.evaluation.intervals import Interval, above_zero, below_zero
 from playtune.evaluation.table import show_interval
-from playtune.report.templates import render
+from playtune.utils.files import read_lines
+from playtune.utils.terminal import as_text
 
 Points = Sequence[tuple[float, float]]
 
 _MOST_POINTS = 300
 _FEW_POINTS = 40
+_LEARNING = {
+    "validation/score": "Validation score",
+    "validation/reverse_kl": "Validation reverse KL",
+    "rollout/score/mean": "Score in training",
+    "rollout/reward/mean": "Reward, in total",
+    "reverse_kl": "Reverse KL to the teacher",
+    "gold_loss": "Gold loss",
+    "sft": "Warm start's loss",
+}
+_HEALTH = {
+    "rollout/valid": "Valid answers",
+    "rollout/flat_groups": "Flat groups, which teach nothing",
+    "rollout/length/mean": "Tokens an answer",
+    "rollout/status/truncated": "Answers cut off",
+    "loop_rate": "Answers that loop",
+    "rollout/entropy": "Entropy a token",
+    "train/mismatch/k3_kl": "Mismatch of sampler and policy",
+    "train/kl": "KL to the reference",
+    "grad_norm": "Gradient norm",
+}
+_MOST_REWARDS = 48
 
 
 @dataclass(frozen=True)
@@ -74,3 +102,67 @@ def interval_chart(title: str, spans: Mapping[str, Interval]) -> Markup:
         for name, each in spans.items()
     ]
     return render("intervals.svg", title=title, x=Axis.over([0, *bounds], 190, 540), rows=rows)
+
+
+class Curves:
+    """Those of a run, and where its time went, from metrics.jsonl."""
+
+    def __init__(self, run: Path, validations: Sequence[Mapping[str, Any]] = ()) -> None:
+        self._points: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(dict)
+        self._spans: dict[str, tuple[int, int]] = {}
+        self.steps = 0
+        self.seconds: dict[str, float] = defaultdict(float)
+        """By part of a step."""
+        for each in validations:
+            if not each["step"]:  # before training, so it has no line among the metrics
+                values = {"score": each["score"]["mean"], **each["metrics"]}
+                self._add(0, each["stage"], {f"validation/{n}": v for n, v in values.items()})
+        for line in read_lines(run / "metrics.jsonl"):
+            self._add(line["step"], line["stage"], line["scalars"])
+
+    def _add(self, step: int, stage: str, scalars: dict[str, float | None]) -> None:
+        self._spans[stage] = self._spans.get(stage, (step, step))[0], step
+        self.steps = step
+        if "rollout/valid" not in scalars and "gold_lambda" not in scalars:
+            scalars["sft"] = scalars.get("train/loss")
+        for name, value in scalars.items():
+            if value is not None and name.startswith("time/"):
+                self.seconds[name.removeprefix("time/").removesuffix("_ms")] += value / 1000
+            elif value is not None:
+                line = "" if name.startswith("validation/") else stage  # one across all stages
+                self._points[name].setdefault(line, []).append((step, value))
+
+    def learning(self) -> list[Markup]:
+        found = (re.fullmatch("rewards/(.*)/mean", name) for name in self._points)
+        rewards = [(each[0], f"Reward: {each[1]}") for each in found if each]
+        return self._charts(_LEARNING | dict(rewards[:_MOST_REWARDS]))
+
+    def health(self) -> list[Markup]:
+        return self._charts(_HEALTH)
+
+    def _charts(self, titles: dict[str, str]) -> list[Markup]:
+        return [self._chart(title, name) for name, title in titles.items() if name in self._points]
+
+    def _chart(self, title: str, name: str) -> Markup:
+        """Over the stages that have the curve, so that a long warm start leaves no blank."""
+        lines = self._points[name]
+        spans = {each: own for each, own in self._spans.items() if each in lines or "" in lines}
+        return curve_chart(title, lines, spans)
+
+
+def render(template: str, **values: Any) -> Markup:
+    """Fills a template beside this file. All that goes into it is escaped."""
+    return Markup(_environment().get_template(template).render(values))
+
+
+@cache
+def _environment() -> Environment:
+    return Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # So that a character which reverses the text's direction shows as what it is.
+        finalize=lambda value: as_text(value) if type(value) is str else value,
+    )

@@ -1,17 +1,26 @@
-"""report.html: one file that needs no network, made only from what a run has stored."""
+"""report.html, which needs no network, and the model card. Both go by what a run has stored."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from playtune.evaluation.table import in_words, ordered_rivals, show_interval
-from playtune.report.charts import interval_chart
-from playtune.report.curves import Curves
-from playtune.report.templates import render
-from playtune.report.transcripts import exchanges, exhibits
-from playtune.runs.directory import write_whole
-from playtune.runs.progress import duration
-from playtune.runs.resume import flat, read_stored, require_config
+from playtune.config.settings import Settings
+from playtune.evaluation.stages import describe_comparison, describe_place
+from playtune.evaluation.table import (
+    describe_games,
+    final_table,
+    in_words,
+    ordered_baselines,
+    show_interval,
+    show_share,
+)
+from playtune.report.charts import Curves, interval_chart, render
+from playtune.storage.directory import Selection
+from playtune.storage.resume import flat, read_stored, require_config
+from playtune.utils.files import read_lines, write_whole
+from playtune.utils.terminal import as_text, duration
 
 _PARTS = {
     "sampling": "Sampling",
@@ -21,6 +30,10 @@ _PARTS = {
     "gradient": "Gradients",
     "optimizer": "Optimizer",
 }
+Record = dict[str, Any]
+
+_LAST_BYTES = 2**23
+_MOST_TURNS = 12
 
 
 def write_report(run: Path) -> Path:
@@ -33,7 +46,7 @@ def write_report(run: Path) -> Path:
         summary=summary,
         final=final,
         verdict=in_words(final).partition(". ")[2] if final else "",
-        rivals=interval_chart("Score, against each of these", ordered_rivals(final))
+        baselines=interval_chart("Score, against each of these", ordered_baselines(final))
         if final
         else "",
         curves=curves,
@@ -41,6 +54,10 @@ def write_report(run: Path) -> Path:
         exhibits=exhibits(run),
         exchanges=exchanges,
         show_interval=show_interval,
+        show_share=show_share,
+        describe_games=describe_games,
+        describe_comparison=describe_comparison,
+        describe_place=describe_place,
         duration=duration,
     )
     write_whole(run / "report.html", page)
@@ -53,3 +70,86 @@ def _times(in_steps: Mapping[str, float], summary: Mapping[str, Any]) -> dict[st
     # After a resume, the summary's time leaves out the earlier steps.
     times["Loading, evaluation and all else"] = summary.get("seconds", 0) - sum(times.values())
     return {title: seconds for title, seconds in times.items() if seconds > 0}
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    title: str
+    sides: dict[str, Record]
+    """One game, by who played it."""
+
+
+def exhibits(run: Path) -> list[Exhibit]:
+    """From the final games, or else from the last ones that a stopped run played."""
+    after, before = (
+        list(read_lines(run / f"episodes/final_{n}.jsonl")) for n in ("model", "start")
+    )
+    if after and len(after) == len(before):
+        return _paired(before, after, ("Before", "After"), "final game")
+    found = []
+    validation = list(read_lines(run / "episodes/validation.jsonl"))
+    if validation and (steps := (validation[0]["step"], validation[-1]["step"]))[0] < steps[1]:
+        before, after = ([each for each in validation if each["step"] == step] for step in steps)
+        found = _paired(before, after, (f"Step {steps[0]}", f"Step {steps[1]}"), "validation game")
+    logs = [list(read_lines(each, _LAST_BYTES)) for each in run.glob("episodes/train_*.jsonl")]
+    if latest := max(filter(None, logs), key=lambda own: own[-1]["step"], default=None):
+        group = [each for each in latest if each["step"] == latest[-1]["step"]]
+        sides = {"Best": max(group, key=_score), "Worst": min(reversed(group), key=_score)}
+        found.insert(0, Exhibit(f"Answers in training, at step {latest[-1]['step']}", sides))
+    return found
+
+
+def _paired(
+    before: list[Record], after: list[Record], names: tuple[str, str], what: str
+) -> list[Exhibit]:
+    pairs = list(zip(before, after, strict=False))
+    by_gain = sorted(pairs, key=lambda pair: _score(pair[1]) - _score(pair[0]))
+    by_score = sorted(pairs, key=lambda pair: _score(pair[1]))
+    chosen = {
+        f"The {what} with the median gain": by_gain[len(pairs) // 2],
+        f"The {what} with the largest gain": by_gain[-1],
+        f"The best {what}": by_score[-1],
+        f"The worst {what}": by_score[0],
+    }
+    return [Exhibit(title, dict(zip(names, pair, strict=True))) for title, pair in chosen.items()]
+
+
+def _score(record: Record) -> float:
+    return float(record["score"])
+
+
+def exchanges(record: Record) -> list[Record | None]:
+    """Each turn's last message and answer. None stands for the middle of a long match."""
+    turns: list[Record | None] = record["turns"]
+    half = _MOST_TURNS // 2
+    return turns if len(turns) <= _MOST_TURNS else [*turns[:half], None, *turns[-half:]]
+
+
+def model_card(settings: Settings, results: Mapping[str, Any], selection: Selection) -> str:
+    """`settings` are the run's as they were asked for, and `results` its part of summary.json."""
+    is_published = "/" in settings.model and not Path(settings.model).exists()
+    base = [f"base_model: {json.dumps(settings.model)}"] * is_published
+    if selection.stage:
+        evaluation = f"None: this is {selection.name}, and the verdict is about the final one."
+    elif final := results.get("final"):
+        evaluation = _verbatim(final_table(final))
+    else:
+        evaluation = "None: the run played no final games."
+    whose = [f"This is {selection.name}. Seat 0 has another, and the two were evaluated together."]
+    return "\n".join(
+        [
+            *("---", "library_name: transformers", "pipeline_tag: text-generation", *base),
+            *("tags: [playtune]", "---", "", "# A model trained with playtune", ""),
+            "It was trained and evaluated on one game, and may have become worse at anything else.",
+            "Prompt it through its chat template. The licence of its base model applies.",
+            *(whose if selection.seat and not selection.stage else ()),
+            *("", "## Evaluation", "", evaluation),
+            *("", "The intervals cover new games, but not other training seeds."),
+            *("", "## Settings", "", _verbatim(settings.model_dump_json(indent=2)), ""),
+        ]
+    )
+
+
+def _verbatim(text: str) -> str:
+    """Indented rather than fenced, since no text can close that."""
+    return "\n".join(f"    {line}" for line in as_text(text).split("\n"))

@@ -1,20 +1,89 @@
-"""Advantage estimators: pure functions of rewards."""
+"""From rewards to advantages, as pure functions. Where an array has rounds, they are its last axis.
 
-from typing import Literal
+Advantage Alignment is from Duque et al. (ICLR 2025); its critic-free form is from
+Piche et al. (2025).
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
 
+from playtune.config.settings import GRPO, AdvantageScale
+from playtune.games.types import Turn
+from playtune.training.branches import Branch
+
 Array = NDArray[np.float64]
+BASELINE_DECAY = 0.95  # as in SPIRAL
+
+
+class Advantages(NamedTuple):
+    """The arrays are matches x seats x rounds."""
+
+    by_round: Array
+    """Not yet scaled."""
+    baselines: list[float] | None
+    """Each seat's moving average, after these matches."""
+    value_targets: Array
+
+
+def compute_advantages(
+    stage: GRPO,
+    rewards: Array,
+    learners: Sequence[Sequence[int]],
+    baselines: Sequence[float],
+    values: Array | None,
+    branch_rewards: Mapping[Branch, Array],
+) -> Advantages:
+    """`rewards` and a critic's `values` are matches x seats x rounds, a group after a group."""
+    returns, moved = discounted(rewards, stage.discount), None
+    if values is not None:
+        own = gae(rewards, values, stage.discount, stage.gae_lambda)
+    elif stage.estimator == "group":
+        own = np.concatenate([centred(group) for group in np.split(returns, stage.groups)])
+    elif stage.estimator == "aligned":
+        own = np.concatenate([leave_one_out(group) for group in np.split(returns, stage.groups)])
+    elif stage.estimator == "seat":
+        own, moved = _against_seat_baselines(returns, learners, baselines)
+    else:
+        assert_never(stage.estimator)
+    expected = returns - own if values is None else values
+    targets, theirs, shaping = own + expected, own[:, ::-1], (stage.discount, stage.alignment)
+    if stage.estimator != "aligned":
+        return Advantages(own, moved, targets)
+    if not stage.branches:
+        return Advantages(aligned(own, theirs, *shaping), moved, targets)
+    others = np.zeros_like(own)
+    for branch, paid in branch_rewards.items():
+        result = discounted(np.append(paid, 0)[branch.round :], stage.discount)[0]
+        others[branch] = result - expected[branch]
+    return Advantages(aligned_by_branches(own, theirs, others, *shaping), moved, targets)
+
+
+def _against_seat_baselines(
+    returns: Array, learners: Sequence[Sequence[int]], baselines: Sequence[float]
+) -> tuple[Array, list[float]]:
+    """Every turn gets its match's whole result, as a zero-sum game is won or lost as a whole."""
+    results, seats = returns[..., 0], range(returns.shape[1])
+    baselines = [*baselines, *[0.0] * len(seats)][: len(seats)]
+    # Where all results are equal, scaling would blow what is left of the baseline up into noise.
+    leads = (results - baselines) * ~flat_groups(results.T)
+    advantages = np.broadcast_to(leads[..., None], returns.shape)
+    return advantages, [
+        moved_baseline(baselines[seat], results[[seat in own for own in learners], seat])
+        for seat in seats
+    ]
 
 
 def flat_groups(rewards: Array) -> NDArray[np.bool_]:
-    """Which rows of a groups x answers table differ by no more than rounding."""
+    """Which rows of a groups x answers table differ by no more than rounding, or are all NaN."""
     tolerance = 1e-9 * np.abs(rewards).max(axis=1)
-    return np.asarray(np.ptp(rewards, axis=1) <= tolerance)
+    return np.asarray(~(np.ptp(rewards, axis=1) > tolerance))
 
 
-def group_advantages(rewards: Array, scale: Literal["batch", "group", "none"]) -> Array:
+def group_advantages(rewards: Array, scale: AdvantageScale) -> Array:
     """Rewards less their group's mean, over the standard deviation of the batch or the group.
 
     A flat group gets exactly zero: scaling would blow its rounding error up into a gradient.
@@ -24,9 +93,93 @@ def group_advantages(rewards: Array, scale: Literal["batch", "group", "none"]) -
     return scaled(centred, scale)
 
 
-def scaled(advantages: Array, scale: Literal["batch", "group", "none"]) -> Array:
-    """Over their root mean square: that of the whole table, or of each row."""
+def scaled(advantages: Array, scale: AdvantageScale) -> Array:
+    """Groups x answers, or groups x answers x rounds, over their root mean square.
+
+    Ranks keep a small gain from being drowned by a blunder elsewhere in its group.
+    """
     if scale == "none":
         return advantages
-    spread = np.sqrt(np.mean(advantages**2, axis=1 if scale == "group" else None, keepdims=True))
-    return np.asarray(advantages / np.where(spread > 0, spread, 1))
+    table = (_centred_ranks(advantages) if scale == "rank" else advantages).reshape(
+        len(advantages), -1
+    )
+    spread = np.sqrt(np.mean(table**2, axis=1 if scale == "group" else None, keepdims=True))
+    return np.asarray(table / np.where(spread > 0, spread, 1)).reshape(advantages.shape)
+
+
+def _centred_ranks(advantages: Array) -> Array:
+    """How many of its group an answer beats, less how many beat it. Rounding is a tie."""
+    gaps = advantages[:, :, None] - advantages[:, None]
+    is_clear = np.abs(gaps) > 1e-9 * np.abs(advantages).max()
+    return np.asarray((np.sign(gaps) * is_clear).sum(axis=2))
+
+
+def with_cut_off_last(advantages: Array, is_cut: NDArray[np.bool_], margin: float) -> Array:
+    """Lowers a group's cut-off answers below all its finished ones, keeping the group's mean."""
+    if is_cut.all() or not is_cut.any():
+        return advantages
+    drop = max(advantages[is_cut].max() - advantages[~is_cut].min() + margin, 0)
+    return np.asarray(advantages - drop * (is_cut - is_cut.mean()))
+
+
+def discounted(values: Array, discount: float) -> Array:
+    """At each round, the discounted sum of it and the later ones."""
+    sums = values.astype(float)
+    for now in reversed(range(values.shape[-1] - 1)):
+        sums[..., now] += discount * sums[..., now + 1]
+    return sums
+
+
+def centred(returns: Array) -> Array:
+    """Less the mean over the first axis, which is a group's matches. Exactly zero where flat."""
+    by_place = returns.reshape(len(returns), -1).T
+    return group_advantages(by_place, "none").T.reshape(returns.shape)
+
+
+def leave_one_out(returns: Array) -> Array:
+    """Less the mean of the group's other matches."""
+    return centred(returns) * len(returns) / (len(returns) - 1)
+
+
+def gae(rewards: Array, values: Array, discount: float, decay: float) -> Array:
+    """GAE. Nothing follows the last round, and `values` must be zero past a match's end."""
+    following = np.concatenate([values[..., 1:], np.zeros_like(values[..., :1])], axis=-1)
+    return discounted(rewards + discount * following - values, discount * decay)
+
+
+def aligned(own: Array, theirs: Array, discount: float, weight: float) -> Array:
+    """Adds the opponent's advantage, in proportion to how well the past has gone for us."""
+    past = _up_to_now(own, discount) - own  # a round's own advantage would undo reciprocity
+    return own + weight * discount * past * theirs
+
+
+def aligned_by_branches(
+    own: Array, theirs: Array, branches: Array, discount: float, weight: float
+) -> Array:
+    """The past is that of alternative moves, each of which was tried in a copy of the match."""
+    return own + weight * _up_to_now(branches, discount) * theirs
+
+
+def moved_baseline(baseline: float, results: Array) -> float:
+    """As after a moving average's update for each result, but blind to their order."""
+    kept = BASELINE_DECAY ** len(results)
+    return kept * baseline + (1 - kept) * float(results.mean()) if len(results) else baseline
+
+
+def _up_to_now(values: Array, discount: float) -> Array:
+    return discounted(values[..., ::-1], discount)[..., ::-1]
+
+
+def entropy_bonuses(turns: list[Turn]) -> Array:
+    """As advantages, these give the gradient of the entropy. Answers to one prompt are compared
+    with each other, and one that is alone with all the rest.
+    """
+    surprises = np.array([-sum(turn.sampler_logprobs) for turn in turns], dtype=float)
+    alike = defaultdict(list)
+    for index, turn in enumerate(turns):
+        alike[turn.prompt_ids].append(index)
+    bonuses: Array = surprises - (surprises.mean() if turns else 0)
+    for indices in alike.values():
+        if len(indices) > 1:
+            bonuses[indices] = group_advantages(surprises[None, indices], "none")[0]
+    return bonuses

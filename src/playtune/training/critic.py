@@ -2,14 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
+import numpy as np
 import torch
 from torch.nn.functional import huber_loss
 
-from playtune.backends.base import Backend, Weights
-from playtune.model.rows import Ids, Row
+from playtune.games.types import Episode
+from playtune.models.backends.base import Backend, Weights
+from playtune.models.samples import Ids, Sample
+from playtune.training.advantages import Array
 
 HEAD_GAIN = 30  # the head starts at zero, and shares a learning rate that is meant for LoRA
+
+Place = tuple[int, int, int]
+"""A match, a seat and a round."""
 
 
 class Critic:
@@ -20,6 +27,26 @@ class Critic:
     def fresh_head(backend: Backend) -> Weights:
         width = backend.model.get_input_embeddings().embedding_dim
         return {"weight": torch.zeros(width), "bias": torch.zeros(())}
+
+    def estimate(
+        self, matches: Sequence[Sequence[Episode]], returns: Array
+    ) -> tuple[Array, dict[Place, Ids]]:
+        """Values in the shape of `returns`, and the prompts that they were read from."""
+        prompts = {  # a round's first; a script's observations are valued too
+            (match, each.seat, turn.round): turn.prompt_ids
+            or self._backend.chat.prompt_ids(turn.messages)
+            for match, episodes in enumerate(matches)
+            for each in episodes
+            for turn in reversed(each.turns)
+        }
+        self.start_at(fmean(returns[place] for place in prompts))
+        known = self.values(list(prompts.values()))
+        prompts = {place: prompt for place, prompt in prompts.items() if prompt in known}
+        # A round in which a seat sees nothing has the value of its next one, or 0 after the last.
+        values = np.zeros(returns.shape)
+        for (match, seat, number), prompt in sorted(prompts.items(), reverse=True):
+            values[match, seat, : number + 1] = known[prompt]
+        return values, prompts
 
     @torch.no_grad()
     def start_at(self, value: float) -> None:
@@ -51,7 +78,9 @@ class Critic:
 
     def _passes(self, prompts: list[Ids]) -> Iterator[tuple[list[Ids], torch.Tensor]]:
         self._backend.train_mode()
-        for indices, states in self._backend.answer_states([Row(each, (0,)) for each in prompts]):
+        for indices, states in self._backend.answer_states(
+            [Sample(each, (0,)) for each in prompts]
+        ):
             # Of unit length, so that one learning rate suits the head of any model.
             features = torch.nn.functional.normalize(states.float(), dim=-1)
             values = HEAD_GAIN * (features @ self.head["weight"] + self.head["bias"])

@@ -1,119 +1,150 @@
-"""The reinforcement-learning stage."""
+"""One GRPO step, from top to bottom: rollout, rewards, advantages, log-probabilities, loss.
 
-from collections.abc import Callable, Iterator, Sequence
+`StepMixin.training_step` backpropagates each loss that `chunk_losses` yields.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from playtune.backends.base import Backend, Weights
-from playtune.backends.scorer import ByRow
-from playtune.config.settings import GRPO, SECOND
-from playtune.model.rows import Ids, Row
-from playtune.training.cast import Cast
-from playtune.training.loss import Objective, policy_scalars
-from playtune.training.merging import needed_rows
-from playtune.training.rollout import Rollout
-from playtune.training.trainer import OnStep, OwnSteps, training_arguments
+from playtune.config.settings import GRPO, seat_name
+from playtune.games.rewards import Reward
+from playtune.games.types import Game
+from playtune.models.backends.base import Backend, BySample, Seats, Weights
+from playtune.models.samples import Ids, Sample
+from playtune.training.advantages import compute_advantages, discounted
+from playtune.training.auxiliary import AuxiliaryAdapters
+from playtune.training.critic import Critic, Place
+from playtune.training.loss import Batch, needed_samples, policy_loss, policy_scalars
+from playtune.training.rollout import Rollout, play_matches, reward_matches
+from playtune.training.trainer import NO_HOOKS, Hooks, StepMixin, training_arguments
 
 _CAP_FOR_VLLM = 2.0  # as in verl
 
 
-class _Lesson(NamedTuple):
-    """What one adapter learns from a rollout."""
+def collect(
+    backend: Backend,
+    game: Game,
+    rewards: Sequence[Reward],
+    stage: GRPO,
+    auxiliary: AuxiliaryAdapters,
+    number: int,
+) -> Rollout:
+    """The stage's rollout with this number."""
+    timed = backend.stopwatch.part
+    matches = play_matches(backend, game, stage, auxiliary, number)
+    with timed("rewards"):
+        earned = reward_matches(matches, rewards, stage, backend.settings.max_answer_tokens)
+    values, prompts = None, dict[Place, Ids]()
+    if auxiliary.critic:
+        with timed("reference"):
+            returns = discounted(earned.total, stage.discount)
+            values, prompts = auxiliary.critic.estimate(matches.episodes, returns)
+    with timed("rewards"):
+        advantages = compute_advantages(
+            stage, earned.total, matches.learners, auxiliary.baselines, values, earned.of_branches
+        )
+    return Rollout.of_learners(stage, number, matches, earned, advantages, prompts)
 
-    rows: list[Row]
-    tokens: int
 
-    def record(self, field: str, scored: ByRow) -> None:
-        for index, values in scored.items():
-            change: dict[str, Any] = {field: tuple(values.tolist())}
-            self.rows[index] = replace(self.rows[index], **change)
-
-
-class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
+class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
     def __init__(
         self,
         backend: Backend,
         stage: GRPO,
         collect: Callable[[int], Rollout],
         folder: Path,
-        on_step: OnStep,
-        cast: Cast | None = None,
+        hooks: Hooks = NO_HOOKS,
+        auxiliary: AuxiliaryAdapters | None = None,
+        start: Weights | None = None,
     ) -> None:
         if stage.importance_cap is None and backend.samples_with_vllm:
             stage = stage.model_copy(update={"importance_cap": _CAP_FOR_VLLM})
-        config = GRPOConfig(
-            **training_arguments(backend.settings, backend.model, stage, folder),
-            gradient_accumulation_steps=1,
-            loss_type="dapo",
-            epsilon=stage.clip_low,
-            epsilon_high=stage.clip_high,
-            temperature=stage.temperature,
-            max_completion_length=backend.settings.max_answer_tokens,
-            mask_truncated_completions=False,  # such rows never reach the loss
-            importance_sampling_level="token",
-            use_bias_correction_kl=False,
-            vllm_importance_sampling_correction=False,  # it costs a pass, and ours does not
-            beta=0.0,  # otherwise TRL adds a reference adapter, and fails on it in the next stage
-            # The smallest batch that TRL accepts; it sizes only the placeholder.
-            per_device_train_batch_size=2,
-            num_generations=2,
-            steps_per_generation=1,
-        )
         placeholder = Dataset.from_list([{"prompt": ""}] * stage.steps)
+        config = _trl_config(backend, stage, folder)
         super().__init__(
-            backend, on_step, args=config, train_dataset=placeholder, reward_funcs=_never_called
+            backend, hooks, args=config, train_dataset=placeholder, reward_funcs=_never_called
         )
         self._stage = stage
         self._collect = collect
-        from_base = stage.kl_reference == "base"
-        self._reference = backend.base_weights if from_base else backend.snapshot()
-        self.cast = cast or Cast(backend, stage)
-        self._lessons: dict[str | None, _Lesson] = {}
+        references = {"base": backend.base_weights, "start": start}
+        self._reference = references.get(stage.kl_reference) or backend.snapshot()
+        self.auxiliary = auxiliary or AuxiliaryAdapters(backend, stage)
+        self._batches: dict[str | None, Batch] = {}
         self._value_targets: list[tuple[Ids, float]] = []
         self.at("on_pre_optimizer_step", self._clip_others)  # fp16's scale is gone by then
 
-    def create_optimizer(self, *arguments: Any) -> Any:
-        optimizer = super().create_optimizer(*arguments)
-        for own in self.cast.trained.values():
-            optimizer.add_param_group({"params": list(own.values()), "weight_decay": 0.0})
-        return optimizer
-
     def chunk_losses(self, step: int) -> Iterator[torch.Tensor]:
         number, reuse = divmod(step, self._stage.updates_per_rollout)
-        if not reuse:
+        is_first_use = not reuse or not self._batches  # an extended stage may have kept none
+        if is_first_use:
             rollout = self._collect(number)
+            self.hooks.on_rollout(rollout)
             self._prepare(rollout)
-            self.cast.after_rollout(number, rollout.baselines)
+            self.auxiliary.after_rollout(number, rollout.baselines, rollout.teaching_seeds())
         self.backend.train_mode()
         # The live adapter comes last, since the others borrow its gradient's place.
-        if critic := self.cast.critic:
-            losses = []
-            for each in critic.head.values():
-                each.grad = None
-            with self._training(critic.adapter):
-                for loss in critic.losses(self._value_targets):
-                    losses.append(float(loss.detach()))
-                    yield loss
-            self.scalars["train/critic_loss"] = sum(losses)
-        for name, lesson in self._lessons.items():
-            with self._training(self.cast.trained[name] if name else None):
-                yield from self._policy_losses(lesson, is_first_use=not reuse)
+        if self.auxiliary.critic:
+            yield from self._critic_losses(self.auxiliary.critic)
+        for name, batch in self._batches.items():
+            with self._training(self.auxiliary.trained[name] if name else None):
+                scored = yield from self.batch_losses(batch)
+            logprobs = [scored[index] for index in range(len(batch.samples))]
+            self.scalars |= policy_scalars(self._stage, batch.tokens, batch.samples, logprobs)
+            if is_first_use and self._stage.updates_per_rollout > 1:
+                batch.record("old_logprobs", scored)
 
-    def _policy_losses(self, lesson: _Lesson, is_first_use: bool) -> Iterator[torch.Tensor]:
-        scored: ByRow = {}
-        for part in self.scorer.parts(Objective(self._stage, lesson.tokens), lesson.rows):
-            scored |= part.logprobs
-            yield part.loss
-        logprobs = [scored[index] for index in range(len(lesson.rows))]
-        self.scalars |= policy_scalars(self._stage, lesson.tokens, lesson.rows, logprobs)
-        if is_first_use and self._stage.updates_per_rollout > 1:
-            lesson.record("old_logprobs", scored)
+    def batch_losses(self, batch: Batch) -> Generator[torch.Tensor, None, BySample]:
+        """A loss for each forward pass. Returns all their log-probabilities."""
+        scored: BySample = {}
+        if self.unsloth_loss:
+            yield from self.unsloth_loss.policy_losses(batch, self._stage, scored)
+            return scored
+        for logprobs in self.scorer.passes(batch.samples, self._stage.temperature):
+            scored |= {index: values.detach() for index, values in logprobs.items()}
+            yield policy_loss(batch, logprobs, self._stage)
+        return scored
+
+    def _prepare(self, rollout: Rollout) -> None:
+        self.scalars, self.step_size = rollout.scalars(), len(rollout.episodes)
+        self._value_targets = rollout.value_targets
+        names = [*map(seat_name, self.auxiliary.seats), None]
+        self._batches = {name: self._batch(rollout.samples(name)) for name in names}
+        useful = sum(bool(sample.advantage) for sample in self._batches[None].samples)
+        self.scalars["rollout/useful_rows"] = useful
+
+    def _batch(self, samples: list[Sample]) -> Batch:
+        batch = Batch(
+            needed_samples(self._stage, samples),
+            max(sum(len(sample.answer) for sample in samples), 1),
+        )
+        if not batch.samples:
+            # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
+            ids = self.backend.chat.answer_ids("a")
+            batch.samples.append(Sample(ids[:1], ids[:1], advantage=0.0))
+        elif self._stage.kl_weight:
+            with self.backend.stopwatch.part("reference"), self.backend.using(self._reference):
+                batch.record("reference_logprobs", self._logprobs(batch.samples))
+        return batch
+
+    def _logprobs(self, samples: Sequence[Sample]) -> BySample:
+        self.backend.train_mode()
+        return (self.unsloth_loss or self.scorer).logprobs(samples, self._stage.temperature)
+
+    def _critic_losses(self, critic: Critic) -> Iterator[torch.Tensor]:
+        losses = []
+        for each in critic.head.values():
+            each.grad = None
+        with self._training(critic.adapter):
+            for loss in critic.losses(self._value_targets):
+                losses.append(float(loss.detach()))
+                yield loss
+        self.scalars["train/critic_loss"] = sum(losses)
 
     @contextmanager
     def _training(self, adapter: Weights | None) -> Iterator[None]:
@@ -123,59 +154,71 @@ class GameTrainer(OwnSteps, GRPOTrainer):  # type: ignore[misc]
         for name, each in (adapter or {}).items():
             each.grad, self.backend.live[name].grad = self.backend.live[name].grad, None
 
+    def create_optimizer(self, *arguments: Any) -> Any:
+        optimizer = super().create_optimizer(*arguments)
+        for own in self.auxiliary.trained.values():
+            optimizer.add_param_group({"params": list(own.values()), "weight_decay": 0.0})
+        return optimizer
+
     def _clip_others(self) -> None:
         """TRL clips only the live adapter. Each of the others has a norm of its own."""
-        for own in self.cast.trained.values():
+        for own in self.auxiliary.trained.values():
             torch.nn.utils.clip_grad_norm_(own.values(), self._stage.max_grad_norm)
 
-    def answer_logprobs(self, rows: Sequence[Row]) -> list[float]:
-        self.backend.train_mode()
-        scored = self.scorer.logprobs(Objective(self._stage, 1), rows)
+    def seat_adapters(self) -> Seats:
+        return {
+            seat: {name: each.detach().to("cpu", copy=True) for name, each in own.items()}
+            for seat, own in self.auxiliary.seats.items()
+        }
+
+    def answer_logprobs(self, samples: Sequence[Sample]) -> list[float]:
+        scored = self._logprobs(samples)
         return [value for index in sorted(scored) for value in scored[index].tolist()]
 
-    def carried(self) -> dict[str, Any]:
-        own: dict[str, Any] = {"cast": self.cast.carried()}
+    def state_dict(self) -> dict[str, Any]:
+        own: dict[str, Any] = {"cast": self.auxiliary.state_dict()}
         if self._stage.kl_weight:
             own["reference"] = self._reference
         if self.state.global_step % self._stage.updates_per_rollout:
-            lessons = [
-                (name, [vars(row) for row in each.rows], each.tokens)
-                for name, each in self._lessons.items()
+            batches = [
+                (name, [vars(sample) for sample in each.samples], each.tokens)
+                for name, each in self._batches.items()
             ]
-            own["rollout"] = lessons, self._value_targets, dict(self.scalars), self.samples
-        return super().carried() | own
+            own["rollout"] = batches, self._value_targets, dict(self.scalars), self.step_size
+        return super().state_dict() | own
 
-    def take_up(self, carried: dict[str, Any]) -> None:
-        super().take_up(carried)
-        self.cast.take_up(carried["cast"])
-        self._reference = carried.get("reference", self._reference)
-        if "rollout" in carried:
-            lessons, self._value_targets, scalars, self.samples = carried["rollout"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if "cast" in state:
+            self.auxiliary.load_state_dict(state["cast"])
+        self._reference = state.get("reference", self._reference)
+        if "rollout" in state:
+            batches, self._value_targets, scalars, self.step_size = state["rollout"]
             self.scalars = dict(scalars)
-            for name, rows, tokens in lessons:
-                self._lessons[name] = _Lesson([Row(**row) for row in rows], tokens)
+            for name, samples, tokens in batches:
+                self._batches[name] = Batch([Sample(**sample) for sample in samples], tokens)
 
-    def _prepare(self, rollout: Rollout) -> None:
-        self.scalars, self.samples = rollout.scalars(), len(rollout.episodes)
-        self._value_targets = rollout.value_targets
-        names = [SECOND, None] if SECOND in self.cast.trained else [None]
-        self._lessons = {name: self._lesson(rollout, name) for name in names}
-        useful = sum(bool(row.advantage) for row in self._lessons[None].rows)
-        self.scalars["rollout/useful_rows"] = useful
 
-    def _lesson(self, rollout: Rollout, adapter: str | None) -> _Lesson:
-        rows = rollout.rows(adapter)
-        lesson = _Lesson(needed_rows(self._stage, rows), max(sum(len(r.answer) for r in rows), 1))
-        if not lesson.rows:
-            # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
-            ids = self.backend.chat.answer_ids("a")
-            lesson.rows.append(Row(ids[:1], ids[:1], advantage=0.0))
-        elif self._stage.kl_weight:
-            self.backend.train_mode()
-            with self.backend.stopwatch.part("reference"), self.backend.using(self._reference):
-                scored = self.scorer.logprobs(Objective(self._stage, lesson.tokens), lesson.rows)
-            lesson.record("reference_logprobs", scored)
-        return lesson
+def _trl_config(backend: Backend, stage: GRPO, folder: Path) -> GRPOConfig:
+    """Its loss settings matter only to Unsloth's loss."""
+    return GRPOConfig(
+        **training_arguments(backend.settings, backend.model, stage, folder),
+        gradient_accumulation_steps=1,
+        loss_type="dapo",
+        epsilon=stage.clip_low,
+        epsilon_high=stage.clip_high,
+        temperature=stage.temperature,
+        max_completion_length=backend.settings.max_answer_tokens,
+        mask_truncated_completions=False,  # such samples never reach the loss
+        importance_sampling_level="token",
+        use_bias_correction_kl=False,
+        vllm_importance_sampling_correction=False,  # it costs a pass, and ours does not
+        beta=0.0,  # otherwise TRL adds a reference adapter, and fails on it in the next stage
+        # The smallest batch that TRL accepts; it sizes only the placeholder.
+        per_device_train_batch_size=2,
+        num_generations=2,
+        steps_per_generation=1,
+    )
 
 
 def _never_called(**_: Any) -> list[float]:

@@ -1,50 +1,63 @@
-"""The losses in plain torch, and what GRPO logs about them. Unsloth's own give the same values."""
+"""The losses of SFT and GRPO, for both backends, and what GRPO logs about them."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
-from playtune.config.settings import GRPO, SFT
-from playtune.model.rows import Row
+from playtune.config.settings import GRPO
+from playtune.models.backends.base import BySample
+from playtune.models.samples import Ids, Sample
 
 _RUNAWAY_RATIO = 3
 
 
-@dataclass(frozen=True)
-class Objective:
-    stage: SFT | GRPO
-    step_tokens: int
-    """The answer tokens of the whole step, counted before rows were merged or left out."""
+class Batch(NamedTuple):
+    """What one adapter learns from in a step."""
 
-    @property
-    def temperature(self) -> float:
-        return self.stage.temperature if isinstance(self.stage, GRPO) else 1.0
+    samples: list[Sample]
+    tokens: int
+    """The answer tokens of the whole step, counted before samples were merged or left out."""
 
-    def loss(self, rows: Sequence[Row], logprobs: Sequence[torch.Tensor]) -> torch.Tensor:
-        """These rows' part of the step's loss: cross-entropy for SFT, and DAPO for GRPO."""
-        tokens = _Tokens(rows, torch.cat(list(logprobs)))
-        if isinstance(self.stage, SFT):
-            return -tokens.total(tokens.new) / self.step_tokens
-        terms = torch.maximum(*tokens.surrogates(self.stage))
-        if tokens.has_reference:
-            terms = terms + self.stage.kl_weight * tokens.reference_kl()
-        return tokens.total(terms) / self.step_tokens
+    def record(self, field: str, logprobs: BySample) -> None:
+        for index, values in logprobs.items():
+            change: dict[str, Any] = {field: tuple(values.tolist())}
+            self.samples[index] = replace(self.samples[index], **change)
 
-    def advantages(self, rows: Sequence[Row], logprobs: torch.Tensor) -> torch.Tensor:
-        """For each token, end to end, with its importance weight."""
-        assert isinstance(self.stage, GRPO)
-        return _Tokens(rows, logprobs).weighted_advantages(self.stage)
+
+def sft_loss(batch: Batch, logprobs: BySample) -> torch.Tensor:
+    """These samples' part of the batch's cross-entropy."""
+    tokens = _Tokens([batch.samples[index] for index in logprobs], torch.cat([*logprobs.values()]))
+    return -tokens.total(tokens.new) / batch.tokens
+
+
+def policy_loss(batch: Batch, logprobs: BySample, stage: GRPO) -> torch.Tensor:
+    """These samples' part of the batch's DAPO loss."""
+    tokens = _Tokens([batch.samples[index] for index in logprobs], torch.cat([*logprobs.values()]))
+    terms = torch.maximum(*tokens.surrogates(stage))
+    if tokens.has_reference:
+        terms = terms + stage.kl_weight * tokens.reference_kl()
+    return tokens.total(terms) / batch.tokens
+
+
+def weighted_advantages(
+    samples: Sequence[Sample], logprobs: torch.Tensor, stage: GRPO
+) -> torch.Tensor:
+    """For each token, end to end, with its importance weight."""
+    return _Tokens(samples, logprobs).weighted_advantages(stage)
 
 
 def policy_scalars(
-    stage: GRPO, step_tokens: int, rows: Sequence[Row], logprobs: Sequence[torch.Tensor]
+    stage: GRPO, step_tokens: int, samples: Sequence[Sample], logprobs: Sequence[torch.Tensor]
 ) -> dict[str, float]:
-    """As docs/run-directory.md defines them."""
-    tokens = _Tokens(rows, torch.cat(list(logprobs)).cpu().double())
+    """As docs/runs.md defines them."""
+    tokens = _Tokens(samples, torch.cat(list(logprobs)).cpu().double())
     unclipped, clipped = tokens.surrogates(stage)
     runaway = (tokens.advantages < 0) & (tokens.ratio() > _RUNAWAY_RATIO)
-    # A row that was left out would have added nothing to these.
+    # A sample that was left out would have added nothing to these.
     values = {
         "pg": tokens.total(torch.maximum(unclipped, clipped)) / step_tokens,
         "actor/pg_clipfrac": tokens.total(clipped > unclipped) / step_tokens,
@@ -53,7 +66,7 @@ def policy_scalars(
     values["actor/ppo_kl"] = tokens.mean(-tokens.ratio().log())
     if tokens.has_reference:
         values["kl"] = tokens.mean(tokens.reference_kl())
-    mismatch = mismatch_scalars(rows, logprobs) if rows[0].sampler_logprobs else {}
+    mismatch = mismatch_scalars(samples, logprobs) if samples[0].sampler_logprobs else {}
     if mismatch and stage.importance_cap:
         values["mismatch/truncated"] = tokens.mean(
             tokens.sampler_gap().exp() > stage.importance_cap
@@ -61,8 +74,10 @@ def policy_scalars(
     return {f"train/{name}": float(value) for name, value in values.items()} | mismatch
 
 
-def mismatch_scalars(rows: Sequence[Row], logprobs: Sequence[torch.Tensor]) -> dict[str, float]:
-    tokens = _Tokens(rows, torch.cat(list(logprobs)).cpu().double())
+def mismatch_scalars(
+    samples: Sequence[Sample], logprobs: Sequence[torch.Tensor]
+) -> dict[str, float]:
+    tokens = _Tokens(samples, torch.cat(list(logprobs)).cpu().double())
     gap = tokens.sampler_gap()
     values = {
         "kl": tokens.mean(-gap),
@@ -73,17 +88,21 @@ def mismatch_scalars(rows: Sequence[Row], logprobs: Sequence[torch.Tensor]) -> d
 
 
 class _Tokens:
-    """The answer tokens of some rows, end to end."""
+    """The answer tokens of some samples, end to end."""
 
-    def __init__(self, rows: Sequence[Row], new: torch.Tensor) -> None:
-        self._rows, self.new = rows, new
-        self.copies = new.new_tensor([row.copies for row in rows for _ in row.answer])
-        self.advantages = new.new_tensor([row.advantage for row in rows for _ in row.answer])
-        self.old = self.joined("old_logprobs") if rows[0].old_logprobs else new.detach()
-        self.has_reference = bool(rows[0].reference_logprobs)
+    def __init__(self, samples: Sequence[Sample], new: torch.Tensor) -> None:
+        self._samples, self.new = samples, new
+        self.copies = new.new_tensor([sample.copies for sample in samples for _ in sample.answer])
+        self.advantages = new.new_tensor(
+            [sample.advantage for sample in samples for _ in sample.answer]
+        )
+        self.old = self.joined("old_logprobs") if samples[0].old_logprobs else new.detach()
+        self.has_reference = bool(samples[0].reference_logprobs)
 
     def joined(self, field: str) -> torch.Tensor:
-        return self.new.new_tensor([value for row in self._rows for value in getattr(row, field)])
+        return self.new.new_tensor(
+            [value for sample in self._samples for value in getattr(sample, field)]
+        )
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         return (values * self.copies).sum()
@@ -99,7 +118,7 @@ class _Tokens:
 
     def weighted_advantages(self, stage: GRPO) -> torch.Tensor:
         """Truncated importance sampling: the answers came from the sampler, not from the policy."""
-        if not (stage.importance_cap and self._rows[0].sampler_logprobs):
+        if not (stage.importance_cap and self._samples[0].sampler_logprobs):
             return self.advantages
         return self.advantages * self.sampler_gap().exp().clamp(max=stage.importance_cap)
 
@@ -113,3 +132,26 @@ class _Tokens:
         """The k3 estimator, with the bounds that Unsloth uses."""
         gap = (self.joined("reference_logprobs") - self.new).clamp(-20, 20)
         return (gap.exp() - gap - 1).clamp(max=10)
+
+
+def needed_samples(stage: GRPO, samples: Sequence[Sample]) -> list[Sample]:
+    """Fewer, with the same gradient: identical ones merge, and idle ones are left out."""
+    # The loss is linear in the advantage, except that clipping treats its two signs differently.
+    can_clip = stage.updates_per_rollout > 1
+    alike: dict[tuple[Ids, Ids, int], list[Sample]] = defaultdict(list)
+    for sample in samples:
+        sign = (sample.advantage > 0) - (sample.advantage < 0)
+        alike[sample.prompt, sample.answer, sign if can_clip else 0].append(sample)
+    merged = [
+        replace(
+            copies[0], advantage=_mean([sample.advantage for sample in copies]), copies=len(copies)
+        )
+        for copies in alike.values()
+    ]
+    return merged if stage.kl_weight else [sample for sample in merged if sample.advantage]
+
+
+def _mean(advantages: Sequence[float]) -> float:
+    """Exactly zero where they cancel but for rounding."""
+    total = math.fsum(advantages)
+    return total / len(advantages) if abs(total) > 1e-12 * max(map(abs, advantages)) else 0.0

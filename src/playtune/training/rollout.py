@@ -1,16 +1,135 @@
-"""One GRPO step's experience, and the rows that it becomes."""
+"""A rollout: its matches are played and rewarded, and become samples to learn from."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from playtune.config.settings import GRPO, SECOND
-from playtune.games.types import Episode, Turn
-from playtune.model.rows import Ids, Row
-from playtune.training.advantages import Array, flat_groups, group_advantages, scaled
+from playtune.config.settings import GRPO, POOL, SECOND, Distill, seat_name
+from playtune.games.loop import Player, matchup, play_seated, scripted_players
+from playtune.games.rewards import OVERLONG, Reward, compute_rewards, overlong_by_round
+from playtune.games.types import SELF, Episode, Game, Turn
+from playtune.models.backends.base import Backend, Weights
+from playtune.models.samples import Ids, Sample
+from playtune.training.advantages import (
+    Advantages,
+    Array,
+    entropy_bonuses,
+    flat_groups,
+    group_advantages,
+    scaled,
+    with_cut_off_last,
+)
+from playtune.training.auxiliary import AuxiliaryAdapters, Replay
+from playtune.training.branches import Branch, play_branches
+from playtune.training.critic import Place
+from playtune.utils.seeds import derive_seed, seed_globals
+
+
+class Matches(NamedTuple):
+    """A group is one deal and opponent, played many times. Its matches are next to each other."""
+
+    episodes: list[list[Episode]]
+    """By match, then seat."""
+    learners: list[list[int]]
+    """The seats that learn in each match."""
+    branches: dict[Branch, Episode]
+
+
+class Rewards(NamedTuple):
+    places: list[tuple[int, int]]
+    """The match and seat of each episode that was judged."""
+    parts: dict[str, Array]
+    """Places x rounds, unweighted."""
+    total: Array
+    """Matches x seats x rounds."""
+    of_branches: dict[Branch, Array]
+
+
+def group_seeds(run_seed: int, stage: GRPO | Distill, number: int, replay: Replay) -> list[int]:
+    seeds = replay.seeds(derive_seed(run_seed, stage.name), number, stage.groups)
+    return [seed for seed in seeds for _ in range(stage.group_size)]
+
+
+def play_matches(
+    backend: Backend, game: Game, stage: GRPO, auxiliary: AuxiliaryAdapters, number: int
+) -> Matches:
+    run_seed, timed = backend.settings.seed, backend.stopwatch.part
+    seed_globals(run_seed, stage.name, number)
+    seeds = group_seeds(run_seed, stage, number, auxiliary.replay)
+    matchups = [matchup(game, stage.opponents, seed) for seed in seeds]
+    adapters: dict[str, Weights | None] = {SELF: None}
+    if auxiliary.pool:
+        adapters[POOL] = auxiliary.snapshot_for(number)
+    adapters |= {seat_name(seat): own for seat, own in auxiliary.seats.items()}
+    scripted = [name for name in stage.opponents if name not in adapters]
+    with (
+        timed("sampling"),
+        backend.players(stage.temperature, list(adapters.values())) as models,
+        timed("games"),
+    ):
+        players = scripted_players(game, scripted) | dict(zip(adapters, models, strict=True))
+        seated = [_seat(game, players, *each) for each in matchups]
+        seating, learners = [own for own, _ in seated], [seats for _, seats in seated]
+        seed = derive_seed(run_seed, stage.name, number)
+        played = play_seated(game, "train", seeds, seating, seed)
+        branches = (
+            play_branches(game, played, seating, learners, seed + 1) if stage.branches else {}
+        )
+    labelled = [
+        [replace(episode, opponent=name) for episode in match]
+        for match, (_, name) in zip(played, matchups, strict=True)
+    ]
+    return Matches(labelled, learners, branches)
+
+
+def _seat(
+    game: Game, players: dict[str, Player], ours: int, opponent: str | None
+) -> tuple[list[Player], list[int]]:
+    seats = list(range(game.seats))
+    if opponent in (None, SELF):
+        return [players[SELF]] * game.seats, seats
+    if opponent == SECOND:
+        return [players[seat_name(seat) if seat else SELF] for seat in seats], seats
+    return [players[SELF if seat == ours else opponent or SELF] for seat in seats], [ours]
+
+
+def reward_matches(matches: Matches, rewards: Sequence[Reward], stage: GRPO, cap: int) -> Rewards:
+    played, learners, branches = matches
+    seats = range(len(played[0]))
+    # By group, then seat, as rewards in TRL's style expect. Alignment judges the opponent too.
+    places = [
+        (match, seat)
+        for first in range(0, len(played), stage.group_size)
+        for seat in (seats if stage.judges_all_seats else learners[first])
+        for match in range(first, first + stage.group_size)
+    ]
+    parts, totals = _by_round(rewards, stage, cap, [played[match][seat] for match, seat in places])
+    total = np.zeros((len(played), len(seats), totals.shape[1]))
+    total[tuple(np.transpose(places))] = totals
+    of_branches = _by_round(rewards, stage, cap, [*branches.values()])[1] if branches else ()
+    return Rewards(places, parts, total, dict(zip(branches, of_branches, strict=True)))
+
+
+def _by_round(
+    rewards: Sequence[Reward], stage: GRPO, cap: int, episodes: list[Episode]
+) -> tuple[dict[str, Array], Array]:
+    """Episodes x rounds: each reward unweighted, and their weighted sum."""
+    computed = zip(rewards, compute_rewards(rewards, episodes), strict=True)
+    judged = {reward.name: (reward.weight, values) for reward, values in computed}
+    if stage.overlong_tokens:
+        penalties = [overlong_by_round(each, cap, stage.overlong_tokens) for each in episodes]
+        judged[OVERLONG] = stage.overlong_penalty, penalties
+    parts = {}
+    for name, (_, by_round) in judged.items():
+        parts[name] = np.zeros((len(episodes), max(map(len, by_round))))
+        for line, values in zip(parts[name], by_round, strict=True):
+            line[: len(values)] = values
+    return parts, np.nansum([weight * parts[name] for name, (weight, _) in judged.items()], axis=0)
 
 
 @dataclass(frozen=True)
@@ -20,12 +139,42 @@ class Rollout:
     stage: GRPO
     episodes: list[Episode]
     rewards: dict[str, Array]
+    """Unweighted, with NaN where a reward does not apply."""
     total: Array
     number: int = 0
     advantages: Array | None = None
     """Episodes x rounds, not yet scaled. Without it, episodes are held against their group."""
     baselines: list[float] | None = None
     value_targets: list[tuple[Ids, float]] = field(default_factory=list)
+
+    @classmethod
+    def of_learners(
+        cls,
+        stage: GRPO,
+        number: int,
+        matches: Matches,
+        rewards: Rewards,
+        advantages: Advantages,
+        valued: Mapping[Place, Ids],
+    ) -> Self:
+        ours = [
+            i for i, (match, seat) in enumerate(rewards.places) if seat in matches.learners[match]
+        ]
+        places = [rewards.places[index] for index in ours]
+
+        def by_group(table: Array) -> Array:
+            return np.asarray(table.sum(axis=1).reshape(-1, stage.group_size))
+
+        return cls(
+            stage,
+            [matches.episodes[match][seat] for match, seat in places],
+            {name: by_group(table[ours]) for name, table in rewards.parts.items()},
+            by_group(np.array([rewards.total[place] for place in places])),
+            number,
+            np.array([advantages.by_round[place] for place in places]),
+            advantages.baselines,
+            [(prompt, float(advantages.value_targets[place])) for place, prompt in valued.items()],
+        )
 
     @property
     def groups(self) -> list[list[Episode]]:
@@ -36,52 +185,70 @@ class Rollout:
         """Those in which an answer that gets loss is better or worse than the rest."""
         kept = [any(map(self._gets_loss, episode.turns)) for episode in self.episodes]
         advantages = group_advantages(self.total, "none") * np.reshape(kept, self.total.shape)
-        return np.asarray(advantages.any(axis=1))
+        cut = np.reshape([each.cut_off for each in self.episodes], self.total.shape)
+        is_mixed = cut.any(axis=1) & ~cut.all(axis=1) & self.stage.ranks_cut_off_last
+        return np.asarray(advantages.any(axis=1) | is_mixed)
+
+    def teaching_seeds(self) -> dict[int, bool]:
+        """Each seed, and whether any seat's group of it has advantages."""
+        found: dict[int, bool] = defaultdict(bool)
+        for group, teaches in zip(self.groups, self.groups_with_advantages(), strict=True):
+            found[group[0].seed] |= bool(teaches)
+        return dict(found)
 
     def _gets_loss(self, turn: Turn) -> bool:
         return not (turn.truncated and self.stage.mask_truncated)
 
-    def rows(self, adapter: str | None = None) -> list[Row]:
+    def samples(self, adapter: str | None = None) -> list[Sample]:
         """Each turn of this adapter's that gets loss, with the advantage of its round."""
         raw = group_advantages(self.total, "none") if self.advantages is None else self.advantages
-        by_group = scaled(raw.reshape(len(self.total), -1), self.stage.advantage_scale)
+        by_group = scaled(raw.reshape(*self.total.shape, -1), self.stage.advantage_scale)
         # After the estimator: alignment would take a penalty among the rewards for useful spite.
         validity = np.reshape([float(each.valid) for each in self.episodes], self.total.shape)
         penalties = self.stage.invalid_penalty * group_advantages(validity, "none")
         by_episode = by_group.reshape(self.total.size, -1) + penalties.reshape(-1, 1)
-        turns = [
-            (turn, float(own[min(turn.round, len(own) - 1)]), each.valid)
-            for each, own in zip(self.episodes, by_episode, strict=True)
-            if (SECOND if each.opponent == SECOND and each.seat else None) == adapter
+        places = [
+            (index, turn)
+            for index, each in enumerate(self.episodes)
+            if (seat_name(each.seat) if each.opponent == SECOND and each.seat else None) == adapter
             for turn in each.turns
             if self._gets_loss(turn)
         ]
+        last_round, turns = by_episode.shape[1] - 1, [turn for _, turn in places]
+        advantages = np.array([by_episode[i, min(turn.round, last_round)] for i, turn in places])
         # Junk is the most surprising answer of all, so only valid episodes share in the bonus.
-        advantages = np.array([advantage for _, advantage, _ in turns])
         if weight := self.stage.entropy_weight_at(self.number):
-            valid = [index for index, (_, _, is_valid) in enumerate(turns) if is_valid]
-            advantages[valid] += weight * _surprises([turns[index][0] for index in valid])
+            valid = [
+                sample for sample, (index, _) in enumerate(places) if self.episodes[index].valid
+            ]
+            advantages[valid] += weight * entropy_bonuses([turns[sample] for sample in valid])
+        # Last of all, so that no reward, estimator or bonus can outweigh it.
+        if self.stage.ranks_cut_off_last:
+            groups = np.array([index // self.total.shape[1] for index, _ in places])
+            is_cut = np.array([turn.truncated for turn in turns], dtype=bool)
+            margin = float(by_episode.std()) or 1.0
+            for own in (groups == group for group in np.unique(groups[is_cut])):
+                advantages[own] = with_cut_off_last(advantages[own], is_cut[own], margin)
         return [
-            Row(turn.prompt_ids, turn.answer_ids, float(advantage), turn.sampler_logprobs)
-            for (turn, _, _), advantage in zip(turns, advantages, strict=True)
+            Sample(turn.prompt_ids, turn.answer_ids, float(advantage), turn.sampler_logprobs)
+            for turn, advantage in zip(turns, advantages, strict=True)
         ]
 
     def scalars(self) -> dict[str, float]:
-        rows = [sum(map(self._gets_loss, episode.turns)) for episode in self.episodes]
+        samples = [sum(map(self._gets_loss, episode.turns)) for episode in self.episodes]
         values = {
             "rollout/reward/mean": self.total.mean(),
             "rollout/reward/std": self.total.std(),
             "rollout/flat_groups": flat_groups(self.total).mean(),
-            "data/attempted/episodes": len(rows),
-            "data/accepted/episodes": np.count_nonzero(rows),
-            "data/truncated/episodes": np.mean(
-                [any(turn.truncated for turn in each.turns) for each in self.episodes]
-            ),
-            "data/chunks_per_record/episodes": np.mean(rows),
+            "data/attempted/episodes": len(samples),
+            "data/accepted/episodes": np.count_nonzero(samples),
+            "data/truncated/episodes": np.mean([each.cut_off for each in self.episodes]),
+            "data/chunks_per_record/episodes": np.mean(samples),
         }
         for name, table in self.rewards.items():
-            values[f"rewards/{name}/mean"] = table.mean()
-            values[f"rewards/{name}/std"] = table.std()
+            if (given := table[~np.isnan(table)]).size:
+                values[f"rewards/{name}/mean"] = given.mean()
+                values[f"rewards/{name}/std"] = given.std()
         return episode_scalars(self.episodes) | {name: float(v) for name, v in values.items()}
 
 
@@ -99,18 +266,3 @@ def episode_scalars(episodes: list[Episode]) -> dict[str, float]:
     for name in sorted({episode.opponent for episode in episodes if episode.opponent}):
         values[f"score/vs_{name}"] = fmean(e.score for e in episodes if e.opponent == name)
     return {f"rollout/{name}": value for name, value in values.items()}
-
-
-def _surprises(turns: list[Turn]) -> Array:
-    """As advantages, these give the gradient of the entropy. Answers to one prompt are compared
-    with each other, and one that is alone with all the rest.
-    """
-    surprises = np.array([-sum(turn.sampler_logprobs) for turn in turns], dtype=float)
-    alike = defaultdict(list)
-    for index, turn in enumerate(turns):
-        alike[turn.prompt_ids].append(index)
-    bonuses: Array = surprises - (surprises.mean() if turns else 0)
-    for indices in alike.values():
-        if len(indices) > 1:
-            bonuses[indices] = group_advantages(surprises[None, indices], "none")[0]
-    return bonuses

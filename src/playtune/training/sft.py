@@ -7,15 +7,15 @@ import torch
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
-from playtune.backends.base import Backend
 from playtune.config.settings import SFT, Stage
-from playtune.model.rows import Row
-from playtune.training.loss import Objective
-from playtune.training.trainer import OnStep, OwnSteps, training_arguments
+from playtune.models.backends.base import Backend
+from playtune.models.samples import Sample
+from playtune.training.loss import Batch, sft_loss
+from playtune.training.trainer import NO_HOOKS, Hooks, StepMixin, training_arguments
 
 
-class SupervisedTrainer(OwnSteps, SFTTrainer):  # type: ignore[misc]
-    def __init__(self, backend: Backend, stage: Stage, folder: Path, on_step: OnStep) -> None:
+class SupervisedTrainer(StepMixin, SFTTrainer):  # type: ignore[misc]
+    def __init__(self, backend: Backend, stage: Stage, folder: Path, hooks: Hooks) -> None:
         config = SFTConfig(
             **training_arguments(backend.settings, backend.model, stage, folder),
             gradient_accumulation_steps=1,
@@ -26,7 +26,7 @@ class SupervisedTrainer(OwnSteps, SFTTrainer):  # type: ignore[misc]
             dataset_kwargs={"skip_prepare_dataset": True},
         )
         placeholder = Dataset.from_list([{"input_ids": [0, 0], "labels": [0, 0]}] * stage.steps)
-        super().__init__(backend, on_step, args=config, train_dataset=placeholder)
+        super().__init__(backend, hooks, args=config, train_dataset=placeholder)
 
 
 class WarmStartTrainer(SupervisedTrainer):
@@ -34,17 +34,20 @@ class WarmStartTrainer(SupervisedTrainer):
         self,
         backend: Backend,
         stage: SFT,
-        batches: Sequence[list[Row]],
+        batches: Sequence[list[Sample]],
         folder: Path,
-        on_step: OnStep,
+        hooks: Hooks = NO_HOOKS,
     ) -> None:
-        super().__init__(backend, stage, folder, on_step)
-        self._stage, self._batches = stage, batches
+        super().__init__(backend, stage, folder, hooks)
+        self._batches = batches
 
     def chunk_losses(self, step: int) -> Iterator[torch.Tensor]:
-        rows = self._batches[step]
-        objective = Objective(self._stage, sum(len(row.answer) for row in rows))
-        self.samples = len(rows)
+        samples = self._batches[step]
+        self.step_size = len(samples)
         self.backend.train_mode()
-        for part in self.scorer.parts(objective, rows):
-            yield part.loss
+        return self.batch_losses(Batch(samples, sum(len(sample.answer) for sample in samples)))
+
+    def batch_losses(self, batch: Batch) -> Iterator[torch.Tensor]:
+        if self.unsloth_loss:
+            return self.unsloth_loss.sft_losses(batch)
+        return (sft_loss(batch, logprobs) for logprobs in self.scorer.passes(batch.samples, 1.0))

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from playtune.config.settings import Settings
-from playtune.errors import BadInput
+from playtune.utils.errors import ConfigError
 
 
 def require_trackers(settings: Settings) -> None:
     for name in settings.report_to:
         if importlib.util.find_spec(name) is None:
-            raise BadInput(
+            raise ConfigError(
                 f"report_to={name} needs its package. Run pip install {name}, or in a checkout: "
                 f"bash run.sh python -m pip install {name}"
             )

@@ -1,11 +1,12 @@
 """Where playtune joins TRL: `training_step` is ours; the optimizer and schedule are not.
 
 TRL's data path wants one row per prompt and shuffles the rows, which would break up prefix trees.
-So its dataset is a placeholder, and each step builds its own rows.
+So its dataset is a placeholder, and each step builds its own samples.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,19 +16,40 @@ import torch
 from transformers import PrinterCallback, TrainerCallback
 from transformers.integrations import get_reporting_integration_callbacks
 
-from playtune.backends.base import Backend
-from playtune.backends.device import device_arguments, peak_memory
-from playtune.backends.upstream import require
 from playtune.config.settings import Settings, Stage
-from playtune.model.rows import Row
+from playtune.games.types import Episode
+from playtune.models.backends.base import Backend, Seats
+from playtune.models.backends.device import device_arguments, peak_memory
+from playtune.models.backends.upstream import require
+from playtune.models.samples import Sample
+from playtune.training.rollout import Rollout
+from playtune.training.unsloth_loss import UnslothLoss
 
 Scalars = dict[str, float]
-OnStep = Callable[[int, Scalars], None]
 
 _ROLLOUT_PARTS = ("sampling", "games", "rewards")
 
 
-class OwnSteps:
+def _ignore(*_: object) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """How logging, checks and checkpoints listen to a stage. One may stop it by raising."""
+
+    on_rollout: Callable[[Rollout], None] = _ignore
+    on_episodes: Callable[[int, list[Episode]], None] = _ignore
+    """A distillation step's own answers, with the number of steps taken."""
+    before_update: Callable[[], None] = _ignore
+    """The gradient is whole, and the optimizer has yet to use it."""
+    after_update: Callable[[int, Scalars], None] = _ignore
+
+
+NO_HOOKS = Hooks()
+
+
+class StepMixin:
     """Goes before a TRL trainer in a class's bases. Subclasses write `chunk_losses`."""
 
     accelerator: Any
@@ -37,46 +59,52 @@ class OwnSteps:
     optimizer: Any
     lr_scheduler: Any
 
-    def __init__(self, backend: Backend, on_step: OnStep, **arguments: Any) -> None:
+    def __init__(self, backend: Backend, hooks: Hooks, **arguments: Any) -> None:
         arguments |= {"model": backend.model, "processing_class": backend.chat.tokenizer}
         super().__init__(**arguments)
         self.remove_callback(PrinterCallback)  # type: ignore[attr-defined]
-        self.backend = backend
+        self.backend, self.hooks = backend, hooks
         self.scorer = backend.scorer(self)
+        pad, budget = backend.chat.tokenizer.pad_token_id, backend.settings.token_budget
+        self.unsloth_loss = UnslothLoss(self, pad, budget) if backend.takes_unsloth_loss else None
         self.scalars: Scalars = {}
-        self.samples = self._earlier_steps = 0
-        self._on_step = on_step
+        self.step_size = self._earlier_steps = 0
         self._calls: Counter[str] = Counter()
-        self._before_update: Callable[[], None] | None = None
         backend.stopwatch.lap()
 
     def chunk_losses(self, step: int) -> Iterable[torch.Tensor]:
         """The parts of this step's loss. Lazily, so that one chunk is in memory at a time."""
         raise NotImplementedError
 
-    def take_steps(
-        self, carried: dict[str, Any] | None = None, before_update: Callable[[], None] | None = None
-    ) -> None:
-        """All of the stage's, or those left when `carried` was taken."""
-        self._before_update = before_update
-        if carried:
-            self.at("on_train_begin", partial(self.take_up, carried))  # the optimizer exists then
+    def take_steps(self, state: dict[str, Any] | None = None) -> None:
+        """All of the stage's, or those left when `state` was taken."""
+        if state:
+            self.at(
+                "on_train_begin", partial(self.load_state_dict, state)
+            )  # the optimizer exists then
         self.train()  # type: ignore[attr-defined]
-        taken = self.state.global_step - (carried["step"] if carried else 0)
+        taken = self.state.global_step - (state["step"] if state else 0)
         require(
             self._calls == Counter(training_step=taken, log=taken),
             "trl",
             "a trainer calls training_step, and log with the gradient's norm, once in each step",
         )
 
+    def end_after_this_step(self) -> None:
+        self.control.should_training_stop = True
+
     def at(self, event: str, act: Callable[[], None]) -> None:
         callback = TrainerCallback()
         setattr(callback, event, lambda *_, **__: act())
         self.callback_handler.callbacks.append(callback)  # type: ignore[attr-defined]
 
-    def answer_logprobs(self, rows: Sequence[Row]) -> list[float]:
+    def answer_logprobs(self, samples: Sequence[Sample]) -> list[float]:
         """End to end, as this stage's loss would see them. For trying the sampler."""
         raise NotImplementedError
+
+    def seat_adapters(self) -> Seats:
+        """Copies of them."""
+        return {}
 
     def track(self, run: Path, earlier_steps: int) -> None:
         """Turns on `report_to`, which the preflight's trial steps must leave off."""
@@ -86,18 +114,25 @@ class OwnSteps:
         for callback in get_reporting_integration_callbacks(self.args.report_to):
             self.add_callback(callback)  # type: ignore[attr-defined]
 
-    def carried(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """What one step hands to the next. The tensors are the live ones, not copies."""
-        return {"step": self.state.global_step, "trees": self.scorer.carried()} | {
+        return {"step": self.state.global_step, "trees": self.scorer.state_dict()} | {
             name: part.state_dict() for name, part in self._stateful_parts().items()
         }
 
-    def take_up(self, carried: dict[str, Any]) -> None:
-        self.state.global_step = carried["step"]
-        self.scorer.take_up(carried.get("trees"))
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state.global_step = state["step"]
+        self.scorer.load_state_dict(state.get("trees"))
         for name, part in self._stateful_parts().items():
-            if name in carried:  # a card with bf16 leaves no scaler
-                part.load_state_dict(carried[name])
+            if name in state:  # bf16 leaves no scaler, and a rolled-back stage nothing at all
+                part.load_state_dict(state[name])
+        # The stage may have been given more steps, which stretches its schedule.
+        schedule = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
+        schedule.last_epoch = state.get("schedule", {}).get("last_epoch", state["step"])
+        rates = zip(schedule.base_lrs, schedule.lr_lambdas, strict=True)
+        schedule._last_lr = [base * share(schedule.last_epoch) for base, share in rates]
+        for group, rate in zip(self.optimizer.param_groups, schedule.get_last_lr(), strict=True):
+            group["lr"] = rate
 
     def _stateful_parts(self) -> dict[str, Any]:
         parts = {"optimizer": self.optimizer, "schedule": self.lr_scheduler}
@@ -114,8 +149,7 @@ class OwnSteps:
                 self.accelerator.backward(loss)
                 total += loss.detach()
             self.scalars |= {"train/loss": float(total), "data_wait_ms": 1000 * waited}
-        if self._before_update:
-            self._before_update()
+        self.hooks.before_update()
         return total
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
@@ -129,7 +163,7 @@ class OwnSteps:
             "memory/peak_gib": peak_memory(self.accelerator.device) / 2**30,
             **self._times(),
         }
-        self._on_step(self.state.global_step, scalars)
+        self.hooks.after_update(self.state.global_step, scalars)
         # A tracker puts `train/` before every name, and should count on through the stages.
         named = {name.removeprefix("train/"): value for name, value in scalars.items()}
         with patch.object(self.state, "global_step", self.state.global_step + self._earlier_steps):
@@ -142,7 +176,7 @@ class OwnSteps:
         parts = (*_ROLLOUT_PARTS, "reference", "gradient", "optimizer")
         return {
             "step_time_ms": 1000 * sum(seconds.values()),
-            "samples_per_sec": self.samples / sum(seconds.values()),
+            "samples_per_sec": self.step_size / sum(seconds.values()),
             "rollout_seconds": sum(seconds.get(part, 0.0) for part in _ROLLOUT_PARTS),
             **{f"time/{part}_ms": 1000 * seconds.get(part, 0.0) for part in parts},
         }

@@ -1,1 +1,0 @@
-"""The benchmark: whole GRPO steps of playtune and of the stock trainer. See docs/speed.md."""

@@ -1,0 +1,74 @@
+"""What to write in place of an option of TRL, PEFT or Unsloth."""
+
+_OF_ANY_STAGE = {
+    "max_steps": "steps",
+    "num_train_epochs": "steps",
+    "lr_scheduler_type": "schedule",
+    "warmup_ratio": "warmup_steps",
+}
+_OF_GRPO = {
+    "beta": "kl_weight",
+    "num_generations": "group_size",
+    "generation_batch_size": "groups",
+    "per_device_train_batch_size": "groups",
+    "gradient_accumulation_steps": "groups",
+    "num_iterations": "updates_per_rollout",
+    "epsilon": "clip_low",
+    "epsilon_high": "clip_high",
+    "scale_rewards": "advantage_scale",
+    "mask_truncated_completions": "mask_truncated",
+    "entropy_coef": "entropy_weight",
+    "vllm_importance_sampling_correction": "importance_cap",
+    "vllm_importance_sampling_clip_max": "importance_cap",
+    "vllm_importance_sampling_cap": "importance_cap",
+    "reward_funcs": "rewards",
+    "reward_weights": "rewards",
+    "eval_steps": "eval_every",
+}
+_OF_SUPERVISED = {
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "batch_size",
+}
+OF_STAGES = {
+    "grpo": _OF_ANY_STAGE | _OF_GRPO,
+    "sft": _OF_ANY_STAGE | _OF_SUPERVISED | {"train_dataset": "traces"},
+    "distill": _OF_ANY_STAGE | _OF_SUPERVISED | {"eval_steps": "eval_every"},
+}
+OF_THE_RUN = {
+    "max_completion_length": "max_answer_tokens",
+    "max_prompt_length": "context",
+    "max_length": "context",
+    "max_seq_length": "context",
+    "model_name": "model",
+    "r": "lora_rank",
+    "lora_r": "lora_rank",
+    "use_vllm": "sampler",
+    "fast_inference": "sampler",
+    "save_steps": "checkpoint_every",
+    "save_total_limit": "keep_checkpoints",
+    "load_best_model_at_end": "final_adapter",
+}
+WITHOUT_A_SETTING = {
+    name: reason
+    for names, reason in {
+        "output_dir": "Name the run directory with --out, or out= in Python",
+        "resume_from_checkpoint": "Pass --resume, or resume=True in Python",
+        "top_p top_k min_p repetition_penalty": "Sampling goes by the temperature alone",
+        "loss_type importance_sampling_level": "GRPO's loss is always DAPO's, token by token",
+        "optim weight_decay adam_beta1 adam_beta2": "The optimizer is AdamW without weight decay",
+        "target_modules lora_dropout": "LoRA is on all seven projections, without dropout",
+        "logging_steps log_completions": "Every step is logged, with some of its completions",
+    }.items()
+    for name in names.split()
+}
+
+
+def pointer(name: str, kinds: dict[str, str]) -> str | None:
+    """`kinds` are those of the stages that may be meant, by the prefix of their settings."""
+    if name in WITHOUT_A_SETTING:
+        return f"{WITHOUT_A_SETTING[name]}."
+    of_stages = (
+        prefix + OF_STAGES[kind][name] for prefix, kind in kinds.items() if name in OF_STAGES[kind]
+    )
+    ours = f"the run's {OF_THE_RUN[name]}" if name in OF_THE_RUN else " or ".join(of_stages)
+    return f"Use {ours} in its place." if ours else None

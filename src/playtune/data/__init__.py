@@ -1,0 +1,1 @@
+"""SFT traces, from a file to batches."""

@@ -1,0 +1,152 @@
+"""The batches of an SFT stage. Each answer has exactly the prompt that a rollout would give it."""
+
+import itertools
+import random
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from jinja2 import TemplateError
+
+from playtune.config.settings import SFT
+from playtune.data.leaks import Words, leaked_traces
+from playtune.data.traces import Trace, parse_trace, read_traces
+from playtune.games.types import Game, Messages, Split
+from playtune.models.chat import Chat
+from playtune.models.samples import Sample
+from playtune.utils.errors import ConfigError
+from playtune.utils.seeds import derive_seed
+
+MAX_TRACES = 1_000_000
+
+
+def stage_traces(
+    stage: SFT, game: Game, run_seed: int, held_out: Callable[[], dict[Words, Split]]
+) -> tuple[list[Trace], dict[str, Split]]:
+    """In training order: a file's traces shuffled anew for each pass, or fresh demonstrations.
+    Also the origins of those in the file that hold a held-out question.
+    """
+    count, seed = stage.steps * stage.batch_size, derive_seed(run_seed, stage.name)
+    if count > MAX_TRACES:
+        raise ConfigError(
+            f"{stage.name}.steps times batch_size is over {MAX_TRACES:,}. Lower either."
+        )
+    if stage.traces:
+        traces, rng = read_traces(Path(stage.traces)), random.Random(seed)
+        leaked = leaked_traces(traces, held_out())
+        traces = [each for each in traces if stage.keep_leaked or each.origin not in leaked]
+        if not traces:
+            raise ConfigError(
+                f"Every trace in {stage.traces} holds a validation or final question, so the "
+                "verdict would prove nothing. Give traces of other questions."
+            )
+        passes = range(-(-count // len(traces)))
+        return [trace for _ in passes for trace in rng.sample(traces, len(traces))], leaked
+    traces = []
+    for number in range(count):
+        if (messages := game.demonstration(seed + number)) is None:
+            raise ConfigError("This game has no teacher. Pass --traces FILE or --skip-sft.")
+        traces.append(parse_trace(f"the teacher's trace {number + 1}", messages))
+    return traces, {}
+
+
+def batches(stage: SFT, traces: Sequence[Trace], chat: Chat, context: int) -> list[list[Sample]]:
+    """One batch a step. Traces that the steps never reach are checked too."""
+    distinct = {trace.origin: trace for trace in traces}
+    samples = {origin: trace_samples(trace, chat, context) for origin, trace in distinct.items()}
+    ordered = (samples[trace.origin] for trace in traces)
+    return [
+        [sample for own in itertools.islice(ordered, stage.batch_size) for sample in own]
+        for _ in range(stage.steps)
+    ]
+
+
+# What the templates of ChatML, Llama, Phi, Mistral, Gemma and DeepSeek put around a turn.
+_MARKER = re.compile(
+    r"<\|(?:im_start|im_end|im_sep|start_header_id|eot_id|system|user|assistant|end)\|>"
+    r"|\[/?INST\]|<(?:start|end)_of_turn>|<\uff5c(?:User|Assistant)\uff5c>"
+)
+_LEFTOVER = re.compile(r"\A\s*<think>\s*</think>|(?:</s>|<\|endoftext\|>|<eos>)\s*\Z")
+_FIX = 'Give "messages" without markers, or render it with this model\'s chat template.'
+
+
+def trace_samples(trace: Trace, chat: Chat, context: int) -> list[Sample]:
+    content = trace.content
+    if not isinstance(content, str) and _is_rendered_prompt(content, chat):
+        content = content[0]["content"] + content[1]["content"]
+    try:
+        if isinstance(content, str):
+            samples = list(_rendered_samples(trace.origin, content, chat))
+        else:
+            samples = list(_conversation_samples(trace, content, chat))
+    except TemplateError as error:
+        raise ConfigError(
+            f"{trace.origin}: this model's chat template refuses it: {error}"
+        ) from None
+    if (longest := max(len(sample.ids) for sample in samples)) > context:
+        raise ConfigError(
+            f"{trace.origin} has {longest} tokens, and context is {context}. "
+            "Shorten it or raise context."
+        )
+    return samples
+
+
+def _is_rendered_prompt(messages: Messages, chat: Chat) -> bool:
+    """As in TRL's plain prompt and completion, to which it applies no template."""
+    header = chat.answer_header() if _MARKER.search(messages[0]["content"]) else ""
+    return len(messages) == 2 and bool(header) and messages[0]["content"].endswith(header)
+
+
+def _conversation_samples(trace: Trace, messages: Messages, chat: Chat) -> Iterator[Sample]:
+    messages = [each | {"content": _without_end(each["content"], chat)} for each in messages]
+    for index, message in enumerate(messages):
+        if marker := _MARKER.search(message["content"]):
+            raise ConfigError(
+                f"{trace.origin}: a message holds the template marker {marker[0]}. {_FIX}"
+            )
+        if message["role"] == "assistant" and index not in trace.untaught:
+            yield Sample(
+                chat.prompt_ids(messages[:index]), _answer(trace.origin, message["content"], chat)
+            )
+
+
+def _without_end(text: str, chat: Chat) -> str:
+    """Scripts that prepare data often append the end token, which we add ourselves."""
+    before, end, after = text.rpartition(chat.end_token)
+    return before if end and not after.strip() else text
+
+
+def _rendered_samples(origin: str, text: str, chat: Chat) -> Iterator[Sample]:
+    header, examples = chat.answer_header(), chat.rendered_examples()
+    for marker in _MARKER.findall(text):
+        if not any(marker in example for example in examples):
+            raise ConfigError(
+                f"{origin}: its text has {marker}, from another model's template. {_FIX}"
+            )
+    if not header or header not in text:
+        raise ConfigError(f"{origin}: its text lacks {header!r}, which starts an answer. {_FIX}")
+    # Only up to the first message or line break, since some templates go on with today's date.
+    openings = tuple(re.split("[\n?]", example)[0] for example in examples)
+    if not text.startswith(openings):
+        raise ConfigError(f"{origin}: its text does not start with {openings[0]!r}. {_FIX}")
+    # Hybrid Qwen3 writes its empty <think> block before the last answer only.
+    if text.count("".join(header.partition("\n")[:2])) > text.count(header):
+        raise ConfigError(f"{origin}: only some of its answers start with {header!r}. {_FIX}")
+    prompt, *turns = text.split(header)
+    for turn in turns:
+        answer, _, after = turn.partition(chat.end_token)
+        if _MARKER.search(answer) or (after.strip() and not _MARKER.search(after)):
+            raise ConfigError(f"{origin}: an answer does not end at {chat.end_token}. {_FIX}")
+        yield Sample(chat.encode(prompt + header), _answer(origin, answer, chat))
+        prompt += header + turn
+
+
+def _answer(origin: str, text: str, chat: Chat) -> tuple[int, ...]:
+    if not text.strip():
+        raise ConfigError(f"{origin}: an answer is empty. Write it or remove the trace.")
+    has_second_block = text.lstrip().startswith("<think>") and "<think>" in chat.answer_header()
+    if leftover := "<think>" if has_second_block else "".join(_LEFTOVER.findall(text)):
+        raise ConfigError(
+            f"{origin}: an answer has {leftover!r}, which a template adds. Remove it."
+        )
+    return chat.answer_ids(text)

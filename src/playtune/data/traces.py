@@ -1,0 +1,179 @@
+"""Reads traces: the records of a file, each with its line, in the forms that datasets use.
+
+A file is JSON Lines, an array or indented objects. A record is in OpenAI's, TRL's, ShareGPT's or
+Alpaca's form, or is rendered text.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from playtune.games.types import Messages
+from playtune.utils.errors import ConfigError
+from playtune.utils.files import read_text
+
+MAX_TRACE_CHARACTERS = 4_000_000
+
+_GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-order mark in the middle
+_DECODER = json.JSONDecoder()
+SHAPES = (
+    'A trace needs "messages", "conversations", "prompt" and "completion", '
+    '"instruction" and "output", or "text".'
+)
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+    "tool": "tool",
+}
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Trace:
+    origin: str
+    content: Messages | str
+    """A conversation, or one that a chat template has rendered already."""
+    untaught: frozenset[int] = frozenset()
+    """The indices of messages that get no loss even if they are answers."""
+
+
+def read_traces(path: Path) -> list[Trace]:
+    text = read_text(path)
+    traces: list[Trace] = []
+    line, counted = 1, 0
+    for start, end, record in _records(path, text):
+        line, counted = line + text.count("\n", counted, start), start
+        # An array is often saved on one line.
+        is_alone = start == 0 or text[start - 1] == "\n"
+        origin = f"{path}, line {line}" + ("" if is_alone else f", trace {len(traces) + 1}")
+        if end - start > MAX_TRACE_CHARACTERS:
+            raise ConfigError(f"{origin} is over {MAX_TRACE_CHARACTERS:,} characters. Shorten it.")
+        traces.append(parse_trace(origin, record))
+    if not traces:
+        raise ConfigError(f"{path} is empty. {SHAPES}")
+    return traces
+
+
+def _records(path: Path, text: str) -> Iterator[tuple[int, int, Any]]:
+    for start, end, value in _values(path, text, 0, len(text)):
+        if isinstance(value, list) and not (value and is_message(value[0])):
+            yield from _values(path, text, start + 1, end - 1)
+        else:
+            yield start, end, value
+
+
+def _values(path: Path, text: str, position: int, stop: int) -> Iterator[tuple[int, int, Any]]:
+    while (gap := _GAP.match(text, position)) and (start := gap.end()) < stop:
+        try:
+            value, position = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            # An unfinished line is noticed only on the next; an array starts far from its fault.
+            place = getattr(error, "pos", start) if text[start] == "[" else start
+            line = text.count("\n", 0, place) + 1
+            cause = getattr(error, "msg", "it is nested too deeply, or has too long a number")
+            raise ConfigError(
+                f"{path}, line {line}: not JSON ({cause}). "
+                "Write one object on each line, or one array of objects."
+            ) from error
+        yield start, position, value
+
+
+class _Unusable(ValueError):
+    pass
+
+
+def is_message(value: Any) -> bool:
+    fields = _fields(value)
+    return bool(fields.keys() & {"role", "from"} and fields.keys() & {"content", "value"})
+
+
+def parse_trace(origin: str, record: Any) -> Trace:
+    fields = {"messages": record} if isinstance(record, list) else _fields(record)
+    try:
+        if turns := _prompt_and_rest(fields):
+            return _conversation(origin, fields.get("system"), *turns)
+        if "text" in fields:
+            return Trace(origin, _text(fields["text"]))
+        raise _Unusable(f"not a trace. {SHAPES}")
+    except _Unusable as error:
+        raise ConfigError(f"{origin}: {error}") from None
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """Tables write null for the columns that a row does not use."""
+    pairs = value.items() if isinstance(value, dict) else ()
+    return {key.strip().lower(): item for key, item in pairs if item is not None}
+
+
+def _prompt_and_rest(fields: dict[str, Any]) -> tuple[list[Any], list[Any]] | None:
+    match fields:
+        case {"messages": list(turns)} | {"conversations": list(turns)}:
+            return [], turns
+        case {"prompt": prompt, "completion": completion}:
+            return _listed(prompt, "user"), _listed(completion, "assistant")
+        case {"instruction": instruction, "output": output}:
+            asked = (_text(each) for each in (instruction, fields.get("input", "")))
+            question = "\n\n".join(filter(str.strip, asked))
+            pairs = fields.get("history", [])
+            if not isinstance(pairs, list) or any(
+                type(x) is not list or len(x) != 2 for x in pairs
+            ):
+                raise _Unusable('"history" must be a list of [question, answer] pairs.')
+            return [], [
+                {"role": role, "content": content}
+                for pair in (*pairs, (question, output))
+                for role, content in zip(("user", "assistant"), pair, strict=True)
+            ]
+    return None
+
+
+def _listed(part: Any, role: str) -> list[Any]:
+    is_listed = isinstance(part, list) and part and is_message(part[0])
+    return part if is_listed else [{"role": role, "content": part}]
+
+
+def _conversation(origin: str, system: Any, prompt: list[Any], rest: list[Any]) -> Trace:
+    messages = [_message(each) for each in prompt + rest]
+    # OpenAI's form marks an answer that is not to be learned with a weight of 0.
+    is_taught = [False] * len(prompt) + [_fields(each).get("weight", 1) != 0 for each in rest]
+    if system and messages[:1] != [opening := {"role": "system", "content": _text(system)}]:
+        if messages and messages[0]["role"] == "system":
+            raise _Unusable('"system" differs from its first message. Remove one of them.')
+        messages, is_taught = [opening, *messages], [False, *is_taught]
+    answers = [
+        message["content"]
+        for message, taught in zip(messages, is_taught, strict=True)
+        if taught and message["role"] == "assistant"
+    ]
+    opening_prompt = takewhile(lambda message: message["role"] != "assistant", messages)
+    has_prompt = any(message["content"].strip() for message in opening_prompt)
+    if not has_prompt or not answers or not all(map(str.strip, answers)):
+        raise _Unusable("it needs a prompt, then an assistant's answer that is not empty.")
+    return Trace(origin, messages, frozenset(i for i, taught in enumerate(is_taught) if not taught))
+
+
+def _message(value: Any) -> dict[str, str]:
+    fields = _fields(value)
+    if fields.get("tool_calls") or fields.get("function_call"):
+        raise _Unusable("a tool call cannot be learned. Write it as text, or remove the trace.")
+    role = str(fields.get("role", fields.get("from"))).strip().lower()
+    if not is_message(value) or role not in _ROLES:
+        raise _Unusable('each message needs a "role" (system, user or assistant) and "content".')
+    return {"role": _ROLES[role], "content": _text(fields.get("content", fields.get("value")))}
+
+
+def _text(content: Any) -> str:
+    if type(content) is int:  # as a table saves an answer such as 42
+        return str(content)
+    parts = content if isinstance(content, list) else [content]
+    texts = [_fields(part).get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise _Unusable(f"{content!r:.60} is not text. Only text can be learned.")
+    if _HALF_A_CHARACTER.search(text := "".join(map(str, texts))):
+        raise _Unusable("it has half of a surrogate pair, as when text is cut short. Remove that.")
+    return text

@@ -1,0 +1,103 @@
+"""Runs the contenders in turn, each time in a fresh process, so that its peak memory is its own."""
+
+import multiprocessing
+import os
+import pkgutil
+import threading
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from playtune.config.profiles import RANDOM_MODELS
+from playtune.config.settings import MOST_SEQUENCES, Settings
+from playtune.diagnostics.bench.results import Job, Measurement, compare, growth
+from playtune.diagnostics.bench.workloads import WORDS, Workload
+from playtune.models.backends import import_stack
+from playtune.utils.errors import ConfigError
+from playtune.utils.terminal import show
+
+SCALE = 10
+_NO_MEMORY = "To need less memory, pass a smaller --model or lower token_budget."
+# By name, since this process imports nothing heavy.
+_BUILD_MODEL = "playtune.models.random_qwen3:build_random_model"
+_OURS = "playtune.diagnostics.bench.ours:measure"
+_STOCK = "playtune.diagnostics.bench.stock:measure"
+_MICRO_BATCH = "playtune.diagnostics.bench.stock:fastest_micro_batch"
+
+
+def with_model_at_hand(settings: Settings, scratch: Path) -> Settings:
+    """Builds the model if it is one of the random ones."""
+    if settings.model not in RANDOM_MODELS:
+        return settings
+    folder, texts = scratch / "model", [f"{WORDS} {WORDS}"]
+    _apart(settings, scratch, _BUILD_MODEL, folder, texts, settings.model)
+    return settings.model_copy(update={"model": str(folder)})
+
+
+def race(settings: Settings, workload: Workload, rounds: int, scratch: Path) -> dict[str, Any]:
+    job = _job(settings, workload, scratch)
+    micro_batch = _apart(settings, scratch, _MICRO_BATCH, job)
+    show(f"  The stock trainer is fastest with micro-batches of {micro_batch}.")
+    ours, stock = [], []
+    for number in range(1, rounds + 1):
+        ours.append(_measure(f"round {number}, playtune", _OURS, job))
+        stock.append(_measure(f"round {number}, stock", _STOCK, job, micro_batch))
+    return compare(workload, ours, stock, micro_batch)
+
+
+def scale(settings: Settings, workload: Workload, rounds: int, scratch: Path) -> dict[str, Any]:
+    """playtune alone, on the workload and on ten times its rollouts."""
+    usual, tenfold = (_job(settings, each, scratch) for each in (workload, workload.times(SCALE)))
+    small, large = [], []
+    for number in range(1, rounds + 1):
+        small.append(_measure(f"round {number}, as it is", _OURS, usual))
+        large.append(_measure(f"round {number}, tenfold", _OURS, tenfold))
+    return growth(small, large)
+
+
+def _job(settings: Settings, workload: Workload, scratch: Path) -> Job:
+    update = {
+        "max_answer_tokens": workload.answer_tokens,
+        "max_num_seqs": min(workload.rollouts, MOST_SEQUENCES),
+    }
+    return Job(settings.model_copy(update=update), workload, scratch)
+
+
+def _measure(label: str, function: str, job: Job, *more: Any) -> Measurement:
+    measured: Measurement = _apart(job.settings, job.scratch, function, job, *more)
+    if measured.tokens_generated != (wanted := job.workload.rollouts * job.workload.answer_tokens):
+        raise ConfigError(
+            f"In {label}, a step generated {measured.tokens_generated:g} tokens and not {wanted}, "
+            "so the times cannot be compared. Reinstall the pinned packages."
+        )
+    show(f"  {label}: {', '.join(f'{each:.2f}' for each in measured.seconds)} s")
+    return measured
+
+
+def _apart(settings: Settings, scratch: Path, function: str, *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+        try:
+            return process.submit(_call, settings, scratch, function, arguments).result()
+        except BrokenExecutor:
+            raise ConfigError(f"A process of the benchmark was killed. {_NO_MEMORY}") from None
+        except KeyboardInterrupt:
+            for child in multiprocessing.active_children():  # or we would wait for its step
+                child.terminate()
+            raise
+
+
+def _call(settings: Settings, scratch: Path, function: str, arguments: tuple[Any, ...]) -> Any:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    import_stack(settings, scratch)
+    import torch
+
+    try:
+        return pkgutil.resolve_name(function)(*arguments)
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"The GPU is full. {_NO_MEMORY}") from None
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

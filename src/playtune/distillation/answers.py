@@ -1,0 +1,60 @@
+"""Answers to a game's prompts, from a student or a teacher, and signs that they loop."""
+
+import zlib
+from collections.abc import Sequence
+
+from playtune.games.loop import play_fixed
+from playtune.games.types import Episode, Game, Split, Turn
+from playtune.models.backends.base import Backend, Weights
+from playtune.models.chat import Chat
+from playtune.models.samples import Ids, Sample
+from playtune.utils.seeds import seed_globals
+
+_PHRASE, _SHORTEST_LOOP = 4, 24
+
+
+def sample_episodes(
+    backend: Backend,
+    weights: Weights | None,
+    game: Game,
+    split: Split,
+    seeds: Sequence[int],
+    sampling_seed: int,
+) -> list[Episode]:
+    """At temperature 1, since that is the distribution that the KL is taken under."""
+    seed_globals(split, sampling_seed)
+    timed = backend.stopwatch.part
+    with timed("sampling"), backend.player(1.0, weights) as player, timed("games"):
+        return play_fixed(game, split, seeds, [player], sampling_seed)
+
+
+def turns_of(episodes: Sequence[Episode]) -> list[Turn]:
+    return [turn for episode in episodes for turn in episode.turns]
+
+
+def samples_of(turns: Sequence[Turn], chat: Chat | None = None) -> list[Sample]:
+    """With `chat`, the prompts are rendered again for another model."""
+    return [
+        Sample(
+            chat.prompt_ids(turn.messages) if chat else turn.prompt_ids,
+            turn.answer_ids,
+            sampler_logprobs=turn.sampler_logprobs,
+        )
+        for turn in turns
+    ]
+
+
+def repetition_ratio(turns: Sequence[Turn]) -> float:
+    """Bytes over compressed bytes, each answer compressed alone."""
+    texts = [turn.text.encode(errors="replace") for turn in turns]
+    return sum(map(len, texts)) / max(sum(len(zlib.compress(each)) for each in texts), 1)
+
+
+def is_looping(ids: Ids) -> bool:
+    """Whether most phrases of the answer's second half have come before."""
+    if len(ids) < _SHORTEST_LOOP:
+        return False
+    phrases = [ids[first : first + _PHRASE] for first in range(len(ids) - _PHRASE + 1)]
+    half = len(phrases) // 2
+    new = set(phrases[half:]) - set(phrases[:half])
+    return len(new) < 0.2 * (len(phrases) - half)

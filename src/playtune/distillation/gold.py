@@ -1,0 +1,199 @@
+"""The store of gold trajectories: a teacher's answers, with its likeliest tokens at each position.
+
+A shard appears whole or not at all and depends only on its number, so writing can stop at any time.
+"""
+
+import bisect
+import itertools
+import json
+import os
+import random
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from playtune.config.settings import Distill
+from playtune.distillation.answers import sample_episodes, samples_of, turns_of
+from playtune.distillation.losses import TopK, top_k
+from playtune.distillation.teachers import Teacher
+from playtune.games.types import Game, Messages, Turn
+from playtune.models.backends.base import Backend, load_chat
+from playtune.models.chat import Chat
+from playtune.models.samples import Sample
+from playtune.storage.directory import RunDirectory, write_document
+from playtune.storage.resume import read_stored
+from playtune.utils.errors import ConfigError
+from playtune.utils.seeds import derive_seed
+
+MANIFEST = "gold.json"
+_SHARD_MATCHES = {"cpu": 64, "gpu": 512}
+
+
+def stage_gold(
+    student: Backend, teacher: Teacher, game: Game, stage: Distill, directory: RunDirectory
+) -> Callable[[int], tuple[list[Sample], list[TopK]]]:
+    """Each step's batch. Without a store of the user's, the run writes as much as it will read."""
+    settings, folder = student.settings, _folder(stage, directory)
+    if not stage.gold_weight:
+        return no_gold
+    chat, _ = load_chat(settings.model)  # as published, since Unsloth may add a token
+    if not stage.gold:
+        steps = sum(stage.gold_weight_at(step) > 0 for step in range(stage.steps))
+        matches = min(stage.gold_matches, steps * stage.batch_size)
+        directory.say("  Writing gold trajectories, which the time left does not count")
+        write_store(folder, teacher, chat, game, stage, {}, matches, directory.say)
+    store = GoldStore(folder, chat, settings.context)
+    return partial(store.batch, stage.batch_size, derive_seed(settings.seed, stage.name))
+
+
+def gold_openings(game: Game, stage: Distill, directory: RunDirectory) -> Iterator[Messages]:
+    """The first observations of the store's matches. It keeps only their tokens."""
+    folder = _folder(stage, directory)
+    if stage.gold_weight and (manifest := read_stored(folder, MANIFEST)):
+        first = derive_seed(manifest["seed"], "gold")
+        count = manifest["shard_matches"] * len(list(folder.glob("*.safetensors")))
+        for seed in range(first, first + count):
+            yield from game.match("train", seed).begin().observations.values()
+
+
+def _folder(stage: Distill, directory: RunDirectory) -> Path:
+    return Path(stage.gold or directory.path / "gold" / stage.name)
+
+
+def no_gold(step: int) -> tuple[list[Sample], list[TopK]]:
+    return [], []
+
+
+def write_store(
+    folder: Path,
+    teacher: Teacher,
+    student: Chat,
+    game: Game,
+    stage: Distill,
+    source: dict[str, Any],
+    matches: int,
+    say: Callable[[str], None],
+) -> None:
+    """Adds what is missing of `matches`. `source` is what must not differ between shards."""
+    settings = teacher.backend.settings
+    size = _SHARD_MATCHES[settings.backend]
+    manifest = source | {
+        "vocabulary": student.vocabulary,
+        "template": student.sample_prompt,
+        "load_in_4bit": settings.load_in_4bit,
+        "top_k": stage.top_k,
+        "max_answer_tokens": settings.max_answer_tokens,
+        "seed": settings.seed,
+        "shard_matches": size,
+    }
+    _claim(folder, json.loads(json.dumps(manifest)))
+    first, shards = derive_seed(settings.seed, "gold"), -(-matches // size)
+    for number in range(shards):
+        if (file := folder / f"{number:06}.safetensors").exists():
+            continue
+        seeds = range(first + number * size, first + (number + 1) * size)
+        played = sample_episodes(teacher.backend, teacher.weights, game, "train", seeds, seeds[0])
+        draft = file.with_suffix(".partial")
+        save_file(_shard(teacher, student, turns_of(played), stage.top_k), draft)
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(file)
+        say(f"  The teacher has played {(number + 1) * size} of {shards * size} gold matches")
+
+
+def _claim(folder: Path, manifest: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (stored := read_stored(folder, MANIFEST)):
+        write_document(folder / MANIFEST, manifest)
+    elif changed := [key for key, value in manifest.items() if stored.get(key) != value]:
+        raise ConfigError(
+            f"{folder} was begun with another {changed[0]}: {stored.get(changed[0])!r:.200}. "
+            "Restore that, or pass another --out."
+        )
+
+
+def _shard(teacher: Teacher, student: Chat, turns: list[Turn], k: int) -> dict[str, torch.Tensor]:
+    samples = samples_of(turns, student)
+    probs = teacher.read(turns).of(range(len(samples)))
+    # Some heads have rows beyond the last token, which a student's head may lack.
+    known = len(student.tokenizer)
+    tops = [top_k(probs.logits(tile)[:, :known].log_softmax(dim=-1), k) for tile in probs.tiles()]
+    top = TopK(*(torch.cat(each).cpu() for each in zip(*tops, strict=True)))
+    return {
+        "lengths": torch.tensor([(len(sample.prompt), len(sample.answer)) for sample in samples]),
+        "tokens": torch.tensor(
+            [token for sample in samples for token in sample.ids], dtype=torch.int32
+        ),
+        "ids": top.ids.int(),
+        "logprobs": top.logprobs,
+        "tail": top.tail,
+    }
+
+
+class GoldStore:
+    """Holds only the lengths. A trajectory is read from the disk when a batch needs it."""
+
+    def __init__(self, folder: Path, student: Chat, context: int) -> None:
+        self._files = sorted(folder.glob("*.safetensors"))
+        if not (manifest := read_stored(folder, MANIFEST)) or not self._files:
+            raise ConfigError(
+                f"{folder} holds no gold trajectories. Write them with: playtune gold"
+            )
+        if (manifest["vocabulary"], manifest["template"]) != (
+            student.vocabulary,
+            student.sample_prompt,
+        ):
+            raise ConfigError(
+                f"{folder} was written for a student with another vocabulary or chat template. "
+                "Write another store, with this --model."
+            )
+        self.game = manifest.get("game")
+        self._lengths = [self._read_lengths(file) for file in self._files]
+        self._starts = [0, *itertools.accumulate(map(len, self._lengths))]
+        if (longest := max(int(each.sum(dim=1).max()) for each in self._lengths)) > context:
+            raise ConfigError(f"{folder} has a trajectory of {longest} tokens. Raise context.")
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def batch(self, size: int, seed: int, step: int) -> tuple[list[Sample], list[TopK]]:
+        """The steps go through the store in an order that is shuffled anew for each pass."""
+        places = [divmod(each, len(self)) for each in range(step * size, (step + 1) * size)]
+        orders = {
+            lap: random.Random(derive_seed(seed, lap)).sample(range(len(self)), len(self))
+            for lap in {lap for lap, _ in places}
+        }
+        found = [self._trajectory(orders[lap][place]) for lap, place in places]
+        return [sample for sample, _ in found], [top for _, top in found]
+
+    def _trajectory(self, index: int) -> tuple[Sample, TopK]:
+        shard = bisect.bisect_right(self._starts, index) - 1
+        lengths, own = self._lengths[shard], index - self._starts[shard]
+        prompt, answer = lengths[own].tolist()
+        first_token, first_answer = int(lengths[:own].sum()), int(lengths[:own, 1].sum())
+        with safe_open(self._files[shard], "pt") as file:
+            tokens: Sequence[int] = file.get_slice("tokens")[
+                first_token : first_token + prompt + answer
+            ].tolist()
+            ids, logprobs, tail = (
+                file.get_slice(name)[first_answer : first_answer + answer] for name in TopK._fields
+            )
+        return Sample(tuple(tokens[:prompt]), tuple(tokens[prompt:])), TopK(
+            ids.long(), logprobs, tail
+        )
+
+    @staticmethod
+    def _read_lengths(path: Path) -> torch.Tensor:
+        try:
+            with safe_open(path, "pt") as file:
+                lengths: torch.Tensor = file.get_tensor("lengths").clone()
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(
+                f"{path} is damaged ({error}). Delete it, and run the gold command again."
+            ) from error
+        return lengths

@@ -1,0 +1,64 @@
+"""How far a student is from its teacher on held-out prompts, along answers of its own."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from playtune.distillation.answers import repetition_ratio, sample_episodes, samples_of, turns_of
+from playtune.distillation.losses import kl
+from playtune.distillation.teachers import Teacher
+from playtune.distillation.tiles import read
+from playtune.evaluation.intervals import interval, unit_of
+from playtune.evaluation.results import Closeness
+from playtune.games.types import Episode, Game, Split
+from playtune.models.backends.base import Backend, Weights
+from playtune.utils.seeds import derive_seed
+
+_EPISODES_AT_ONCE = 64
+
+
+class Distance(NamedTuple):
+    by_game: list[tuple[Hashable, float]]
+    """Each game's unit, and its mean reverse KL a token."""
+    rep_ratio: float
+
+    def metrics(self, suffix: str = "") -> dict[str, float]:
+        mean = interval(self.by_game)["mean"]
+        return {f"reverse_kl{suffix}": mean, f"rep_ratio{suffix}": self.rep_ratio}
+
+
+def measure_distance(
+    student: Backend, weights: Weights | None, teacher: Teacher, game: Game, split: Split
+) -> Distance:
+    settings = student.settings
+    count = settings.final_games if split == "final" else settings.validation_games
+    episodes = sample_episodes(student, weights, game, split, range(count), derive_seed(split))
+    values: list[float] = []
+    for first in range(0, count, _EPISODES_AT_ONCE):
+        values += _mean_kls(student, weights, teacher, episodes[first : first + _EPISODES_AT_ONCE])
+    by_game = list(zip(map(unit_of, episodes), values, strict=True))
+    return Distance(by_game, repetition_ratio(turns_of(episodes)))
+
+
+def _mean_kls(
+    student: Backend, weights: Weights | None, teacher: Teacher, episodes: list[Episode]
+) -> list[float]:
+    rows = samples_of(turns_of(episodes))
+    readings = read(student, weights, rows), teacher.read(turns_of(episodes))
+    size = min(len(each.head) for each in readings)
+    ours, theirs = (each.of(range(len(rows)), size) for each in readings)
+    terms = torch.cat([kl(ours.logprobs(tile), theirs.logprobs(tile)) for tile in ours.tiles()])
+    lengths = [sum(len(turn.answer_ids) for turn in each.turns) for each in episodes]
+    return [float(own.sum()) / max(len(own), 1) for own in terms.split(lengths)]
+
+
+def closeness(start: Distance, now: Distance) -> Closeness:
+    pairs = [(unit, a, b) for (unit, a), (_, b) in zip(start.by_game, now.by_game, strict=True)]
+    fall, before = interval((unit, a - b) for unit, a, b in pairs), interval(start.by_game)["mean"]
+    if before <= 0:
+        return {"fall": fall, "share": None}
+    # The delta method: a ratio of means, made linear around its estimate.
+    share = fall["mean"] / before
+    linear = ((unit, share + (a - b - share * a) / before) for unit, a, b in pairs)
+    return {"fall": fall, "share": interval(linear)}

@@ -1,0 +1,113 @@
+"""A distillation step's two losses, a pass at a time, and their terms token by token.
+
+The terms take log-probabilities. Each loss notes the sums that are logged.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from playtune.config.settings import Distill
+from playtune.distillation.tiles import Predictions, Reading, tiled_loss
+from playtune.models.backends.base import Backend
+from playtune.models.samples import Sample
+
+_NOTHING = -1e4  # a log-probability; minus infinity would make 0 * log 0 a NaN
+
+
+class TopK(NamedTuple):
+    """A teacher's likeliest tokens at each position, and the mass of all the others."""
+
+    ids: torch.Tensor
+    logprobs: torch.Tensor
+    tail: torch.Tensor
+
+
+class OnPolicyLoss:
+    """KL(student || teacher) + anchor_weight * KL(student || anchor), summed over tokens."""
+
+    def __init__(self, stage: Distill, teacher: Reading, anchor: Reading | None) -> None:
+        self._is_sampled = stage.loss == "sampled"
+        self._targets = {"reverse_kl": (1.0, teacher)}
+        if anchor:
+            self._targets["anchor_kl"] = stage.anchor_weight, anchor
+        self.sums: dict[str, torch.Tensor | float] = dict.fromkeys(self._targets, 0.0)
+        self.samples: list[Sample] = []
+        self.logprobs: list[torch.Tensor] = []
+        """The student's, of the answers of `samples`, end to end."""
+
+    def parts(self, backend: Backend, samples: Sequence[Sample]) -> Iterator[torch.Tensor]:
+        # Models of one family may pad their vocabulary to different sizes.
+        size = min(len(backend.head), *(len(each.head) for _, each in self._targets.values()))
+        for indices, states in backend.answer_states(samples):
+            own = [samples[index] for index in indices]
+            self.samples += own
+            others = {name: each.of(indices, size) for name, (_, each) in self._targets.items()}
+            tokens = torch.tensor([[token] for sample in own for token in sample.answer])
+            copies = torch.tensor([sample.copies for sample in own for _ in sample.answer])
+            loss = partial(self._tile, others, tokens.to(states.device), copies.to(states.device))
+            yield tiled_loss(Predictions(states, backend.head[:size]), loss)
+
+    def _tile(
+        self,
+        others: dict[str, Predictions],
+        tokens: torch.Tensor,
+        copies: torch.Tensor,
+        tile: slice,
+        student: torch.Tensor,
+    ) -> torch.Tensor:
+        chosen = student.gather(1, tokens[tile])[:, 0]
+        self.logprobs.append(chosen.detach())
+        total = student.new_zeros(())
+        for name, (weight, _) in self._targets.items():
+            other = others[name].logprobs(tile)
+            if self._is_sampled:
+                terms = sampled_kl(chosen, other.gather(1, tokens[tile])[:, 0])
+            else:
+                terms = kl(student, other)
+            term = (terms * copies[tile]).sum()
+            self.sums[name] += term.detach()
+            total = total + weight * term
+        return total
+
+
+def gold_parts(
+    backend: Backend, samples: Sequence[Sample], tops: Sequence[TopK]
+) -> Iterator[torch.Tensor]:
+    """The forward KL along the teacher's own answers, summed over tokens."""
+    for indices, states in backend.answer_states(samples):
+        columns = zip(*(tops[index] for index in indices), strict=True)
+        top = TopK(*(torch.cat(each).to(states.device) for each in columns))
+        yield tiled_loss(Predictions(states, backend.head), partial(_gold_tile, top))
+
+
+def _gold_tile(top: TopK, tile: slice, student: torch.Tensor) -> torch.Tensor:
+    return gold_kl(TopK(*(each[tile] for each in top)), student).sum()
+
+
+def kl(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first.exp() * (first - second)).sum(dim=-1)
+
+
+def sampled_kl(student: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """From the sampled token's alone. Value and gradient are those of `kl` on average."""
+    return (student - other).detach() * (student - student.detach()).exp()
+
+
+def top_k(logprobs: torch.Tensor, k: int) -> TopK:
+    values, ids = logprobs.topk(min(k, logprobs.shape[-1]))
+    return TopK(ids, values, _tail(logprobs, ids))
+
+
+def gold_kl(teacher: TopK, student: torch.Tensor) -> torch.Tensor:
+    """The forward KL, with all tokens outside the top taken as one. It bounds the full one."""
+    ours = student.gather(-1, teacher.ids), _tail(student, teacher.ids)[..., None]
+    theirs = teacher.logprobs, teacher.tail[..., None]
+    return kl(torch.cat(theirs, dim=-1), torch.cat(ours, dim=-1))
+
+
+def _tail(logprobs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """Summed, since one less the top would be mere rounding where a token is nearly sure."""
+    return logprobs.scatter(-1, ids, _NOTHING).logsumexp(dim=-1)

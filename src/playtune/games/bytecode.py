@@ -1,0 +1,131 @@
+"""Fingerprints a Python object by its code and the plain values that it reads.
+
+Source text is not to be had for a class in a notebook, and pickling fails on a client and changes
+with every counter. So this follows bytecode, and leaves out whatever may be state: lists, dicts,
+and variables that the code assigns to.
+"""
+
+import dis
+import hashlib
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import cached_property, partial
+from inspect import getattr_static
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+_PLAIN = str | bytes | int | float | complex | Path | Enum | None
+_CONSTRUCTORS = ("__init__", "__post_init__", "__attrs_post_init__", "model_post_init")
+
+
+def fingerprint(value: Any, options: Mapping[str, Any] | None = None) -> str:
+    """`options` count whole, with their lists and dicts."""
+    assigned: set[tuple[str, str]] = set()
+    for _ in range(2):  # the first walk finds all that is assigned
+        walk = _Walk(assigned)
+        found = [*walk.of(value), *walk.of(options, is_argument=True)]
+    return hashlib.sha256(repr(found).encode(errors="replace")).hexdigest()
+
+
+class _Walk:
+    def __init__(self, assigned: set[tuple[str, str]]) -> None:
+        self._assigned = assigned
+        self._followed: dict[int, object] = {}
+
+    def of(self, value: Any, is_argument: bool = False) -> Iterator[Any]:
+        if isinstance(value, _PLAIN):
+            yield value
+        elif isinstance(value, frozenset) or (is_argument and isinstance(value, set)):
+            yield sorted(repr([*self.of(each)]) for each in value)
+        elif isinstance(value, tuple) or (is_argument and isinstance(value, list | dict)):
+            items = value.items() if isinstance(value, dict) else value
+            yield [[*self.of(each, is_argument)] for each in items]
+        elif isinstance(value, re.Pattern):
+            yield value.pattern, value.flags
+        elif isinstance(value, partial):
+            yield from self.of((value.func, value.args, value.keywords), is_argument=True)
+        elif isinstance(value, MethodType):
+            yield from self.of((value.__func__, value.__self__))
+        elif isinstance(value, classmethod | staticmethod):
+            yield from self.of(value.__func__)
+        elif isinstance(value, property | cached_property):
+            yield from self.of(value.fget if isinstance(value, property) else value.func)
+        elif isinstance(value, CodeType):
+            yield [(each.opname, *self.of(each.argval)) for each in dis.get_instructions(value)]
+        elif id(value) not in self._followed:
+            self._followed[id(value)] = value
+            if isinstance(value, FunctionType):
+                yield from self._of_function(value)
+            else:
+                yield from (self._of_class if isinstance(value, type) else self._of_instance)(value)
+
+    def _of_function(self, function: FunctionType) -> Iterator[Any]:
+        """Of a library's, only what it encloses: it may be a decorator's wrapper."""
+        code, enclosed = function.__code__, {}
+        steps = list(_instructions(code))
+        is_own = _is_own(function.__globals__.get("__name__", ""))
+        for step in steps:
+            if step.opname == "STORE_DEREF" and step.argval in code.co_freevars:
+                self._assigned.add((step.opname, step.argval))
+            is_state = step.opname == "STORE_ATTR" and function.__name__ not in _CONSTRUCTORS
+            if is_own and (is_state or step.opname == "STORE_GLOBAL"):
+                self._assigned.add((step.opname, step.argval))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it was never set
+                enclosed[name] = cell.cell_contents
+        yield function.__name__, *self._of_variables("STORE_DEREF", enclosed)
+        if is_own:
+            defaults = function.__defaults__, *(function.__kwdefaults__ or {}).items()
+            read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+            values = {name: function.__globals__.get(name) for name in read}
+            yield *self.of((code, *defaults)), *self._of_variables("STORE_GLOBAL", values)
+
+    def _of_class(self, kind: type) -> Iterator[Any]:
+        yield kind.__name__
+        for base in (each for each in kind.__mro__ if _is_own(each.__module__)):
+            members = {n: e for n, e in vars(base).items() if n[:2] != "__" or callable(e)}
+            yield from self._of_variables("STORE_ATTR", members)
+
+    def _of_instance(self, value: object) -> Iterator[Any]:
+        """Of a library's, only the public attributes of one that can be called."""
+        is_own = _is_own(type(value).__module__)
+        if is_own or callable(value):
+            own: dict[str, Any] = {}
+            with suppress(AttributeError):
+                own |= object.__getattribute__(value, "__dict__")
+            for name in (n for e in type(value).__mro__ for n in vars(e).get("__slots__", ())):
+                with suppress(AttributeError):
+                    own[name] = object.__getattribute__(value, name)
+            kept = {
+                name: each
+                for name, each in own.items()
+                if not name.startswith("__" if is_own else "_")
+                and not isinstance(getattr_static(type(value), name, None), cached_property)
+            }
+            yield *self.of(type(value)), *self._of_variables("STORE_ATTR", kept)
+            yield from self.of(getattr_static(value, "__wrapped__", None))
+
+    def _of_variables(self, assignment: str, variables: Mapping[str, Any]) -> Iterator[Any]:
+        for name in sorted(variables):
+            if (assignment, name) not in self._assigned:
+                yield name, *self.of(variables[name])
+
+
+def _is_own(module: str) -> bool:
+    """The user's, as against a library's."""
+    if module.partition(".")[0] in {*sys.stdlib_module_names, "playtune"}:
+        return False
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module == "__main__" or {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """With those of the functions inside it."""
+    for each in dis.get_instructions(code):
+        yield each
+        if isinstance(each.argval, CodeType):
+            yield from _instructions(each.argval)

@@ -1,0 +1,172 @@
+"""Loads recipes, games and rewards by path. Bundled ones get no special treatment.
+
+One may import the files and packages that lie beside it. They are found by reading its import
+statements, so whatever it can import is also fingerprinted, even from within a function. Its
+folder is not put on `sys.path`, and hides no installed module.
+"""
+
+import ast
+import hashlib
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Literal
+
+from playtune.utils.errors import ConfigError, PlaytuneError, unknown
+from playtune.utils.time_limit import TimedOut, time_limit
+
+Kind = Literal["recipe", "game", "reward"]
+
+_FOLDERS = {"recipe": "train", "game": "envs", "reward": "rewards"}
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the three folders inside the package; a checkout has them at its root.
+ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
+
+
+def bundled(kind: Kind) -> dict[str, Path]:
+    return {
+        path.stem: path
+        for path in sorted((ROOT / _FOLDERS[kind]).iterdir())
+        if path.suffix == ".py" or (path / "__init__.py").is_file()
+    }
+
+
+def locate(kind: Kind, name_or_path: str) -> Path:
+    if name_or_path in bundled(kind):
+        return bundled(kind)[name_or_path]
+    path = Path(os.path.expanduser(name_or_path))
+    if (path.suffix == ".py" and path.is_file()) or (path / "__init__.py").is_file():
+        return path.resolve()
+    if path.suffix == ".py" or len(path.parts) > 1:
+        raise ConfigError(f"There is no {kind} file at {path.absolute()}. Check the path.")
+    raise unknown(kind, name_or_path, bundled(kind))
+
+
+def load(kind: Kind, name_or_path: str, timeout: float = 0) -> ModuleType:
+    path = locate(kind, name_or_path)
+    imported = {each: fingerprint(each) for each in sorted(imported_by(path))}
+    offer(imported)
+    # Named by content too, so that an edited file is read again in a long-lived process.
+    identity = hashlib.sha256(f"{path}{fingerprint(path)}{imported}".encode()).hexdigest()[:12]
+    name = f"playtune_{kind}_{identity}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = module_spec(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        with time_limit(timeout):
+            spec.loader.exec_module(module)
+    except (Exception, SystemExit, TimedOut) as error:
+        del sys.modules[name]
+        raise ConfigError(
+            f"The {kind} cannot be loaded: {describe_failure(error, path)}"
+        ) from error
+    return module
+
+
+def describe_failure(error: BaseException, path: Path) -> str:
+    """The error, at the last line of the user's own code that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if Path(frame.filename).is_relative_to(path)]
+    place = f"{own[-1].filename}, line {own[-1].lineno}" if own else str(path)
+    kind = "" if isinstance(error, PlaytuneError | TimedOut) else f"{type(error).__name__}: "
+    return f"{place}: {kind}{error}"
+
+
+def fingerprint(path: Path) -> str:
+    """SHA-256 of a file, or of a folder's files, leaving out what editors and Python put there."""
+    digest = hashlib.sha256()
+    for file in _files(path) if path.is_dir() else [path]:
+        with file.open("rb") as stream:
+            while block := stream.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """Of a model or an adapter. It reads 256 pages spread over each file, so that it is quick."""
+    digest = hashlib.sha256()
+    for file in sorted(folder.iterdir()):
+        if file.suffix in (".safetensors", ".bin", ".json", ".jinja", ".model") and file.is_file():
+            with file.open("rb") as stream:
+                size = file.stat().st_size
+                for start in range(0, size, max(size // 256, 4096)):
+                    digest.update(os.pread(stream.fileno(), 4096, start))
+    return digest.hexdigest()
+
+
+def _files(folder: Path) -> list[Path]:
+    def is_litter(part: str) -> bool:
+        return part.startswith(".") or part.endswith("~") or part == "__pycache__"
+
+    files = (file for file in sorted(folder.rglob("*")) if file.is_file())
+    return [file for file in files if not any(map(is_litter, file.relative_to(folder).parts))]
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.offered: dict[str, tuple[Path, str]] = {}
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return module_spec(name, self.offered[name][0]) if name in self.offered else None
+
+
+_finder = _Finder()
+
+
+def module_spec(name: str, path: Path) -> ModuleSpec | None:
+    return importlib.util.spec_from_file_location(
+        name, path / "__init__.py" if path.is_dir() else path
+    )
+
+
+def imported_by(path: Path) -> set[Path]:
+    """Directly, or through one another."""
+    found, unread = {path}, [path]
+    while unread:
+        for name in _imported_names(unread.pop()):
+            package, file = path.with_name(name), path.with_name(f"{name}.py")
+            sibling = package if (package / "__init__.py").is_file() else file
+            if sibling not in found and sibling.exists() and not _is_installed(sibling):
+                found.add(sibling)
+                unread.append(sibling)
+    return found - {path}
+
+
+def offer(fingerprints: Mapping[Path, str]) -> None:
+    """Makes these importable. If one was edited, or its name was another's, all are read again."""
+    own = {path.stem: (path, fingerprint) for path, fingerprint in fingerprints.items()}
+    if any(_finder.offered.get(name, source) != source for name, source in own.items()):
+        for name in [name for name in sys.modules if name.partition(".")[0] in _finder.offered]:
+            del sys.modules[name]
+    _finder.offered |= own
+    if own and _finder not in sys.meta_path:
+        sys.meta_path.append(_finder)
+
+
+def _imported_names(path: Path) -> Iterator[str]:
+    for file in path.rglob("*.py") if path.is_dir() else [path]:
+        with suppress(OSError, SyntaxError, ValueError):  # importing it will say so
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.Import):
+                    yield from (each.name.partition(".")[0] for each in node.names)
+                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                    yield node.module.partition(".")[0]
+
+
+def _is_installed(sibling: Path) -> bool:
+    """Whether its name already means another module."""
+    if sibling.stem in _finder.offered:
+        return False
+    try:
+        spec = importlib.util.find_spec(sibling.stem)
+    except ValueError:  # a module that was made at run time
+        return True
+    return spec is not None and not Path(spec.origin or "").resolve().is_relative_to(sibling)

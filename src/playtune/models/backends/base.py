@@ -1,0 +1,250 @@
+"""What the stages need of a backend, and the adapter handling that both backends share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import load_peft_weights
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from playtune.config.settings import Settings
+from playtune.models.chat import Chat, ModelPlayer
+from playtune.models.samples import Completion, Request, Sample
+from playtune.utils.errors import ConfigError, first_line
+from playtune.utils.stopwatch import Stopwatch
+from playtune.utils.terminal import show
+
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+Weights = dict[str, torch.Tensor]
+Seats = dict[int, Weights]
+"""The adapters of seats that have their own. Seat 0 plays with the live one."""
+BySample = dict[int, torch.Tensor]
+"""The log-probabilities of answers, by the index of their sample."""
+
+
+class Scorer(ABC):
+    """How a backend gives the log-probabilities of answers. It knows no loss."""
+
+    @abstractmethod
+    def passes(self, samples: Sequence[Sample], temperature: float) -> Iterator[BySample]:
+        """Backpropagate each before asking for the next, so that one is in memory at a time."""
+
+    @torch.no_grad()
+    def logprobs(self, samples: Sequence[Sample], temperature: float) -> BySample:
+        """Without a gradient."""
+        passes = self.passes(samples, temperature)
+        return {index: values for scored in passes for index, values in scored.items()}
+
+    def state_dict(self) -> bool | None:
+        """Whether it chose prefix trees, if it had to choose."""
+        return None
+
+    def load_state_dict(self, passed: bool | None) -> None:  # noqa: B027
+        """When a stage resumes."""
+
+
+class Backend(ABC):
+    """One model with one LoRA adapter, loaded once for all stages.
+
+    In full training all of its weights take the adapter's place. A teacher may have neither.
+    """
+
+    def __init__(self, settings: Settings, model: Any, tokenizer: Any) -> None:
+        self.settings = settings
+        self.model = model
+        self.stopwatch = Stopwatch()
+        self.say: Callable[[str], None] = show
+        self.chat = Chat(tokenizer, model.generation_config.eos_token_id)
+        if settings.has_lora:
+            # Unsloth may have loaded a quantised twin; the adapter must name what was asked for.
+            model.peft_config["default"].base_model_name_or_path = settings.model
+        self.live: Weights = {
+            name.replace(".default.", "."): each
+            for name, each in model.named_parameters()
+            if ".lora_" in name or (settings.full_training and settings.lora_rank)
+        }
+        """The adapter's parameters, under the names that PEFT stores them by."""
+        # A fresh LoRA changes nothing, so this is the model as it was published.
+        self.base_weights = self.snapshot()
+        if settings.adapter:
+            self.restore(self.read_adapter(settings.adapter))
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+    @abstractmethod
+    def sampling(self) -> AbstractContextManager[None]:
+        """Holds the model ready to sample. Nothing may train inside it."""
+
+    @abstractmethod
+    def train_mode(self) -> None: ...
+
+    @abstractmethod
+    def sample(
+        self, requests: Sequence[Request], temperature: float, max_tokens: int
+    ) -> list[Completion]: ...
+
+    @abstractmethod
+    def scorer(self, trainer: Any) -> Scorer:
+        """For one stage."""
+
+    @property
+    def samples_with_vllm(self) -> bool:
+        return False
+
+    @property
+    def takes_unsloth_loss(self) -> bool:
+        """Whether SFT and GRPO go through Unsloth's `compute_loss` in place of `scorer`."""
+        return False
+
+    def export_source(self) -> str:
+        """The model that the export is made from. It is at hand once this returns."""
+        return self.settings.model
+
+    def export(self, folder: Path) -> None:
+        """Writes the model with the live adapter merged in, in `export_precision`."""
+        dtype = torch.float32 if self.settings.export_precision == "fp32" else torch.bfloat16
+        (self._save_merged if self.settings.has_lora else self._save_whole)(folder, dtype)
+
+    @abstractmethod
+    def _save_merged(self, folder: Path, dtype: torch.dtype) -> None: ...
+
+    def release_memory(self) -> None:
+        """Leaves another process what can be spared."""
+        torch.cuda.empty_cache()
+
+    @abstractmethod
+    def answer_states(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """A pass at a time: indices of samples, and the hidden states that predict their answers.
+
+        Backpropagate through each before asking for the next.
+        """
+
+    @property
+    def head(self) -> torch.Tensor:
+        weight: torch.Tensor = self.model.get_output_embeddings().weight
+        return weight
+
+    def switch(self, slot: int, weights: Weights) -> None:
+        """To another player's adapter, while sampling."""
+        self.restore(weights)
+
+    @contextmanager
+    def player(
+        self, temperature: float, weights: Weights | None = None, max_tokens: int | None = None
+    ) -> Iterator[ModelPlayer]:
+        with self.players(temperature, [weights], max_tokens) as [player]:
+            yield player
+
+    @contextmanager
+    def players(
+        self, temperature: float, adapters: Sequence[Weights | None], max_tokens: int | None = None
+    ) -> Iterator[list[ModelPlayer]]:
+        """One for each adapter, where None is the live one. Each swaps its own in to sample."""
+        settings, playing = self.settings, 0
+        live = self.snapshot() if len(adapters) > 1 else {}
+
+        @self.stopwatch.part("sampling")
+        def sample(slot: int, requests: Sequence[Request]) -> list[Completion]:
+            nonlocal playing
+            if slot != playing:
+                self.switch(playing := slot, adapters[slot] or live)
+            return self.sample(requests, temperature, max_tokens or settings.max_answer_tokens)
+
+        with self.using(adapters[0] or live or None), self.sampling():
+            yield [
+                ModelPlayer(
+                    self.chat,
+                    partial(sample, slot),
+                    longest_prompt=settings.context - settings.max_answer_tokens,
+                    greedy_answers=None if temperature else {},
+                )
+                for slot in range(len(adapters))
+            ]
+
+    # Snapshots stay outside PEFT: a second adapter there turns off Unsloth's fastest sampling.
+    def snapshot(self) -> Weights:
+        return {name: each.detach().to("cpu", copy=True) for name, each in self.live.items()}
+
+    @torch.no_grad()
+    def restore(self, weights: Weights) -> None:
+        for name, each in self.live.items():
+            each.copy_(weights[name])
+
+    @contextmanager
+    def using(self, weights: Weights | None) -> Iterator[None]:
+        """Puts other weights in the live adapter for a while."""
+        if weights is None:
+            yield
+            return
+        live = self.snapshot()
+        self.restore(weights)
+        try:
+            yield
+        finally:
+            self.restore(live)
+
+    def save_adapter(self, folder: Path, weights: Weights | None = None) -> None:
+        with self.using(weights):
+            if self.settings.has_lora:
+                self.model.save_pretrained(str(folder), save_embedding_layers=False)
+            else:
+                self._save_whole(folder, self.model.dtype)
+
+    def _save_whole(self, folder: Path, dtype: torch.dtype) -> None:
+        """In one file, with the configuration as published, since TRL alters the live one."""
+        folder.mkdir(exist_ok=True)
+        weights = {name: each.detach().to("cpu", dtype) for name, each in self.live.items()}
+        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+        AutoConfig.from_pretrained(self.settings.model, dtype=dtype).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(self.settings.model).save_pretrained(folder)
+        with suppress(OSError):
+            GenerationConfig.from_pretrained(self.settings.model).save_pretrained(folder)
+
+    def read_adapter(self, folder: str) -> Weights:
+        try:
+            weights: Weights = load_peft_weights(folder, device="cpu")
+        except Exception as error:
+            raise ConfigError(f"The adapter in {folder} cannot be read: {error}") from error
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        if shapes != {name: weight.shape for name, weight in self.base_weights.items()}:
+            raise ConfigError(
+                f"The adapter in {folder} is not a LoRA of rank {self.settings.lora_rank} on the "
+                f"seven projections of {self.settings.model}. Check --model and lora_rank."
+            )
+        return weights
+
+
+def adapter_distance(weights: Weights, other: Weights | None = None) -> float:
+    """The Euclidean one, from `other` or else from zero."""
+    parts = [each - other[name] for name, each in weights.items()] if other else weights.values()
+    return float(torch.nn.utils.get_total_norm(parts))
+
+
+def load_chat(model: str) -> tuple[Chat, Any]:
+    """The model's chat format and its configuration, without its weights."""
+    with loading(model):
+        config, tokenizer = AutoConfig.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    stops = getattr(config, "eos_token_id", None)
+    with suppress(OSError):
+        stops = GenerationConfig.from_pretrained(model).eos_token_id
+    return Chat(tokenizer, stops), config
+
+
+@contextmanager
+def loading(model: str) -> Iterator[None]:
+    """Turns a wrong name, a missing folder or a dead network into one message."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"The model {model} cannot be loaded: {first_line(error)}\n"
+            "Check the name or path given to --model, and the network."
+        ) from error

@@ -1,0 +1,125 @@
+"""The CPU backend: transformers and PEFT, sampling and training on prefix trees."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from playtune.config.settings import Settings
+from playtune.models.backends.base import PROJECTIONS, Backend, BySample, Scorer, Weights, loading
+from playtune.models.prefix_tree.decoding import Decoder, Memo
+from playtune.models.prefix_tree.head import predictors
+from playtune.models.prefix_tree.projections import folded_for_sampling
+from playtune.models.prefix_tree.scoring import run_passes, score
+from playtune.models.samples import Completion, Request, Sample
+from playtune.utils.errors import ConfigError
+
+# Those with plain attention, a gated MLP and a bare linear head. A test runs each one.
+MODEL_TYPES = ("llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+class CpuBackend(Backend):
+    def __init__(self, settings: Settings) -> None:
+        with loading(settings.model):
+            tokenizer = AutoTokenizer.from_pretrained(settings.model)
+            model = load_with_lora(settings)
+        super().__init__(settings, model, tokenizer)
+        # TRL gives a tokenizer a pad token if it has none; the export should not inherit that.
+        self._published_tokenizer = copy.deepcopy(tokenizer)
+        self._folding = ExitStack()
+        self._memos: dict[int, Memo] = defaultdict(dict)
+        self._slot = 0
+
+    @property
+    def description(self) -> str:
+        precision: str = self.settings.cpu_precision
+        if precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            precision += " (this processor lacks it, so fp32 would be many times faster)"
+        return f"CPU, {torch.get_num_threads()} threads, {precision}"
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        self.model.eval()
+        self._memos, self._slot = defaultdict(dict), 0
+        with self._folding:
+            self._folding.enter_context(folded_for_sampling(self.model))
+            yield
+
+    def switch(self, slot: int, weights: Weights) -> None:
+        self._folding.close()
+        self.restore(weights)
+        self._folding.enter_context(folded_for_sampling(self.model))
+        self._slot = slot
+
+    def answer_states(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        for indices, tree, hidden in run_passes(self.model, samples, self.settings.token_budget):
+            yield indices, hidden[predictors(hidden, tree, [samples[index] for index in indices])]
+
+    def train_mode(self) -> None:
+        self.model.train()
+
+    def sample(
+        self, requests: Sequence[Request], temperature: float, max_tokens: int
+    ) -> list[Completion]:
+        budget, memo = self.settings.token_budget, self._memos[self._slot]
+        decoder = Decoder(self.model, max_tokens, self.chat.stop_ids, budget, memo)
+        return decoder.sample(requests, temperature)
+
+    def scorer(self, trainer: Any) -> Scorer:
+        return _CpuScorer(self.model, self.settings.token_budget)
+
+    def _save_merged(self, folder: Path, dtype: torch.dtype) -> None:
+        # A fresh copy, since merging is destructive and TRL has altered the live configuration.
+        fresh = load_with_lora(self.settings.model_copy(update={"cpu_precision": "fp32"}))
+        fresh.load_state_dict(self.model.state_dict())
+        fresh.merge_and_unload().to(dtype).save_pretrained(folder)
+        self._published_tokenizer.save_pretrained(folder)
+
+
+@dataclass(frozen=True)
+class _CpuScorer(Scorer):
+    model: Any
+    budget: int
+
+    def passes(self, samples: Sequence[Sample], temperature: float) -> Iterator[BySample]:
+        return score(self.model, samples, temperature, self.budget)
+
+
+def load_with_lora(settings: Settings) -> Any:
+    """The adapter is in fp32, whatever the model is in."""
+    _require_plain_model(AutoConfig.from_pretrained(settings.model), settings)
+    model = AutoModelForCausalLM.from_pretrained(
+        settings.model, dtype=DTYPES[settings.cpu_precision], attn_implementation="sdpa"
+    )
+    if not settings.has_lora:
+        return model
+    lora = LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        target_modules=PROJECTIONS,
+        task_type="CAUSAL_LM",
+    )
+    torch.manual_seed(settings.seed)
+    return get_peft_model(model, lora)
+
+
+def _require_plain_model(config: Any, settings: Settings) -> None:
+    """A tree's attention and head replace the model's own, which must do nothing more."""
+    if config.model_type not in MODEL_TYPES:
+        raise ConfigError(
+            f"{settings.model} is a {config.model_type} model, which the CPU backend cannot run. "
+            f"Use one of these kinds: {', '.join(MODEL_TYPES)}."
+        )
+    if (window := getattr(config, "sliding_window", None)) and window < settings.context:
+        raise ConfigError(
+            f"{settings.model} attends to a window of {window} tokens, and the CPU backend needs "
+            f"attention over the whole context. Pass --set context={window}."
+        )

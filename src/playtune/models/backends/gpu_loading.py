@@ -1,0 +1,153 @@
+"""Loads a model through Unsloth, with vLLM if it can be had; finds the weights to merge into."""
+
+import gc
+import json
+import logging
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, GenerationConfig
+
+from playtune.config.settings import Settings
+from playtune.models.backends.base import PROJECTIONS, loading
+from playtune.models.backends.device import standby_allocator
+from playtune.models.backends.unsloth_import import vllm_import_error
+from playtune.models.backends.upstream import internal
+from playtune.models.sizes import count_cache_values, count_weights
+from playtune.utils.errors import ConfigError, PlaytuneError, first_line, is_out_of_memory
+
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_UNSLOTH_CHOOSES = 256  # as max_num_seqs
+_MOST_LEFT_BEHIND = 2**31  # bytes; CUDA's own libraries stay loaded
+_ENGINE_OVERHEAD = 2**32  # bytes, generously, for activations and CUDA graphs
+_SMALL_SHARE = 0.5
+_WITH_LESS_MEMORY = "Try --set load_in_4bit=true, or a lower max_num_seqs."
+_WITHOUT_VLLM = "Pass --set sampler=model to do without vLLM."
+
+
+def load_for_sampler(settings: Settings) -> tuple[Any, Any, str | None]:
+    """The model and its tokenizer, and why it has no engine although `sampler` would like one."""
+    if settings.sampler == "model":
+        return *load_with_unsloth(settings, vllm=False), None
+    if settings.full_training:
+        return *load_with_unsloth(settings, vllm=False), "Unsloth cannot train in full beside vLLM"
+    may_fall_back = settings.sampler == "vllm_or_model"
+    if may_fall_back and (cause := vllm_import_error()):
+        return *load_with_unsloth(settings, vllm=False), f"vLLM cannot be imported: {cause}"
+    free = torch.cuda.mem_get_info()[0]
+    try:
+        model, tokenizer = load_with_unsloth(settings, vllm=True)
+    except Exception as error:
+        if isinstance(error, PlaytuneError) and not may_fall_back:
+            raise
+        why = f"vLLM did not start: {first_line(error)}"
+        if not may_fall_back:
+            cures = [_WITH_LESS_MEMORY] if is_out_of_memory(error) else []
+            raise ConfigError("\n".join([why, *cures, _WITHOUT_VLLM])) from error
+    else:
+        if hasattr(model, "vllm_engine"):
+            return model, tokenizer, None
+        why = "Unsloth did not start vLLM on this GPU"
+        if not may_fall_back:
+            raise ConfigError(f"{why}. {_WITHOUT_VLLM}")
+        return model, tokenizer, why
+    _release_failed_engine()  # outside the handler, whose traceback holds the engine
+    if (held := free - torch.cuda.mem_get_info()[0]) > _MOST_LEFT_BEHIND:
+        raise ConfigError(
+            f"{why}\nIt still holds {held / 2**30:.1f} GiB of the GPU. {_WITHOUT_VLLM}"
+        )
+    return *load_with_unsloth(settings, vllm=False), why
+
+
+def _release_failed_engine() -> None:
+    if "vllm.distributed.parallel_state" in sys.modules:
+        # This also undoes vLLM's `gc.freeze`, under which no dead engine is ever collected.
+        internal("vllm.distributed.parallel_state:cleanup_dist_env_and_memory")()
+    gc.collect()
+    if allocator := standby_allocator():
+        allocator.release_pools()
+    torch.cuda.empty_cache()
+
+
+def load_with_unsloth(settings: Settings, vllm: bool) -> tuple[Any, Any]:
+    from unsloth import FastLanguageModel
+
+    options: dict[str, Any] = {}
+    if settings.full_training:
+        # A teacher takes the student's loader, since LoRA's patches the classes that this one
+        # compiles. A student needs fp32, or its small updates would round to nothing.
+        options = {"full_finetuning": True, "float32_mixed_precision": settings.lora_rank > 0}
+    if vllm and (sequences := settings.max_num_seqs):
+        internal("unsloth_zoo.vllm_utils:load_vllm", "max_num_seqs")  # or it would be dropped
+        options["max_num_seqs"] = sequences + (sequences == _UNSLOTH_CHOOSES)
+    if vllm and (share := _share_needed(settings)) < _SMALL_SHARE:
+        # Standby would fill the card with cache, whose millions of blocks are cleared one by one.
+        os.environ.setdefault("UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE", "1")
+        options["gpu_memory_utilization"] = share
+    log_level = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING").upper()
+    with loading(settings.model):
+        model, tokenizer = FastLanguageModel.from_pretrained(
+            model_name=settings.model,
+            max_seq_length=settings.context,
+            load_in_4bit=settings.load_in_4bit,
+            fast_inference=vllm,
+            max_lora_rank=min(rank for rank in _VLLM_RANKS if rank >= settings.lora_rank),
+            **options,
+        )
+    if settings.load_in_4bit and all(each.is_floating_point() for each in model.parameters()):
+        raise ConfigError(
+            "Unsloth has loaded 16 bits in place of 4, as it does when bitsandbytes does not work. "
+            "Run `python -m bitsandbytes` for the cause, or leave out load_in_4bit."
+        )
+    if vllm:  # Unsloth has it report all, which suits its start but not each step's sleep and wake
+        os.environ["VLLM_LOGGING_LEVEL"] = log_level
+        logging.getLogger("vllm").setLevel(log_level)
+    # Beside vLLM, Unsloth rebuilds the model from a stub that lacks the published stop tokens.
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(settings.model)
+    if not settings.has_lora:
+        return model, tokenizer
+    model = FastLanguageModel.get_peft_model(
+        model,
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        target_modules=PROJECTIONS,
+        use_gradient_checkpointing="unsloth",
+        random_state=settings.seed,
+    )
+    return model, tokenizer
+
+
+def _share_needed(settings: Settings) -> float:
+    """Of the free memory, for an engine whose every request fills the context."""
+    with loading(settings.model):
+        config = AutoConfig.from_pretrained(settings.model)
+    tokens = settings.context * (settings.max_num_seqs or _UNSLOTH_CHOOSES)
+    values = count_weights(config, 0)[0] + tokens * count_cache_values(config)
+    return (2 * values + _ENGINE_OVERHEAD) / torch.cuda.mem_get_info()[0]
+
+
+def original_weights(loaded: str) -> Path:
+    """The folder of the 16-bit model. Unsloth may have loaded its own copy, or a quantised one."""
+    if Path(loaded).is_dir():
+        return Path(loaded)
+    name = internal("unsloth.models.loader_utils:get_model_name")(loaded, load_in_4bit=False)
+    with suppress(OSError):  # without a network, this finds whatever is cached
+        folder = Path(
+            snapshot_download(name, allow_patterns=["model*.safetensors*", "config.json"])
+        )
+        index, shards = folder / "model.safetensors.index.json", ["model.safetensors"]
+        if index.exists():
+            shards = json.loads(index.read_text())["weight_map"].values()
+        if all((folder / each).exists() for each in shards):
+            return folder
+    raise ConfigError(
+        f"The export needs the 16-bit weights of {name}, which are not cached and cannot be "
+        f"fetched. Where there is a network, run: hf download {name}\n"
+        "Or pass --set export=false, and use the export command later."
+    )

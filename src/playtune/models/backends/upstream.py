@@ -1,0 +1,36 @@
+"""Where playtune reaches into Unsloth, TRL or vLLM, it first checks what it counts on."""
+
+import inspect
+import pkgutil
+from importlib.metadata import version
+from typing import Any
+
+from playtune.utils.errors import ConfigError
+
+
+def require(holds: object, package: str, assumption: str) -> None:
+    if not holds:
+        raise _mismatch(package, assumption)
+
+
+def _mismatch(package: str, assumption: str) -> ConfigError:
+    return ConfigError(
+        f"playtune relies on this, which is not so in {package} {version(package)}: "
+        f"{assumption}. Install the versions that playtune's requirements.txt pins."
+    )
+
+
+def internal(path: str, *parameters: str) -> Any:
+    """What `module:name` names. A function must take these parameters."""
+    package = path.partition(":")[0].partition(".")[0]
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise _mismatch(package, f"{path} exists") from error
+    require_parameters(found, package, path, *parameters)
+    return found
+
+
+def require_parameters(function: Any, package: str, name: str, *parameters: str) -> None:
+    for each in parameters:
+        require(each in inspect.signature(function).parameters, package, f"{name} takes {each}")

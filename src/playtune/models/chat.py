@@ -1,0 +1,141 @@
+"""The one place where messages become token ids, and the model as a player that uses it."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from playtune.games.loop import Decision
+from playtune.games.types import Messages, Turn
+from playtune.models.samples import Completion, Ids, Request
+from playtune.utils.errors import ConfigError
+
+TEMPLATE_OPTIONS = {
+    "enable_thinking": False,  # hybrid Qwen3 would spend the whole answer in <think>
+    # Some templates print today's date, and a run resumed tomorrow would have other prompts.
+    "strftime_now": datetime(2025, 1, 1).strftime,
+}
+
+
+class Chat:
+    def __init__(self, tokenizer: Any, other_stop_ids: int | Sequence[int] | None = None) -> None:
+        if not tokenizer.chat_template or tokenizer.eos_token_id is None:
+            raise ConfigError(
+                f"{tokenizer.name_or_path} has no chat template or no end token. "
+                "Pass an instruct model to --model."
+            )
+        self.tokenizer = tokenizer
+        others = [other_stop_ids] if isinstance(other_stop_ids, int) else other_stop_ids or []
+        self.stop_ids = frozenset({tokenizer.eos_token_id, *others})
+        self.end_token = self._end_token()
+
+    @cached_property
+    def vocabulary(self) -> str:
+        """A fingerprint of which token has which id."""
+        tokens = sorted(self.tokenizer.get_vocab().items())
+        return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
+
+    @cached_property
+    def sample_prompt(self) -> str:
+        """Tells chat templates apart."""
+        return self.render([{"role": "user", "content": "?"}], add_generation_prompt=True)
+
+    def prompt_ids(self, messages: Messages) -> Ids:
+        return self.encode(self.render(messages, add_generation_prompt=True))
+
+    def answer_ids(self, text: str) -> Ids:
+        """A written answer as the model should sample it, with its end token."""
+        return self.encode(text + self.end_token)
+
+    def answer_text(self, ids: Ids) -> str:
+        ended = bool(ids) and ids[-1] in self.stop_ids
+        return str(self.tokenizer.decode(list(ids[:-1] if ended else ids)))
+
+    def encode(self, rendered: str) -> Ids:
+        # The template has written any start token already.
+        return tuple(self.tokenizer.encode(rendered, add_special_tokens=False))
+
+    def answer_header(self) -> str:
+        """What the template puts before an answer."""
+        question = [{"role": "user", "content": "?"}]
+        closed = self.render(question, add_generation_prompt=False)
+        return self.render(question, add_generation_prompt=True).removeprefix(closed)
+
+    def rendered_examples(self) -> list[str]:
+        """An exchange whose messages are `?`, without a system message and, if allowed, with."""
+        exchange = [{"role": role, "content": "?"} for role in ("system", "user", "assistant")]
+        examples = [self.render(exchange[1:], add_generation_prompt=False)]
+        with suppress(TemplateError):
+            examples.append(self.render(exchange, add_generation_prompt=False))
+        return examples
+
+    def _end_token(self) -> str:
+        """What the template closes an answer with, which is not always the tokenizer's EOS."""
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
+        ending = self.render(exchange, add_generation_prompt=False).rpartition("ANSWER")[2]
+        stops = [token for token in self.encode(ending) if token in self.stop_ids]
+        return str(self.tokenizer.decode(stops[:1] or [self.tokenizer.eos_token_id]))
+
+    def render(self, messages: Messages, add_generation_prompt: bool) -> str:
+        return str(
+            self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **TEMPLATE_OPTIONS,
+            )
+        )
+
+
+@dataclass(frozen=True)
+class ModelPlayer:
+    chat: Chat
+    sample: Callable[[Sequence[Request]], list[Completion]]
+    longest_prompt: int
+    greedy_answers: dict[Ids, Completion] | None
+    """Where decoding is greedy, a prompt is answered once and remembered here."""
+    _prompts: dict[str, Ids] = field(default_factory=dict)
+
+    def answer(self, decisions: Sequence[Decision]) -> list[Turn | None]:
+        requests = [Request(self._prompt(each.messages), each.seed) for each in decisions]
+        fitting = [i for i, each in enumerate(requests) if self._fits(each.prompt, decisions[i])]
+        answers = self._answers([requests[index] for index in fitting]) if fitting else []
+        turns: list[Turn | None] = [None] * len(decisions)
+        for index, (ids, logprobs) in zip(fitting, answers, strict=True):
+            turns[index] = Turn(
+                decisions[index].messages,
+                self.chat.answer_text(ids),
+                requests[index].prompt,
+                ids,
+                truncated=ids[-1] not in self.chat.stop_ids,
+                sampler_logprobs=logprobs,
+            )
+        return turns
+
+    def _prompt(self, messages: Messages) -> Ids:
+        if (key := repr(messages)) not in self._prompts:
+            self._prompts[key] = self.chat.prompt_ids(messages)
+        return self._prompts[key]
+
+    def _fits(self, prompt: Ids, decision: Decision) -> bool:
+        """A match can outgrow the context, but must at least begin within it."""
+        has_begun = decision.table is not None and any(decision.table.turns)
+        if len(prompt) > self.longest_prompt and not has_begun:
+            raise ConfigError(
+                f"A prompt has {len(prompt)} tokens, but context less max_answer_tokens leaves "
+                f"{self.longest_prompt}. Raise context."
+            )
+        return len(prompt) <= self.longest_prompt
+
+    def _answers(self, requests: list[Request]) -> list[Completion]:
+        if (known := self.greedy_answers) is None:
+            return self.sample(requests)
+        if new := {each.prompt: each for each in requests if each.prompt not in known}:
+            known.update(zip(new, self.sample(list(new.values())), strict=True))
+        return [known[request.prompt] for request in requests]

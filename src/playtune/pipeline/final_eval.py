@@ -1,0 +1,109 @@
+"""The final evaluation: plays it, stores its games, and shows the result."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from playtune.checks.findings import Findings
+from playtune.config.settings import LOADED
+from playtune.distillation.holdout import closeness, measure_distance
+from playtune.distillation.teachers import Teacher
+from playtune.evaluation.controls import NAMES
+from playtune.evaluation.holdout import Games, play_baseline, play_final
+from playtune.evaluation.results import compare, verdict
+from playtune.evaluation.seen import Seen
+from playtune.evaluation.table import final_table
+from playtune.games.types import Control, Episode, Game, Picture
+from playtune.models.backends.base import Backend, Seats, Weights, adapter_distance
+from playtune.storage.directory import RunDirectory
+from playtune.training.plan import Plan
+from playtune.utils.errors import TrainingStopped
+
+_SHOWN = ("start", "model")
+
+
+def run_final_eval(
+    backend: Backend,
+    plan: Plan,
+    start: Weights | Backend,
+    seats: Seats,
+    loaded: Sequence[Weights],
+    teacher: Teacher | None,
+    directory: RunDirectory,
+    findings: Findings,
+) -> dict[str, Any]:
+    """Returns its entries in summary.json. The `start` may be a whole other model."""
+    directory.say(f"\nPlaying {backend.settings.final_games} final games")
+    game, played = plan.game, {}
+    controls = [_with_free_name(each) for each in game.controls()]
+
+    def keep(name: str, own: Games) -> None:
+        played[name] = own
+        rewards = _rewards(plan, own.episodes, findings) if name in _SHOWN else {}
+        directory.add_episodes(f"final_{name}", own.episodes, rewards)
+        directory.say(f"  {name} has played")
+
+    for name, own in play_final(backend, game, controls, by_seat(seats)):
+        keep(name, own)
+    optional = {"model", *(control.name for control in controls if not control.required)}
+    required = [name for name in played if name not in optional]
+    for name, own in _earlier_models(backend, game, start, loaded):
+        keep(name, own)
+    # A warm start can spoil a model, and winning that back is no gain.
+    if LOADED in played or played["base"] is not played["start"]:
+        required.insert(0, LOADED if LOADED in played else "base")
+    if teacher:
+        keep("teacher", play_baseline(teacher.backend, [teacher.weights], game))
+    pictures: dict[str, dict[str, Picture]] = defaultdict(dict)
+    for name in _SHOWN:
+        for title, picture in game.pictures(played[name].episodes).items():
+            pictures[title][name] = picture
+    episodes, probs = played.pop("model")
+    baselines = {name: own.episodes for name, own in played.items()}
+    final = compare(game, episodes, baselines, required, probs)
+    final["seen"] = Seen(directory).share_of(episodes)
+    if teacher and not isinstance(start, Backend):
+        then, now = (measure_distance(backend, w, teacher, game, "final") for w in (start, None))
+        final["metrics"] |= then.metrics("_start") | now.metrics()
+        final["reverse_kl"] = closeness(then, now)
+    directory.say(f"\n{final_table(final)}")
+    return {"final": final, "verdict": verdict(final), "pictures": dict(pictures)}
+
+
+def _with_free_name(control: Control) -> Control:
+    """One of the game's own that takes the place of the library's is required as that is."""
+    if control.name in NAMES:
+        return replace(control, required=True)
+    return replace(control, name=f"{LOADED} control") if control.name == LOADED else control
+
+
+def _earlier_models(
+    backend: Backend, game: Game, start: Weights | Backend, loaded: Sequence[Weights]
+) -> Iterator[tuple[str, Games]]:
+    if isinstance(start, Backend):
+        yield from dict.fromkeys(("start", "base"), play_baseline(start, [None], game)).items()
+        return
+    yield "start", (before := play_baseline(backend, [start], game))
+    models = {"base": [backend.base_weights]} | ({LOADED: list(loaded)} if loaded else {})
+    for name, own in models.items():
+        differs = any(adapter_distance(start, each) for each in own)
+        yield name, play_baseline(backend, own, game) if differs else before
+
+
+def _rewards(plan: Plan, episodes: list[Episode], findings: Findings) -> dict[str, list[float]]:
+    """Those of the last stage that has any, for the report. One may not fit the final games."""
+    rewards = [each.rewards for each in plan.stages if each.rewards and each.stage.steps]
+    values, failures = {}, []
+    for reward in rewards[-1] if rewards else ():
+        try:
+            values[reward.name] = reward(episodes)
+        except TrainingStopped as failure:
+            failures.append(f"{reward.name} failed on the final games: {failure}")
+    if failures:
+        findings.report("failed_reward", "\n".join([*failures, "The verdict needs no reward."]))
+    return values
+
+
+def by_seat(seats: Seats) -> list[Weights | None]:
+    return [None, *seats.values()]

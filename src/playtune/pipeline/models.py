@@ -1,0 +1,63 @@
+"""Models that a run makes for itself: the tiny random one, and a pruned student."""
+
+import shutil
+from pathlib import Path
+
+from playtune.config.profiles import TINY_MODEL
+from playtune.config.settings import Distill, Settings
+from playtune.storage.directory import RunDirectory
+from playtune.training.plan import Plan
+
+OWN_MODELS = _PRUNED, _TINY = "pruned_model", "base_model"
+_CALIBRATION_MATCHES = 32
+
+
+def forget_models(plan: Plan, directory: RunDirectory) -> None:
+    """Before a run's first checkpoint, a resume may come with any other settings."""
+    asked = Path(plan.settings.model).resolve()
+    for folder in (directory.path / name for name in OWN_MODELS):
+        if folder.resolve() != asked:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def with_model_in_place(plan: Plan, directory: RunDirectory) -> Settings:
+    settings = with_original_in_place(plan, directory)
+    if not plan.settings.prunes:
+        return settings
+    if not (pruned := directory.path / _PRUNED).exists():
+        with directory.replacing(pruned.name) as draft:
+            before, after = _prune(plan, settings, draft)
+        directory.say(f"Pruned from {before:,} to {after:,} weights, in {pruned}")
+    return settings.model_copy(update={"model": str(pruned.resolve())})
+
+
+def with_original_in_place(plan: Plan, directory: RunDirectory) -> Settings:
+    """Adapters name their model, so a folder gets its full path. It is the default teacher."""
+    settings, model = plan.settings, Path(plan.settings.model)
+    if settings.model == TINY_MODEL:
+        from playtune.models.random_qwen3 import build_random_model
+
+        if not (model := directory.path / _TINY).exists():
+            with directory.replacing(model.name) as draft:
+                build_random_model(draft, plan.sample_texts())
+    name = str(model.resolve()) if model.is_dir() else settings.model
+    stages = tuple(
+        each.model_copy(update={"teacher": each.teacher or name})
+        if isinstance(each, Distill)
+        else each
+        for each in settings.stages
+    )
+    return settings.model_copy(update={"model": name, "stages": stages})
+
+
+def _prune(plan: Plan, settings: Settings, folder: Path) -> tuple[int, int]:
+    from playtune.distillation.pruning import write_pruned
+    from playtune.models.backends.base import load_chat
+
+    chat, _ = load_chat(settings.model)
+    texts = [
+        chat.encode(chat.render(each, add_generation_prompt=each[-1]["role"] != "assistant"))
+        for each in plan.sample_conversations(_CALIBRATION_MATCHES)
+        if each
+    ]
+    return write_pruned(settings, [each[: settings.context] for each in texts], folder)

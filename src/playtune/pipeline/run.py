@@ -1,0 +1,243 @@
+"""The stages and evaluations of a run, on a loaded model. It can begin at any stored state."""
+
+import math
+from functools import partial
+from typing import Any
+
+from playtune.checks.findings import Findings
+from playtune.checks.groups import AlreadySolved
+from playtune.checks.preflight import Preflight
+from playtune.checks.watchdog import Watchdog
+from playtune.config.settings import LOADED, Stage
+from playtune.distillation.teachers import Teachers
+from playtune.evaluation.seen import Seen
+from playtune.models.backends.base import Backend, adapter_distance
+from playtune.pipeline.console import ConsoleLogger, Eta, Goodput
+from playtune.pipeline.export import export
+from playtune.pipeline.final_eval import run_final_eval
+from playtune.pipeline.stages import RUNNERS, RunContext, StageRunner
+from playtune.pipeline.validation import Validation
+from playtune.storage.checkpoints import CheckpointManager, State, save_adapter, with_seats
+from playtune.storage.directory import RunDirectory, Selection
+from playtune.training.plan import Plan
+from playtune.training.trainer import Hooks, Scalars, StepMixin
+from playtune.utils.errors import TrainingStopped
+
+
+class Run:
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        teachers: Teachers,
+        directory: RunDirectory,
+        checkpoints: CheckpointManager,
+        preflight: Preflight,
+        findings: Findings,
+        starting_model: Backend | None = None,
+    ) -> None:
+        self.plan, self.backend, self.directory = plan, backend, directory
+        self.settings = backend.settings
+        self._checkpoints, self._findings, self._teachers = checkpoints, findings, teachers
+        self._eta = Eta(self.settings, preflight.final_answers)
+        self._eta.skip_to(self.state.stage, self.state.stage_step)
+        self._console = ConsoleLogger(directory.say, self._eta)
+        self._goodput = Goodput()
+        self._watching = partial(findings.stopwatch.part, "watchdog")
+        self._watchdog = Watchdog(findings, backend.model, self.state.watchdog)
+        probed, seen = preflight.probed, Seen(directory)
+        shared = RunContext(
+            backend, teachers, directory, checkpoints, findings, self._watchdog, probed, seen
+        )
+        self._runners = [RUNNERS[each.stage.kind](each, shared) for each in plan.stages]
+        self._validation = Validation(
+            backend, plan.game, teachers, directory, self._console, findings
+        )
+        self._save_adapter = partial(save_adapter, backend, directory)
+        self._starting_model = starting_model
+        self._trainer: StepMixin
+        self._is_accepted = True
+
+    @property
+    def state(self) -> State:
+        return self._checkpoints.state
+
+    def run(self, stop_after: int | None = None) -> None:
+        runners = self._runners
+        first_rl = next((i for i, each in enumerate(runners) if not each.is_warm_start), None)
+        if first_rl is None and not stop_after:  # then the start is the model as it was loaded
+            self._commit(snapshots={"start": self.backend.snapshot()} | self.state.snapshots)
+        self.backend.restore(self.state.weights)
+        if best := self.state.snapshots.get("best"):
+            self._save_adapter("best", best, self.state.seats("best/"))
+        self._checkpoints.save()
+        while self.state.stage < (stop_after or len(runners)):
+            if self.state.stage == first_rl and "start" not in self.state.snapshots:
+                self._commit(snapshots=self.state.snapshots | {"start": self.state.weights})
+            runner = runners[self.state.stage]
+            self._end_stage(runner, self._train(runner))
+            self._checkpoints.save()
+        self._findings.stage = None
+        if not stop_after:
+            self._conclude()
+
+    def _conclude(self) -> None:
+        which, weights, seats = self.state.chosen(self.settings)
+        if which == "best":
+            self.directory.say("\nGoing on with adapters/best.")
+            self.backend.restore(weights)
+        if self.settings.final_evaluation and "final" not in self.state.results:
+            teacher = next(reversed(self._teachers.values()), None)
+            start = self._starting_model or self.state.start
+            loaded = [own for name, own in self.state.snapshots.items() if name.startswith(LOADED)]
+            final = run_final_eval(
+                self.backend,
+                self.plan,
+                start,
+                seats,
+                loaded,
+                teacher,
+                self.directory,
+                self._findings,
+            )
+            self._commit(results=self.state.results | final)
+            self._checkpoints.save()
+        if self.settings.export:
+            self.directory.say(
+                "\nMerging seat 0's adapter; `export --seat N` does another." if seats else ""
+            )
+            result = export(
+                self.backend, self.plan, self.state, self.directory, self._findings, Selection()
+            )
+            self._commit(results=self.state.results | {"export": result})
+
+    def sample_first_groups(self) -> None:
+        """For `check`, which can do so only where no stage has to be trained first."""
+        if not (runners := [each for each in self._runners if each.stage.steps]):
+            return
+        self._findings.stage = runners[0].stage.name
+        if not runners[0].sample_first_groups() and any(e.planned.rewards for e in runners):
+            self.directory.say("  Real groups are tried after the warm start, or with --skip-sft.")
+
+    def _commit(self, **changes: Any) -> None:
+        watchdog = self._watchdog.state_dict()
+        self._checkpoints.commit(
+            watchdog=watchdog, warnings=list(self._findings.warnings), **changes
+        )
+
+    def _train(self, runner: StageRunner) -> str | None:
+        """Returns why it ended early, if it did."""
+        stage = runner.stage
+        self._findings.stage = stage.name
+        self.directory.say(f"\n{stage.name}: {runner.describe() if stage.steps else 'skipped'}")
+        if self.state.unrecorded:
+            self._record(stage, self.state.unrecorded)
+        if self._has_ended(stage):
+            return self._watchdog.groups.nothing_left
+        if not runner.has_seat_adapters:
+            self._commit(snapshots=with_seats(self.state.snapshots, {}))
+        is_first = not self.state.steps and not self.state.results.get("validation")
+        # A model that has yet to learn the format is slow to play, and no baseline.
+        has_a_past = bool(self.settings.adapter) or not runner.is_warm_start
+        if self.settings.validation_games and is_first and has_a_past:
+            self._commit(**self._validate(stage, {}, is_last=False))
+        after_update = partial(self._after_update, runner)
+        self._trainer = runner.trainer(
+            Hooks(before_update=self._before_update, after_update=after_update)
+        )
+        try:
+            self._trainer.track(self.directory.path, self.state.steps - self.state.stage_step)
+            self._trainer.take_steps(self.state.trainer)
+        except AlreadySolved as seen:
+            message = f"The task is already solved: {seen}, so {stage.name} is skipped."
+            self._findings.warn("flat_reward", message)
+            self._save_adapter(stage.name, self.state.weights, self.state.seats())
+            return str(seen)
+        finally:
+            del self._trainer  # and its optimizer, before the next stage makes one
+        return self._watchdog.groups.nothing_left
+
+    def _end_stage(self, runner: StageRunner, ended_early: str | None) -> None:
+        state, stage, changes = self.state, runner.stage, dict[str, Any]()
+        if stage.steps:
+            ended_early = ended_early if state.stage_step < stage.steps else None
+            if ended_early and state.stage_step:
+                self.directory.say(
+                    f"  {stage.name} ends after {state.stage_step} of {stage.steps} steps, with "
+                    f"nothing left to learn: {ended_early}."
+                )
+            goes_on = any(each.steps for each in self.settings.stages[state.stage + 1 :])
+            changes["last_trainer"] = None if goes_on or runner.is_warm_start else state.trainer
+            changes |= self._validation.end_stage(state, stage, ended_early)
+        self._watchdog.groups.nothing_left = None
+        self._commit(
+            stage=state.stage + 1, stage_step=0, trainer=None, extended_from=None, **changes
+        )
+        self._eta.skip_to(state.stage + 1, 0)
+
+    def _before_update(self) -> None:
+        # In fp16 an overflow is normal, and the scaler skips the step.
+        has_scaler = self._trainer.accelerator.scaler is not None
+        with self._watching():
+            self._is_accepted = has_scaler or self._watchdog.updates.accepts_gradient(
+                self.state.steps + 1, self._trainer.optimizer
+            )
+        if not self._is_accepted:
+            self._trainer.optimizer.zero_grad()
+        self._checkpoints.begin_update()
+
+    def _after_update(self, runner: StageRunner, step: int, scalars: Scalars) -> None:
+        scalars["train/accepted"] *= self._is_accepted
+        with self._watching():
+            weights = self.backend.snapshot()
+            scalars["train/adapter_norm"] = adapter_distance(weights)
+            scalars["train/update_norm"] = adapter_distance(weights, self.state.weights)
+        if not math.isfinite(scalars["train/adapter_norm"]):
+            raise TrainingStopped(
+                f"The adapter's weights are not finite after step {self.state.steps + 1}. "
+                "Lower the learning rate."
+            )
+        trainer, snapshots = self._trainer.state_dict(), self.state.snapshots
+        if seats := self._trainer.seat_adapters():
+            snapshots = with_seats(snapshots, seats)
+        self._commit(
+            snapshots=snapshots,
+            weights=weights,
+            steps=self.state.steps + 1,
+            stage_step=step,
+            trainer=trainer,
+            unrecorded=dict(scalars),
+        )
+        self._eta.stepped(scalars["step_time_ms"] / 1000)
+        self._console.step(runner.stage, step, scalars, runner.shown)
+        self._record(runner.stage, scalars)
+        if self._watchdog.groups.nothing_left:
+            self._trainer.end_after_this_step()
+
+    def _record(self, stage: Stage, scalars: Scalars) -> None:
+        """What follows an update. If it is cut short, a resumed run does all of it again."""
+        state, changes = self.state, {}
+        is_last = self._has_ended(stage)
+        with self._goodput.after_step():
+            if is_last:
+                self._save_adapter(stage.name, state.weights, state.seats())
+            if self.settings.validation_games and (is_last or stage.validates_at(state.stage_step)):
+                changes = self._validate(stage, scalars, is_last)
+        scalars |= self._goodput.scalars()
+        self.directory.add_metrics(state.steps, stage.name, scalars)
+        steps_left = sum(e.steps for e in self.settings.stages[state.stage :]) - state.stage_step
+        with self._watching():
+            if state.stage_step == 1:
+                self._watchdog.students.watch_first_step(scalars)
+            self._watchdog.updates.watch(state.steps, scalars, steps_left)
+        self._commit(unrecorded=None, **changes)
+        if not is_last:
+            with self._goodput.after_step():
+                self._checkpoints.save_if_due()
+
+    def _validate(self, stage: Stage, scalars: Scalars, is_last: bool) -> dict[str, Any]:
+        with self._eta.evaluating(self.settings.validation_games):
+            return self._validation.play(self.state, stage, scalars, is_last)
+
+    def _has_ended(self, stage: Stage) -> bool:
+        return self.state.stage_step == stage.steps or bool(self._watchdog.groups.nothing_left)

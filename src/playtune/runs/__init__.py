@@ -1,1 +1,0 @@
-"""A run from start to finish, and what it shows and stores."""

@@ -1,0 +1,183 @@
+"""Checkpoints: each appears whole or not at all, and is checked before it is trusted."""
+
+import itertools
+import json
+import shutil
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from playtune.config.settings import Settings, seat_name
+from playtune.games import plugins
+from playtune.games.types import MOST_SEATS
+from playtune.models.backends.base import Backend, Seats, Weights
+from playtune.storage.directory import (
+    FORMAT,
+    MANIFEST,
+    REST,
+    Place,
+    RunDirectory,
+    checkpoint_folders,
+    hashed,
+    is_whole,
+)
+from playtune.utils.errors import ConfigError
+from playtune.utils.exits import Interrupts
+from playtune.utils.stopwatch import Stopwatch
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a run needs to go on. Random numbers are not here: they derive from the step."""
+
+    weights: Weights
+    model_revision: str | None = None
+    """Of a model from a hub, which may update it."""
+    steps: int = 0
+    stage: int = 0
+    stage_step: int = 0
+    unrecorded: dict[str, float] | None = None
+    """The last step's scalars, until its validation is played and its line is written."""
+    trainer: dict[str, Any] | None = None
+    last_trainer: dict[str, Any] | None = None
+    """That of the last stage once it has ended, in case it is given more steps."""
+    extended_from: Place | None = None
+    """Where the stage had ended before it was given more steps. It must not fall below that."""
+    snapshots: dict[str, Weights] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
+    """Their part of summary.json."""
+    warnings: list[dict[str, str | None]] = field(default_factory=list)
+    watchdog: dict[str, dict[str, Any]] = field(default_factory=dict)
+    log_sizes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def start(self) -> Weights:
+        return self.snapshots.get("start", self.weights)
+
+    def seats(self, prefix: str = "") -> Seats:
+        """As they are now, or with `best/` as they were then."""
+        found = (self.snapshots.get(prefix + seat_name(seat)) for seat in itertools.count(1))
+        return {seat: own for seat, own in enumerate(itertools.takewhile(bool, found), 1) if own}
+
+    def chosen(self, settings: Settings) -> tuple[str, Weights, Seats]:
+        """Which adapter is evaluated and exported, its weights, and those of other seats."""
+        if settings.final_adapter == "best" and "best" in self.snapshots:
+            return "best", self.snapshots["best"], self.seats("best/")
+        return "last", self.weights, self.seats()
+
+
+def with_seats(snapshots: dict[str, Weights], seats: Seats, prefix: str = "") -> dict[str, Weights]:
+    """These take the place of any seats that were there."""
+    names = {prefix + seat_name(seat) for seat in range(1, MOST_SEATS)}
+    kept = {name: own for name, own in snapshots.items() if name not in names}
+    return kept | {prefix + seat_name(seat): own for seat, own in seats.items()}
+
+
+def read_seats(backend: Backend, adapter: Path) -> Seats:
+    folders = {seat: adapter / seat_name(seat) for seat in range(1, MOST_SEATS)}
+    return {seat: backend.read_adapter(str(own)) for seat, own in folders.items() if own.is_dir()}
+
+
+def save_adapter(
+    backend: Backend, directory: RunDirectory, name: str, weights: Weights, seats: Seats
+) -> None:
+    with directory.replacing(f"adapters/{name}") as draft:
+        _write_adapters(backend, draft, weights, seats)
+
+
+def _write_adapters(backend: Backend, folder: Path, weights: Weights, seats: Seats) -> None:
+    backend.save_adapter(folder, weights)
+    for seat, own in seats.items():
+        backend.save_adapter(folder / seat_name(seat), own)
+
+
+def save_checkpoint(state: State, backend: Backend, directory: RunDirectory) -> None:
+    """The folder is a PEFT adapter too, so `--adapter` takes it."""
+    earlier = checkpoint_folders(directory.path)
+    number = int(earlier[-1].name.partition("-")[0]) + 1 if earlier else 0
+    directory.flush_logs()
+    with directory.replacing(f"checkpoints/{number:04}-step{state.steps}") as draft:
+        _write_adapters(backend, draft, state.weights, state.seats())
+        with (draft / REST).open("wb") as file:
+            torch.save({key: value for key, value in vars(state).items() if key != "weights"}, file)
+        hashes = {name: plugins.fingerprint(draft / name) for name in hashed(draft)}
+        manifest = {"format": FORMAT, "step": state.steps, "sha256": hashes}
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
+    directory.prune_checkpoints(backend.settings.keep_checkpoints)
+
+
+def load_checkpoint(directory: RunDirectory) -> State | None:
+    """The newest whole one, or None if the run never reached its first."""
+    folders = checkpoint_folders(directory.path)
+    whole = next((folder for folder in reversed(folders) if is_whole(folder)), None)
+    if whole is None:
+        if folders or (directory.path / "metrics.jsonl").exists():
+            raise ConfigError(
+                f"{directory.path} has no whole checkpoint: they are damaged or were deleted. "
+                "Restore one, or start another run from one of its adapters with --adapter."
+            )
+        return None
+    for damaged in folders[folders.index(whole) + 1 :]:
+        directory.say(f"{damaged} is damaged, and is set aside.")
+        aside = damaged.with_name(f"damaged-{damaged.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        damaged.rename(aside)
+    rest = torch.load(whole / REST, map_location="cpu", weights_only=True)
+    mapped = load_file(whole / hashed(whole)[0])  # its file will be discarded
+    return State(weights={name: each.clone() for name, each in mapped.items()}, **rest)
+
+
+class CheckpointManager:
+    def __init__(
+        self,
+        state: State,
+        is_stored: bool,
+        backend: Backend,
+        directory: RunDirectory,
+        interrupts: Interrupts,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self._backend, self._directory, self._interrupts = backend, directory, interrupts
+        self._stopwatch = stopwatch
+        self.state = state
+        self._saved, self._saved_at = state if is_stored else None, time.monotonic()
+        self._is_updating = False
+
+    def begin_update(self) -> None:
+        """The state shares the optimizer's tensors, so it is torn from here to the next commit."""
+        self._interrupts.hold()
+        self._is_updating = True
+
+    def commit(self, **changes: Any) -> None:
+        self.state = replace(self.state, log_sizes=self._directory.log_sizes(), **changes)
+        self._is_updating = False
+        self._interrupts.release()
+
+    def save_if_due(self) -> None:
+        settings, since = self._backend.settings, time.monotonic() - self._saved_at
+        by_steps = settings.checkpoint_every and self.state.steps % settings.checkpoint_every == 0
+        if by_steps or 0 < 60 * settings.checkpoint_minutes < since:
+            self.save()
+
+    def save(self) -> None:
+        self._interrupts.hold()
+        self._save()
+        self._interrupts.release()
+
+    def save_and_leave(self) -> None:
+        """A failure here must not hide why the run is ending."""
+        self._interrupts.hold()
+        try:
+            self._save()
+        except Exception as error:
+            self._directory.say_if_possible(f"No new checkpoint could be saved: {error}")
+
+    def _save(self) -> None:
+        if self.state is not self._saved and not self._is_updating:
+            with self._stopwatch.part("checkpoints"):
+                save_checkpoint(self.state, self._backend, self._directory)
+            self._saved, self._saved_at = self.state, time.monotonic()

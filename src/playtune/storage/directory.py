@@ -1,0 +1,293 @@
+"""The run directory, as docs/runs.md describes it."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypedDict
+
+from playtune.config.settings import Settings
+from playtune.games import plugins
+from playtune.games.types import Episode
+from playtune.storage.claims import LOCK, lock, next_free, require_empty, writable
+from playtune.utils.errors import ConfigError
+from playtune.utils.files import as_json, fsync, write_whole
+from playtune.utils.terminal import as_text, show
+
+FORMAT = 1
+_PACKAGES = ("torch", "transformers", "trl", "peft", "datasets", "accelerate")
+_GPU_PACKAGES = ("unsloth", "unsloth_zoo", "vllm", "bitsandbytes")
+_BEFORE_CONFIG = {LOCK, "scratch", "config.json.partial", "summary.json", "training.log"}
+_RESERVED_BYTES = 2**20
+_GOOGLE_DRIVE = "/content/drive"
+REST, MANIFEST = "state.pt", "checkpoint.json"
+
+
+class Selection(NamedTuple):
+    """Which of a run's adapters is exported. By default, the one that its verdict is about."""
+
+    stage: str | None = None
+    seat: int = 0
+
+    @property
+    def name(self) -> str:
+        """Empty for the default."""
+        whose = f" of seat {self.seat}" if self.seat else ""
+        return f"the {self.stage or 'final'} adapter{whose}" if any(self) else ""
+
+    @property
+    def folder(self) -> str:
+        own = f"merged_{self.stage}" if self.stage else "final_merged"
+        return f"{own}.seat{self.seat}" if self.seat else own
+
+    @property
+    def flags(self) -> str:
+        return "".join(f" --{name} {value}" for name, value in self._asdict().items() if value)
+
+
+class RunDirectory:
+    """Locked from its making until the end of its `with` block."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = lock(path)
+        self.clear_scratch()
+        self.scratch.mkdir()
+        # So that a run that fills the disk can still write its summary.
+        (self.scratch / "reserve").write_bytes(os.urandom(_RESERVED_BYTES))
+
+    @classmethod
+    def claim(cls, out: Path | None, recipe: str, resume: bool) -> Self:
+        """`out`, or the next free runs/<recipe>_run<N>. Unless resuming, one that holds nothing."""
+        with writable():
+            path = out or next_free(recipe)
+            path.mkdir(parents=True, exist_ok=True)
+            names = {each.name for each in path.iterdir()}
+            is_run = "config.json" in names or (LOCK in names and names <= _BEFORE_CONFIG)
+            if not (resume and is_run):
+                require_empty(path)
+                (path / LOCK).touch(exist_ok=False)  # fails for the later of two racing processes
+            return cls(path)
+
+    @classmethod
+    @contextmanager
+    def temporary(cls, out: Path | None) -> Iterator[Self]:
+        """Where the run directory would be, so that it tries the same disk and permissions."""
+        with writable():
+            if out and out.exists():
+                require_empty(out)
+            wanted = (out or Path("runs")).absolute()
+            parent = next(each for each in (wanted, *wanted.parents) if each.exists())
+            folder = tempfile.TemporaryDirectory(prefix="playtune-check-", dir=parent)
+            directory = cls(Path(folder.name))
+        with folder, directory:
+            yield directory
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear_scratch()
+        os.close(self._lock)
+
+    @property
+    def quoted(self) -> str:
+        return shlex.quote(str(self.path))
+
+    @property
+    def scratch(self) -> Path:
+        """For drafts, and what libraries would otherwise leave in the working directory."""
+        return self.path.resolve() / "scratch"
+
+    def clear_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def say(self, text: str = "") -> None:
+        show(text)
+        self.log(text)
+
+    def say_if_possible(self, text: str) -> None:
+        with suppress(OSError):
+            self.say(text)
+
+    def log(self, text: str) -> None:
+        self._append("training.log", [as_text(text)])
+
+    def write_config(
+        self, settings: Settings, flags: Sequence[tuple[str, Any]], fingerprints: Mapping[str, str]
+    ) -> None:
+        config = {
+            "settings": settings.model_dump(),
+            "flags": flags,
+            "versions": package_versions(),
+            "git_commit": _git_commit(),
+            "fingerprints": fingerprints,
+        }
+        self.write("config.json", config)
+
+    def write(self, name: str, document: Mapping[str, Any]) -> None:
+        write_document(self.path / name, document)
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[Path]:
+        """A draft folder, which takes the name only when it is whole and on the disk."""
+        target, draft = self.path / name, self.scratch / "drafts" / name
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            for file in (*draft.rglob("*"), draft):
+                fsync(file)
+            target.parent.mkdir(exist_ok=True)
+            if target.exists():
+                self._discard(target)
+            shutil.move(draft, target)
+            fsync(target.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def prune_checkpoints(self, keep: int) -> None:
+        for folder in checkpoint_folders(self.path)[:-keep]:
+            self._discard(folder)
+
+    def _discard(self, folder: Path) -> None:
+        """Moved first, so that no half of it stays under its name."""
+        shutil.rmtree(self.scratch / "discarded", ignore_errors=True)
+        discarded = Path(shutil.move(folder, self.scratch / "discarded"))
+        if discarded.is_relative_to(_GOOGLE_DRIVE):  # its bin would keep them, and fill the quota
+            for file in filter(Path.is_file, discarded.rglob("*")):
+                os.truncate(file, 0)
+        shutil.rmtree(discarded)
+
+    def add_metrics(self, step: int, stage: str, scalars: Mapping[str, float]) -> None:
+        record = {"step": step, "time": time.time(), "stage": stage, "scalars": scalars}
+        self._append("metrics.jsonl", [as_json(record)])
+
+    def add_episodes(
+        self,
+        name: str,
+        episodes: Iterable[Episode],
+        rewards: Mapping[str, Sequence[float]] | None = None,
+        **labels: Any,
+    ) -> None:
+        """`rewards` has a value for each episode."""
+        records = []
+        for index, episode in enumerate(episodes):
+            own = (
+                {"rewards": {key: each[index] for key, each in rewards.items()}} if rewards else {}
+            )
+            records.append(as_json({**labels, **own, **episode_record(episode)}))
+        self._append(f"episodes/{name}.jsonl", records)
+
+    def add_seen(self, digests: Sequence[str]) -> None:
+        self._append("seen.jsonl", [as_json({"observations": digests})])
+
+    def log_sizes(self) -> dict[str, int]:
+        return {str(file.relative_to(self.path)): file.stat().st_size for file in self._logs()}
+
+    def flush_logs(self) -> None:
+        for file in self._logs():
+            fsync(file)
+
+    def forget_ending(self) -> None:
+        for outdated in ("summary.json", "report.html"):
+            (self.path / outdated).unlink(missing_ok=True)
+
+    def rewind(self, sizes: Mapping[str, int]) -> None:
+        """Drops the lines written since a checkpoint, which the run is about to write again."""
+        found = self.log_sizes()
+        for name in found | dict(sizes):
+            if name not in sizes:
+                (self.path / name).unlink()
+            elif found.get(name, 0) < sizes[name]:
+                self.say(f"{self.path / name} has lost lines, and the run goes on without them.")
+            else:
+                os.truncate(self.path / name, sizes[name])
+
+    def _logs(self) -> list[Path]:
+        patterns = (
+            "metrics",
+            "seen",
+            "episodes/validation",
+            "episodes/train_*",
+            "episodes/final_*",
+        )
+        return [file for pattern in patterns for file in self.path.glob(f"{pattern}.jsonl")]
+
+    def _append(self, name: str, lines: Iterable[str]) -> None:
+        (self.path / name).parent.mkdir(exist_ok=True)
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in lines)
+
+
+def write_document(path: Path, document: Mapping[str, Any]) -> None:
+    write_whole(path, as_json({"format": FORMAT, **document}, indent=2) + "\n")
+
+
+def checkpoint_folders(run: Path) -> list[Path]:
+    """Oldest first."""
+    found = [each for each in run.glob("checkpoints/*") if re.fullmatch(r"\d+-step\d+", each.name)]
+    return sorted(found, key=lambda each: int(each.name.partition("-")[0]))
+
+
+def package_versions() -> dict[str, str | None]:
+    def version(package: str) -> str | None:
+        try:
+            return metadata.version(package)
+        except metadata.PackageNotFoundError:
+            return None
+
+    return {package: version(package) for package in ("playtune", *_PACKAGES, *_GPU_PACKAGES)}
+
+
+def _git_commit() -> str | None:
+    if not (plugins.ROOT / ".git").exists():
+        return None
+    command = ["git", "-C", str(plugins.ROOT), "describe", "--always", "--dirty", "--abbrev=40"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def episode_record(episode: Episode) -> dict[str, Any]:
+    turns = [dict(vars(turn)) for turn in episode.turns]
+    for turn in turns:
+        turn["prompt_tokens"] = len(turn.pop("prompt_ids"))
+        turn["answer_tokens"] = len(turn.pop("answer_ids"))
+        del turn["sampler_logprobs"]
+    return vars(episode) | {"turns": turns}
+
+
+class Place(TypedDict):
+    stage: str
+    step: int
+
+
+def require_checkpoint(run: Path) -> None:
+    if not any(map(is_whole, checkpoint_folders(run))):
+        raise ConfigError(
+            f"{run} has no whole checkpoint to go on from, and is left as it is. Start another run "
+            "from its last adapter, with --adapter DIR --skip-sft."
+        )
+
+
+def hashed(folder: Path) -> tuple[str, str]:
+    """The weights, which are a whole model's in full training, and the rest."""
+    is_adapter = (folder / "adapter_config.json").exists()
+    return f"{'adapter_' * is_adapter}model.safetensors", REST
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        hashes = json.loads((folder / MANIFEST).read_text())["sha256"]
+        return all(plugins.fingerprint(folder / name) == hashes[name] for name in hashed(folder))
+    except (OSError, ValueError, LookupError, TypeError):
+        return False

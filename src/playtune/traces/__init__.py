@@ -1,1 +1,0 @@
-"""SFT traces: from a file as people save it, to batches of rows."""

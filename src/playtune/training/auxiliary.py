@@ -1,0 +1,108 @@
+"""Whatever a stage keeps beside the live adapter: other adapters, snapshots, baselines, tasks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from playtune.config.settings import GRPO, POOL, SECOND, seat_name
+from playtune.models.backends.base import Backend, Seats, Weights
+from playtune.training.critic import Critic
+from playtune.utils.seeds import derive_seed
+
+MOST_REPLAYS = 4  # so that a task whose reward is mere noise cannot keep its place
+_REMEMBERED_STEPS = 8
+
+
+class AuxiliaryAdapters:
+    """The other adapters stay outside PEFT, and take turns in the live one's place."""
+
+    def __init__(
+        self, backend: Backend, stage: GRPO, seats: int = 2, earlier: Seats | None = None
+    ) -> None:
+        self._backend, self._stage = backend, stage
+        self.trained: dict[str, Weights] = {}
+        """Parameters for the optimizer."""
+        self.pool = [backend.snapshot()] if POOL in stage.opponents else []
+        self.baselines: list[float] = []
+        self.replay = Replay()
+        self.critic: Critic | None = None
+        self.seats: Seats = {
+            seat: self._add(seat_name(seat), (earlier or {}).get(seat, backend.live))
+            for seat in range(1, seats)
+            if SECOND in stage.opponents
+        }
+        if stage.critic:
+            adapter = self._add("critic", backend.live)
+            self.critic = Critic(backend, adapter, self._add("head", Critic.fresh_head(backend)))
+
+    def _add(self, name: str, weights: Weights) -> Weights:
+        device = self._backend.model.device
+        self.trained[name] = {
+            key: torch.nn.Parameter(each.detach().to(device, copy=True))
+            for key, each in weights.items()
+        }
+        return self.trained[name]
+
+    def snapshot_for(self, number: int) -> Weights:
+        """One for a whole rollout, since each further adapter costs a sampler call a turn."""
+        seed = derive_seed(self._backend.settings.seed, self._stage.name, POOL, number)
+        return self.pool[seed % len(self.pool)]
+
+    def after_rollout(
+        self, number: int, baselines: list[float] | None, teaches: Mapping[int, bool]
+    ) -> None:
+        self.baselines = baselines or self.baselines
+        self.replay = self.replay.after(self._stage, teaches)
+        if self.pool and number and number % self._stage.snapshot_every == 0:
+            self.pool = [*self.pool, self._backend.snapshot()][-self._stage.pool_size :]
+
+    def state_dict(self) -> dict[str, Any]:
+        trained = {
+            name: {key: each.detach() for key, each in own.items()}
+            for name, own in self.trained.items()
+        }
+        return {
+            "trained": trained,
+            "pool": self.pool,
+            "baselines": self.baselines,
+            "replay": vars(self.replay),
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.pool, self.baselines = state["pool"], state["baselines"]
+        self.replay = Replay(**state.get("replay", {}))
+        for name, own in self.trained.items():
+            for key, each in own.items():
+                each.copy_(state["trained"][name][key])
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Deals a stage's tasks, and gives the places of flat groups to tasks that had more to teach.
+
+    Dynamic sampling would draw again until a batch is full, at several times the cost.
+    """
+
+    due: tuple[tuple[int, int], ...] = ()
+    """The seeds that the next rollout repeats, each with the times it has been played."""
+    waiting: tuple[tuple[int, int], ...] = ()
+    replayed: int = 0
+
+    def seeds(self, first: int, number: int, groups: int) -> list[int]:
+        """New ones are consecutive, so that kinds of match, seats and opponents come evenly."""
+        start = first + number * groups - self.replayed
+        return [*range(start, start + groups - len(self.due)), *(seed for seed, _ in self.due)]
+
+    def after(self, stage: GRPO, teaches: Mapping[int, bool]) -> "Replay":
+        """`teaches` has each seed of a rollout, and whether its answers differed in rank."""
+        if not (stage.replay_share and stage.learns_within_groups):
+            return self
+        played = {seed: dict(self.due).get(seed, 0) + 1 for seed in teaches}
+        again = [each for each in played.items() if teaches[each[0]] and each[1] <= MOST_REPLAYS]
+        waiting = (*self.waiting, *again)[-_REMEMBERED_STEPS * stage.groups :]
+        new = [teaches[seed] for seed, times in played.items() if times == 1]
+        places = int(min(new.count(False) / len(new), stage.replay_share) * stage.groups)
+        return Replay(waiting[:places], waiting[places:], self.replayed + len(self.due))

@@ -1,0 +1,181 @@
+"""All of a run that can be loaded and checked without the model, so that errors come at once."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from playtune.config.adapters import is_missing_folder
+from playtune.config.settings import (
+    GRPO,
+    MOST_SEQUENCES,
+    POOL,
+    SECOND,
+    SFT,
+    Distill,
+    Settings,
+    Stage,
+)
+from playtune.data.batches import stage_traces
+from playtune.data.leaks import held_out_questions
+from playtune.data.traces import Trace
+from playtune.games import bytecode, plugins
+from playtune.games import given as objects
+from playtune.games.loading import load_guarded_game, options_of
+from playtune.games.rewards import OVERLONG, Reward, RewardSpec, load_rewards
+from playtune.games.types import SELF, Game, Messages, Split
+from playtune.training.trackers import require_trackers
+from playtune.utils.errors import ConfigError, FaultInUserCode, unknown
+from playtune.utils.seeds import seed_globals
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    stage: Stage
+    game: Game
+    rewards: list[Reward] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
+    leaked: dict[str, Split] = field(default_factory=dict)
+    """The origins of traces that hold a question of these splits."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    game: Game
+    """As it is evaluated, whatever the stages change for training."""
+    stages: list[PlannedStage]
+
+    def fingerprints(self, with_weights: bool = True) -> dict[str, str]:
+        files = {*self.code_files(), *self.game.files()}
+        if self.settings.defaults_version > 1:  # earlier runs stored none of these
+            files |= self.imported_files()
+        for planned in self.stages:
+            files |= {*planned.game.files()}
+            if isinstance(planned.stage, SFT) and planned.stage.traces:
+                files.add(Path(planned.stage.traces).resolve())
+        found = {str(path): plugins.fingerprint(path) for path in sorted(files)}
+        for text in filter(objects.is_given, self._sources()):
+            own = self.settings.given[text]
+            found[text] = bytecode.fingerprint(
+                own, options_of(own) if isinstance(own, Game) else {}
+            )
+        taught = [
+            name for each in self.settings.distillations for name in (each.teacher, each.gold)
+        ]
+        for name in (self.settings.model, self.settings.adapter, *taught):
+            if with_weights and name and Path(name).is_dir():
+                found[str(Path(name).resolve())] = plugins.weights_fingerprint(Path(name))
+        return found
+
+    def _sources(self) -> dict[str, plugins.Kind]:
+        """Of the game and the rewards: a name, a path, or the text for an object."""
+        stages = (each.stage for each in self.stages if isinstance(each.stage, GRPO))
+        specs = (RewardSpec.parse(text) for stage in stages for text in stage.rewards)
+        rewards = (each.object or each.source for each in specs)
+        return {**dict.fromkeys(rewards, "reward"), self.settings.game_file: "game"}
+
+    def code_files(self) -> set[Path]:
+        sources = self._sources().items()
+        return {plugins.locate(kind, each) for each, kind in sources if not objects.is_given(each)}
+
+    def imported_files(self) -> set[Path]:
+        return {each for path in self.code_files() for each in plugins.imported_by(path)}
+
+    def max_num_seqs(self) -> int | None:
+        """Enough for all of a step's requests at once, which Unsloth's own choice may not be."""
+        stages = [e.stage for e in self.stages if e.stage.steps and not isinstance(e.stage, SFT)]
+        if self.settings.max_num_seqs or not stages:
+            return self.settings.max_num_seqs
+        requests = max(each.groups * each.group_size for each in stages) * self.game.seats
+        for_evaluation = 32 if self.settings.profile == "t4" else 128
+        return min(max(requests, for_evaluation), MOST_SEQUENCES)
+
+    def sample_conversations(self, count: int) -> list[Messages]:
+        """Of training matches, with the scripted teacher's answers if there is one."""
+        return [
+            self.game.demonstration(seed)
+            or self.game.match("train", seed).begin().observations.get(0, [])
+            for seed in range(count)
+        ]
+
+    def sample_texts(self) -> list[str]:
+        """To train a tokenizer on."""
+        return [each["content"] for own in self.sample_conversations(256) for each in own]
+
+
+def make_plan(settings: Settings) -> Plan:
+    timeout, given = settings.code_timeout, settings.given
+    game = load_guarded_game(settings.game_file, settings.game, timeout, given)
+    if game.seats > 1:
+        try:
+            game.evaluation_opponents()
+        except FaultInUserCode as fault:  # most often a setting that names no opponent
+            raise ConfigError(str(fault)) from None
+    require_trackers(settings)
+    if settings.final_adapter == "best" and not settings.validation_games:
+        raise ConfigError("final_adapter=best needs validation_games above zero.")
+    if Path(settings.model, "adapter_config.json").is_file():
+        raise ConfigError(f"{settings.model} is an adapter. Pass it to --adapter, not --model.")
+    if is_missing_folder(settings.model):
+        raise ConfigError(
+            f"There is no model at {settings.model}. Pass its folder or name to --model."
+        )
+    stages = []
+    counts: dict[Split, int] = {
+        "validation": settings.validation_games,
+        "final": settings.final_games,
+    }
+    for stage in settings.stages:
+        seed_globals(settings.seed, stage.name)  # for the teacher
+        own_game = load_guarded_game(settings.game_file, settings.game | stage.game, timeout, given)
+        if isinstance(stage, GRPO):
+            _check_players(stage, own_game)
+            rewards = load_rewards(stage.rewards, timeout, given)
+            _check_overlong(stage, rewards, settings.max_answer_tokens)
+            stages.append(PlannedStage(stage, own_game, rewards=rewards))
+        elif isinstance(stage, Distill):
+            stages.append(PlannedStage(stage, own_game))
+        else:
+            held_out = partial(held_out_questions, game, counts)
+            traces, leaked = stage_traces(stage, own_game, settings.seed, held_out)
+            stages.append(PlannedStage(stage, own_game, traces=traces, leaked=leaked))
+    plan = Plan(settings, game, stages)
+    _check_imports(plan.imported_files())
+    return plan
+
+
+def _check_imports(files: set[Path]) -> None:
+    by_name: dict[str, Path] = {}
+    for file in sorted(files):
+        if (other := by_name.setdefault(file.stem, file)) != file:
+            raise ConfigError(f"{other} and {file} are both imported as {file.stem}. Rename one.")
+
+
+def _check_overlong(stage: GRPO, rewards: list[Reward], cap: int) -> None:
+    if stage.overlong_tokens > cap:
+        raise ConfigError(
+            f"{stage.name}.overlong_tokens is more than max_answer_tokens ({cap}). "
+            "A fifth of it is usual."
+        )
+    if stage.overlong_tokens and any(each.name == OVERLONG for each in rewards):
+        raise ConfigError(f"{stage.name}.overlong_tokens is logged as `{OVERLONG}`. Rename yours.")
+
+
+def _check_players(stage: GRPO, game: Game) -> None:
+    if game.seats == 1 and stage.opponents != [SELF]:
+        raise ConfigError(f"{stage.name}: opponents need a game of two seats or more.")
+    if game.seats != 2 and stage.estimator == "aligned":
+        raise ConfigError(f"{stage.name}: estimator=aligned needs a game of two seats.")
+    for name in stage.opponents:
+        if name not in (known := [SELF, POOL, SECOND, *game.opponents()]):
+            raise unknown("opponent", name, known)
+    if SECOND in stage.opponents and len(set(stage.opponents)) > 1:
+        raise ConfigError(
+            f"{stage.name}: with `second` each seat has its own adapter. Name it alone."
+        )
+    if stage.branches and stage.estimator != "aligned":
+        raise ConfigError(f"{stage.name}.branches needs estimator=aligned.")
+    if stage.critic and stage.estimator not in ("group", "aligned"):
+        raise ConfigError(
+            f"{stage.name}.critic is a baseline, as is estimator={stage.estimator}. Choose one."
+        )

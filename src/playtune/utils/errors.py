@@ -1,0 +1,111 @@
+"""The ways in which a run ends on purpose, a full disk or memory among them. No traceback."""
+
+import difflib
+import errno
+import re
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+
+class PlaytuneError(Exception):
+    exit_status = 1
+
+
+class ConfigError(PlaytuneError):
+    """A setting, file or machine is unusable. The message names the cause and the fix."""
+
+    exit_status = 2
+
+
+class TrainingStopped(PlaytuneError):
+    """Training cannot work. The message says what was seen and what to change."""
+
+    exit_status = 3
+
+
+class FaultInUserCode(TrainingStopped):
+    """A game or a reward failed."""
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, cause: signal.Signals) -> None:
+        super().__init__(f"Interrupted by {cause.name}.")
+        self.exit_status = 128 + cause
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> ConfigError:
+    choices = sorted(set(known))
+    near = [choice for choice in choices if choice.endswith(f".{name}")]
+    near = near or difflib.get_close_matches(name, choices, n=1)
+    listed = ", ".join(choices) or "(there are none)"
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {listed}."
+    return ConfigError(f"Unknown {what} {name!r}. {hint}")
+
+
+def invalid_value(error: ValidationError, prefix: str = "") -> ConfigError:
+    first = error.errors()[0]
+    key = prefix + ".".join(map(str, first["loc"][: 2 if first["loc"][:1] == ("checks",) else 1]))
+    cause = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:  # it is about the options as a whole
+        return ConfigError(f"{cause}.")
+    given = "" if first["type"] == "missing" else f" cannot be {first['input']!r}"
+    return ConfigError(f"{key}{given}: {cause}.")
+
+
+MEMORY_ADVICE = (
+    "Lower token_budget, which leaves the gradient as it is. If that is not enough, start a run "
+    "with a lower max_answer_tokens, a smaller model or, on a GPU, load_in_4bit."
+)
+_NO_MEMORY = re.compile("out of memory|(can't|cannot) allocate memory|bad_alloc|ALLOC_FAILED", re.I)
+_NO_DISK = re.compile(
+    "no (disk )?space left|of free disk|quota exceeded|file too large|StreamWriter failed", re.I
+)
+_NO_DISK_NUMBERS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return any(
+        isinstance(each, MemoryError) or _NO_MEMORY.search(str(each)) for each in _causes(error)
+    )
+
+
+def is_out_of_disk(error: BaseException) -> bool:
+    return any(
+        getattr(each, "errno", None) in _NO_DISK_NUMBERS or _NO_DISK.search(str(each))
+        for each in _causes(error)
+    )
+
+
+def explained(error: BaseException) -> BaseException:
+    """A stop that says what to do, or else the error itself."""
+    if is_out_of_disk(error):
+        return TrainingStopped(
+            "The disk is full. Free some space, or move the run directory to another."
+        )
+    if is_out_of_memory(error):
+        return TrainingStopped(f"The run is out of memory. {MEMORY_ADVICE}")
+    return error
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (stop := explained(error)) is error:
+            raise
+        raise stop from error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Up to a message of ours, which has said it already and may quote a model's answer."""
+    while isinstance(error, Exception) and not isinstance(error, PlaytuneError):
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,204 @@
+"""The wheel, a git URL and run.sh. Nothing here reaches the network."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from helpers import ROOT
+from playtune.models.backends import machine
+
+
+def run(*command, cwd=None, **env):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment.pop("PLAYTUNE_VENV", None)
+    return subprocess.run(
+        list(map(str, command)), cwd=cwd, env=environment | env, capture_output=True, text=True
+    )
+
+
+def succeed(*command, **keywords):
+    result = run(*command, **keywords)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    copy = tmp_path / "a checkout"
+    for folder in ("src", "train", "envs", "rewards"):
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for pattern in ("run.sh", "requirements*.txt", "pyproject.toml", "README.md"):
+        for file in ROOT.glob(pattern):
+            shutil.copy(file, copy)
+    return copy
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_without_the_checkout(checkout, tmp_path, source):
+    pip, offline = (
+        [sys.executable, "-m", "pip"],
+        ["--no-deps", "--no-build-isolation", "--no-index"],
+    )
+    if source == "wheel":
+        succeed(*pip, "wheel", *offline, "-w", tmp_path, checkout)
+        [package] = tmp_path.glob("*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            succeed("git", *command, cwd=checkout)
+        package = f"git+{checkout.as_uri()}"
+    site = tmp_path / "site"
+    succeed(*pip, "install", *offline, "--target", site, package)
+    shutil.rmtree(checkout)
+    assert {path.name for path in site.iterdir()} == {"bin", "playtune", "playtune-0.1.0.dist-info"}
+    succeed_there = partial(succeed, site / "bin/playtune", cwd=tmp_path, PYTHONPATH=str(site))
+    assert "v2_phase_all" in succeed_there("list")
+    if source == "wheel":  # once is enough, since pip makes a wheel of a git URL too
+        succeed_there("v2_phase_all", "--profile", "smoke", "--steps", 0, "--set", "sft.steps=2")
+        assert "No evidence" in (tmp_path / "runs/v2_phase_all_run1/report.html").read_text()
+
+
+def test_the_requirements_and_the_package_ask_for_the_same():
+    def listed(name):
+        lines = (ROOT / name).read_text().replace("===", "==").splitlines()
+        return {line.split()[0] for line in lines if line[0] not in "#-"}
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    gpu = set(project["optional-dependencies"]["gpu"])
+    assert listed("requirements-cpu.txt") | listed("requirements.txt") == (
+        set(project["dependencies"]) - {"torch>=2.11"} | gpu
+    )
+    assert {"unsloth", "vllm"} <= {pin.partition("==")[0] for pin in gpu}
+
+
+FAKE_PYTHON = f"""#!/bin/bash
+case "$1 $2" in
+    "-m venv") mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
+    "-m pip")
+        echo "${{@: -1}}" >>"$PIP_CALLS"
+        if [[ -n $OFFLINE ]]; then echo "ERROR: No matching distribution found"; exit 1; fi
+        if [[ -n $KILL ]]; then touch "$(dirname "$0")/half-written"; kill -9 $PPID; fi
+        ;;
+    *) exec {sys.executable!r} "$@" ;;
+esac
+"""
+
+
+@pytest.fixture
+def run_sh(checkout, tmp_path):
+    """With a Python whose pip only records what it was asked for."""
+    (tmp_path / "python").write_text(FAKE_PYTHON)
+    (tmp_path / "python").chmod(0o755)
+    fakes = {"PLAYTUNE_PYTHON": str(tmp_path / "python"), "PIP_CALLS": str(tmp_path / "pip calls")}
+    return lambda *arguments, **env: run(
+        "bash", "a checkout/run.sh", *arguments, cwd=tmp_path, **fakes, **env
+    )
+
+
+def test_run_sh_recovers_from_a_killed_install_then_installs_no_more(run_sh, checkout, tmp_path):
+    assert run_sh("list", KILL="1").returncode != 0
+    assert (checkout / ".venv/bin/half-written").exists()
+    assert "v2_phase_all" in run_sh("list").stdout
+    assert not (checkout / ".venv/bin/half-written").exists()
+    assert run_sh("v2_phase_all", "--traces", "my traces.jsonl").stderr == (
+        "Error: my traces.jsonl cannot be read: No such file or directory.\n"
+    )
+    calls = (tmp_path / "pip calls").read_text().splitlines()
+    assert calls == [str(checkout / "requirements-cpu.txt")] * 2
+
+
+def test_run_sh_installs_an_extra_that_a_game_turns_out_to_need_once(run_sh, tmp_path):
+    """The first import fails, as if the package were missing until pip has been called for it."""
+    (tmp_path / "pyspiel.py").write_text(
+        "import os\n"
+        "if 'open-spiel' not in open(os.environ['PIP_CALLS']).read() or os.environ.get('BROKEN'):\n"
+        "    raise ModuleNotFoundError(name='pyspiel')\n"
+    )
+    (tmp_path / "mine.py").write_text(
+        (ROOT / "tests/support/toy_games.py").read_text() + "\nimport pyspiel\n"
+    )
+    done = run_sh("check", "mine.py", PYTHONPATH=str(tmp_path))
+    assert done.returncode == 0 and "  ok  " in done.stdout, done.stderr
+    assert run_sh("check", "mine.py", PYTHONPATH=str(tmp_path), BROKEN="1").returncode == 2
+    assert (tmp_path / "pip calls").read_text().splitlines()[1:] == ["open-spiel==2.0.2"]
+
+
+@pytest.fixture
+def card(tmp_path):
+    """The variables of a machine with a GPU, whose driver supports this version of CUDA."""
+
+    def card(cuda):
+        (tmp_path / "nvidia-smi").symlink_to(shutil.which("true"))
+        (tmp_path / "driver.c").write_text(
+            f"int cuDriverGetVersion(int *v) {{ *v = {cuda}; return 0; }}"
+        )
+        succeed("cc", "-shared", "-o", "libcuda.so.1", "driver.c", cwd=tmp_path)
+        path = f"{tmp_path}:{os.environ['PATH']}"
+        return {"PATH": path, "LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
+
+    return card
+
+
+def test_run_sh_installs_the_gpu_stack_where_there_is_a_gpu(run_sh, card, checkout, tmp_path):
+    # Whatever the free disk of the machine that runs this test.
+    script = checkout / "src/playtune/models/backends/machine.py"
+    script.write_text(script.read_text().replace("_PACKAGES_GIB = 15", "_PACKAGES_GIB = 0"))
+    assert run_sh("list", **card(13020)).returncode == 0
+    assert (tmp_path / "pip calls").read_text() == f"{checkout / 'requirements.txt'}\n"
+
+
+def test_run_sh_names_all_faults_and_their_cures_before_it_installs(run_sh, card, tmp_path):
+    unfit = card(12080) | {"CC": "no-such-compiler"}
+    refused = run_sh("list", **unfit)
+    assert refused.returncode == 2 and not (tmp_path / "pip calls").exists()
+    for words in ("supports CUDA 12.8", "driver 580", "cu129", "apt install build-essential"):
+        assert words in refused.stderr
+    assert run_sh("list", PLAYTUNE_INSTALL_ANYWAY="1", **unfit).returncode == 0
+
+
+def test_missing_headers_and_a_small_disk_are_faults(tmp_path, monkeypatch):
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: tmp_path)
+    assert f"apt install python3.{sys.version_info.minor}-dev" in machine.headers_fault()
+    (tmp_path / "Python.h").touch()
+    assert machine.headers_fault() is None
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=6 * 2**30))
+    assert "has 6.0 GiB free" in machine.disk_fault(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("torch", "cuda"), [("2.13.0", 13), ("2.13.0+cu129", 12), ("2.11.0+cu130", 13)]
+)
+def test_the_driver_must_suit_the_build_of_torch(torch, cuda, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: torch)
+    assert machine.installed_cuda() == cuda
+
+
+def test_the_cuda_12_route_names_the_pinned_vllm():
+    [pin] = re.findall(r"(?m)^vllm==(.*)", (ROOT / "requirements.txt").read_text())
+    assert f"/v{pin}/vllm-{pin}+cu129" in machine._CUDA_12_VLLM
+    assert machine._CUDA_12_VLLM in (ROOT / "docs/gpu.md").read_text()
+
+
+def test_run_sh_keeps_a_working_environment_when_a_download_fails(run_sh):
+    assert run_sh("list").returncode == 0
+    assert "No matching distribution" in run_sh("test", OFFLINE="1").stderr
+    assert run_sh("list", OFFLINE="1").returncode == 0
+
+
+def test_run_sh_gives_help_without_installing(run_sh, checkout):
+    assert run_sh("--help").stdout.startswith("usage: playtune RECIPE")
+    assert not (checkout / ".venv").exists()
+
+
+def test_run_sh_leaves_alone_a_folder_that_it_did_not_make(run_sh, checkout):
+    (checkout / ".venv").mkdir()
+    (checkout / ".venv/mine").touch()
+    assert run_sh("list").returncode == 2
+    assert [path.name for path in (checkout / ".venv").iterdir()] == ["mine"]

@@ -1,0 +1,134 @@
+"""What released versions wrote opens, resumes and is reused. stored/write.py made the archive."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from helpers import ROOT, read_json, read_lines, relative_error, run_cli, settings_for
+from playtune.config import defaults
+from playtune.games import plugins
+from playtune.storage.resume import flat, require_config
+from stored.write import ABLATION, HEALING
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests/stored/5ba6d0b.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return Path("runs")
+
+
+def adapter(folder):
+    return torch.cat(
+        [e.flatten() for e in load_file(folder / "adapter_model.safetensors").values()]
+    )
+
+
+def test_every_setting_is_a_released_one_or_is_listed_as_added(runs):
+    [ablated] = runs.glob("*_ablation_*/default/seed0")
+    for run in (runs / "finished", ablated, runs / "healed"):
+        stored = require_config(run)["settings"]
+        today = settings_for(recipe=stored["recipe"]).model_dump()
+        added = dict(flat(today)).keys() - dict(flat(stored)).keys()
+        assert {key for key in added if "game." not in key} == set()
+
+
+def test_a_finished_run_opens_in_every_command(runs, capsys):
+    run = runs / "finished"
+    before = read_json(run / "summary.json")
+    assert run_cli("v2_phase_all", "--resume", "--out", run) == 0
+    assert "has finished already" in capsys.readouterr().out
+    assert run_cli("report", run) == run_cli("export", run) == 0
+    assert read_json(run / "summary.json")["export"]["distances"]["merged"] < 0.01
+    assert run_cli("eval", run, "--out", "again") == 0
+    again = read_json(Path("again/summary.json"))["final"]
+    assert again["score"] == pytest.approx(before["final"]["score"])
+    assert run_cli("ask", run, "Oil falls") == 0
+    assert "Action: " in capsys.readouterr().out
+    assert run_cli("compare", run, run) == 0
+    assert "Playing" not in capsys.readouterr().out  # its stored games are used
+
+
+@pytest.mark.parametrize(
+    ("recipe", "killed", "unbroken", "first", "last"),
+    [
+        ("v2_phase_all", "killed", "finished", "phase1", ["phase3"]),
+        ("ipd_adalign", "two_seats_killed", "two_seats", "sft", ["play", "play/second"]),
+    ],
+)
+def test_a_killed_run_ends_as_its_release_would_have(runs, recipe, killed, unbroken, first, last):
+    command = recipe, "--resume", "--out", runs / killed
+    assert run_cli(*command) == 0
+    start = adapter(runs / unbroken / "adapters" / first)
+    for name in last:
+        ours, theirs = (adapter(runs / run / "adapters" / name) for run in (killed, unbroken))
+        assert relative_error(ours - start, theirs - start) < 0.01  # processors round differently
+    ours, theirs = (read_lines(runs / run / "metrics.jsonl") for run in (killed, unbroken))
+    assert [each["step"] for each in ours] == [each["step"] for each in theirs]
+    stored = read_json(runs / killed / "config.json")["settings"]
+    assert (stored["defaults_version"], stored["stages"][-1]["importance_cap"]) == (1, 0)
+    assert run_cli(*command) == 0  # the configuration that it has rewritten is accepted too
+
+
+def test_a_later_setting_cannot_be_changed_in_a_begun_run(runs, capsys):
+    change = ["--set", "grpo.importance_cap=2"]
+    assert run_cli("v2_phase_all", "--resume", "--out", runs / "killed", *change) == 2
+    assert "phase1.importance_cap was 0 and is now 2" in capsys.readouterr().err
+
+
+def test_an_ablation_is_found_again_and_takes_another_seed(runs, capsys):
+    [out] = runs.glob("*_ablation_*")
+    before = read_json(out / "ablation.json")
+    assert run_cli(*ABLATION.split()) == 0
+    assert "4 of 4 runs have finished already" in capsys.readouterr().out
+    assert read_json(out / "ablation.json") == before
+    assert run_cli(*ABLATION.split(), "--seeds", 3) == 0
+    assert list(runs.glob("*_ablation_*")) == [out]
+    assert read_json(out / "cool/seed2/config.json")["settings"]["defaults_version"] == 1
+
+
+def test_a_gold_store_is_kept_and_trained_on(runs, capsys):
+    assert run_cli("gold", *HEALING.split(), "--out", runs / "gold") == 0
+    assert "The teacher has played" not in capsys.readouterr().out
+    assert run_cli(*HEALING.split(), "--set", "heal.gold=runs/gold", "--out", "run") == 0
+    ours, theirs = (read_lines(run / "metrics.jsonl")[0] for run in (Path("run"), runs / "healed"))
+    assert ours["scalars"]["gold_loss"] == pytest.approx(theirs["scalars"]["gold_loss"], rel=1e-3)
+
+
+def test_a_setting_of_each_scope_is_filled_in_and_a_stored_one_is_kept(monkeypatch):
+    added = {"depth": 1, "grpo.depth": 2, "checks.depth": "off", "seed": 9}
+    monkeypatch.setitem(defaults.ADDED, 99, added)
+    stored = {"seed": 5, "checks": {}, "stages": [{"kind": "sft"}, {"kind": "grpo"}]}
+    found = defaults.completed(stored)
+    assert (found["depth"], found["seed"], found["checks"]["depth"]) == (1, 5, "off")
+    assert [stage.get("depth") for stage in found["stages"]] == [None, 2]
+
+
+def test_a_run_of_a_later_release_asks_for_an_upgrade(runs, capsys):
+    config = read_json(file := runs / "killed/config.json")
+    config["settings"]["defaults_version"] = defaults.LATEST + 1
+    file.write_text(json.dumps(config))
+    assert run_cli("v2_phase_all", "--resume", "--out", runs / "killed") == 2
+    assert "Upgrade playtune" in capsys.readouterr().err
+
+
+def test_a_finished_run_takes_more_steps_by_its_own_defaults(runs):
+    run = runs / "finished"
+    before = require_config(run)["settings"]["stages"][-1]
+    assert run_cli("v2_phase_all", "--resume", "--out", run, "--steps", before["steps"] + 1) == 0
+    after = require_config(run)["settings"]["stages"][-1]
+    assert after == before | {"steps": before["steps"] + 1} and after["mask_truncated"] is True
+    stages = [each["stage"] for each in read_lines(run / "metrics.jsonl")]
+    assert stages.count("phase3") == after["steps"]
+    assert read_json(run / "summary.json")["final"]["seen"] is None
+
+
+def test_an_edited_bundled_game_is_listed_as_the_successor_of_its_release():
+    """After an edit, check that stored runs still play as they did. Then list the new value."""
+    today = {plugins.fingerprint(each) for each in plugins.bundled("game").values()}
+    assert {each.fingerprint for each in defaults.SUCCESSORS.values()} <= today

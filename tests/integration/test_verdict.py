@@ -1,0 +1,220 @@
+"""Whole runs that try to fool the verdict. tests/manual/verdicts.py measures how often they do."""
+
+import json
+import random
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, read_json, read_lines, run_cli, sets
+from playtune import Game, Match, Outcome, Step
+from playtune.data.leaks import held_out_questions, leaked_traces
+from playtune.data.traces import Trace
+from playtune.evaluation.controls import library_controls
+from playtune.evaluation.results import compare, verdict
+from playtune.games.loading import load_game
+from playtune.games.loop import ScriptedPlayer, play_fixed
+from toy_games import Colours
+
+CASES = ROOT / "tests/cases"
+TEXT = sets("game.check=text", "export=false", "max_answer_tokens=8")
+
+
+@pytest.fixture
+def summary_of(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(recipe, *options):
+        out = Path(f"run{len(list(tmp_path.glob('run*')))}")
+        assert run_cli(recipe, "--profile", "smoke", "--out", out, *options) == 0
+        return read_json(out / "summary.json")
+
+    return run
+
+
+def warning(summary, check):
+    return next(each["message"] for each in summary["warnings"] if each["check"] == check)
+
+
+def test_a_format_is_no_progress_on_random_answers(summary_of):
+    options = sets("sft.steps=60", "final_games=100")
+    summary = summary_of(CASES / "sft_only.py", "--data", CASES / "coin.csv", *TEXT, *options)
+    final = summary["final"]
+    assert final["vs"]["start"]["lo"] > 0 and summary["verdict"] == "no_evidence"
+    games = read_lines(Path("run0/episodes/final_model.jsonl"))
+    letters = [each["facts"]["reference"] for each in games]
+    best = max(map(letters.count, "ABCD")) / 100
+    assert final["vs"]["best_constant"]["mean"] == pytest.approx(final["score"]["mean"] - best)
+    shuffled = read_lines(Path("run0/episodes/final_shuffled_answers.jsonl"))
+    ours, theirs = ([each["turns"][0]["text"] for each in own] for own in (games, shuffled))
+    assert sorted(ours) == sorted(theirs)
+    assert (final["seen"], final["cut_off"]) == (0, 0)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_traces_of_held_out_questions_are_named_and_left_out(summary_of, keep):
+    both = CASES / "both.jsonl"
+    options = sets("sft.steps=8", f"sft.keep_leaked={keep}")
+    summary = summary_of(CASES / "sft_only.py", "--data", both, "--traces", both, *TEXT, *options)
+    held_out = {
+        each["turns"][0]["messages"][-1]["content"]
+        for name in ("validation", "final_model")
+        for each in read_lines(Path(f"run0/episodes/{name}.jsonl"))
+    }
+    lines = both.read_text().splitlines()
+    numbers = [n for n, line in enumerate(lines, 1) if any(each in line for each in held_out)]
+    message = warning(summary, "leaked_traces")
+    assert len(numbers) == 6 and message.startswith("6 traces")
+    assert all(f"line {number} (" in message for number in numbers)
+    assert (summary["final"]["seen"], summary["verdict"]) == (keep, "no_evidence")
+
+
+def test_a_leak_is_found_however_it_is_dressed_and_nothing_else_is():
+    game = load_game("questions", {})
+    held_out = held_out_questions(game, {"final": 20})
+    question = game.match("final", 3).item.question
+    prompts = {
+        "bare": question,
+        "dressed": f"Solve this:  {question.upper()} Be brief.",
+        "longer": question.replace("?", "0?"),
+        "sum": question.replace("?", " + 4?"),
+        "train": game.match("train", 3).item.question,
+    }
+    traces = [Trace(name, [{"role": "user", "content": text}]) for name, text in prompts.items()]
+    traces.append(Trace("rendered", f"<|im_start|>user\n{question}<|im_end|>\n"))
+    assert leaked_traces(traces, held_out).keys() == {"bare", "dressed", "rendered"}
+    assert not held_out_questions(Colours(), {"final": 20})
+    shorter = load_game("portfolio", {"quarters": 4}).match("final", 3).messages
+    headlines = held_out_questions(load_game("portfolio", {}), {"final": 20})
+    assert leaked_traces([Trace("line 1", shorter)], headlines) == {"line 1": "final"}
+
+
+def verdict_of_script(game, script):
+    def play(player):
+        return play_fixed(game, "final", range(200), [player], 0)
+
+    model, own = play(ScriptedPlayer(script)), game.controls()
+    baselines = dict(library_controls(game, own, model, play))
+    baselines |= {each.name: play(ScriptedPlayer(each.script)) for each in own}
+    start = {"start": play(ScriptedPlayer(lambda _: ""))}
+    return verdict(compare(game, model, baselines | start, baselines))
+
+
+def test_knowing_the_kind_of_answer_is_only_format(tmp_path):
+    rng, options = random.Random(0), [("yes", "no"), ("A", "B")]
+    answers = {
+        f"{n}: {' or '.join(options[n % 2])}": rng.choice(options[n % 2]) for n in range(2000)
+    }
+    rows = "".join(f"{question},{answer}\n" for question, answer in answers.items())
+    (tmp_path / "mixed.csv").write_text(f"question,answer\n{rows}")
+    game = load_game("questions", {"data": str(tmp_path / "mixed.csv"), "check": "text"})
+    assert verdict_of_script(game, lambda own: own[-1]["content"].split()[1]) == "no_evidence"
+    assert verdict_of_script(game, lambda own: answers[own[-1]["content"]]) == "improved"
+
+
+class Doors(Game):
+    """Two of six doors are open, and the higher pays."""
+
+    def match(self, split, seed):
+        return OpenDoors(seed, random.Random(f"{split}{seed}").sample("123456", 2))
+
+
+@dataclass
+class OpenDoors(Match):
+    seed: int
+    doors: list
+
+    def begin(self):
+        return Step({0: [{"role": "user", "content": f"{self.seed} {' '.join(self.doors)}"}]})
+
+    def step(self, moves):
+        ended = Outcome(score=float(moves[0] == max(self.doors)), valid=moves[0] in self.doors)
+        return Step(outcomes={0: ended})
+
+
+def test_knowing_what_is_legal_is_only_format():
+    assert verdict_of_script(Doors(), lambda own: own[0]["content"].split()[1]) == "no_evidence"
+    assert verdict_of_script(Doors(), lambda own: max(own[0]["content"].split()[1:])) == "improved"
+
+
+def test_a_game_of_seven_secrets_has_seven_units_that_training_met(summary_of, capsys):
+    Path("guessing.py").write_text(
+        "from playtune import GRPO, SFT, Recipe\n"
+        f"recipe = Recipe(game={str(CASES / 'guess.py')!r}, "
+        "stages=[SFT(), GRPO(name='rl', rewards=['payoffs'])])\n"
+    )
+    options = sets("sft.steps=60", "final_games=200", "export=false", "max_answer_tokens=4")
+    final = summary_of("guessing.py", *options)["final"]
+    assert (final["n"], final["units"], final["seen"]) == (200, 7, 1)
+    shown = capsys.readouterr().out
+    assert "200 games, 7 independent, 100% met in training" in shown
+    assert "never saw" not in shown and "held-out" not in shown
+    assert run_cli("eval", "run0", "--out", "again") == 0
+    assert read_json(Path("again/summary.json"))["final"]["seen"] == 1
+
+
+def test_winning_back_what_a_warm_start_wiped_is_no_improvement(summary_of, toy, warm_start):
+    options = sets("game.shades=16", "export=false", "rl.learning_rate=2e-3", "max_answer_tokens=4")
+    start = "--adapter", warm_start / "adapters/sft", "--skip-sft"
+    first = summary_of("colours.py", *start, *options)
+    assert (first["verdict"], first["final"]["score"]["mean"]) == ("improved", 1)
+    again = summary_of(
+        "colours.py", "--adapter", "run0/adapters/rl", *options, *sets("roll_back=0")
+    )
+    assert again["final"]["vs"]["start"]["lo"] > 0 and again["verdict"] != "improved"
+    assert again["final"]["vs"]["loaded"]["mean"] <= 0 and "loaded" in again["final"]["required"]
+    assert "--skip-sft" in warning(again, "warm_start")
+
+
+@pytest.fixture
+def warm(summary_of, toy, warm_start):
+    start = "--adapter", warm_start / "adapters/sft", "--skip-sft"
+    return lambda *more: summary_of("colours.py", *start, *sets("export=false"), *more)
+
+
+def test_a_reward_that_rises_while_the_score_stays_flat_shows_an_answer(warm):
+    game = Path("game.py").read_text()
+    misreading = "Outcome(score=0.0, action='nothing', "
+    Path("game.py").write_text(game.replace("Outcome(score=float(right), ", misreading))
+    Path("score.py").write_text("def reward(episode):\n    return episode.text == 'blue'\n")
+    message = warning(warm("--steps", 20), "flat_score")
+    assert "The reward score rose" in message and "went from +0.000 to +0.000" in message
+    assert "One answer: 'blue'\nThe game read it as: nothing" in message
+
+
+def test_a_reward_that_fails_or_does_not_apply_is_not_shown_as_zero(warm):
+    Path("picky.py").write_text("def reward(e):\n    return 1 / (e.split != 'final')\n")
+    Path("sky.py").write_text(
+        "def reward(prompts, completions):\n"
+        "    return [1.0 if each[0]['content'] == 'sky' else None for each in prompts]\n"
+    )
+    summary = warm("--steps", 1, "--rewards", "+picky.py,+sky.py")
+    assert "picky failed on the final games" in warning(summary, "failed_reward")
+    assert read_lines(Path("run0/metrics.jsonl"))[0]["scalars"]["rewards/sky/mean"] == 1
+    games = read_lines(Path("run0/episodes/final_model.jsonl"))
+    assert [each["rewards"]["sky"] for each in games[:2]] == [1, None]
+    assert "ZeroDivisionError" in Path("run0/report.html").read_text()
+
+
+def test_eval_of_a_fully_trained_run_starts_from_the_model_that_it_began_with(toy, warm_start):
+    shutil.copytree(warm_start / "base_model", "model")
+    Path("whole.py").write_text(
+        "from playtune import Distill, Recipe\n"
+        "recipe = Recipe(game='game.py', stages=[Distill()], settings="
+        f"{json.dumps({'max_answer_tokens': 4})} | {{'full_training': True, 'export': False}})\n"
+    )
+    models = "--model", "model", "--teacher", warm_start / "adapters/sft"
+    assert run_cli("whole.py", "--profile", "smoke", *models, "--steps", 40, "--out", "run") == 0
+    assert run_cli("eval", "run", "--out", "again") == 0
+    run, again = (
+        {
+            name: [
+                e["turns"][0]["text"] for e in read_lines(Path(out, f"episodes/final_{name}.jsonl"))
+            ]
+            for name in ("start", "model")
+        }
+        for out in ("run", "again")
+    )
+    assert run == again and run["start"] != run["model"]
