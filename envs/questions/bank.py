@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from playtune import Split
+from playtune.utils.records import SUFFIXES
 
 from .answers import marked_answer, plain
 from .checking import Check, is_one_number
-from .sources import SUFFIXES, Columns, Item, read_dataset, read_file
+from .sources import Columns, Item, read_dataset, read_file
 
 ARITHMETIC = "arithmetic"
 _HELD_OUT_SHARE = 10  # one in so many

@@ -33,6 +33,8 @@ class Question(Match):
             facts={"answer": given, "reference": self.item.answer},
             action="invalid: no final answer" if given is None else given,
             unit=self.item.question,  # more games than questions are no more evidence
+            columns={"question": self.item.question, "answer": self.item.answer}
+            | {name: each for name, each in self.item.row.items() if name != "prompt"},
         )
         return Step(outcomes={0: outcome})
 

@@ -4,6 +4,8 @@ from playtune.api import RunResult, load_run, train
 from playtune.cli.main import main
 from playtune.config.recipe import Recipe, load_recipe
 from playtune.config.settings import GRPO, SFT, Distill
+from playtune.games.dataset import DatasetGame
+from playtune.games.mixture import Mixture
 from playtune.games.types import (
     Control,
     Dialogue,
@@ -27,12 +29,14 @@ __all__ = [
     "SFT",
     "ConfigError",
     "Control",
+    "DatasetGame",
     "Dialogue",
     "Distill",
     "Episode",
     "Game",
     "Match",
     "Messages",
+    "Mixture",
     "Opponent",
     "Outcome",
     "Picture",

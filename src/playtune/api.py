@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from playtune.config.recipe import Recipe, load_recipe
 from playtune.config.resolve import rewards_as_text
 from playtune.games.given import Given
+from playtune.models.chat import template_as_trained
 from playtune.notebook import framed_report
 from playtune.pipeline.launch import launch
 from playtune.pipeline.request import make_request
@@ -69,11 +70,14 @@ class RunResult:
         adapter = weights.get("adapter")
         base = weights.get("model") or PeftConfig.from_pretrained(adapter).base_model_name_or_path
         # As it was trained: 16 bits would round away part of a CPU run's small updates.
-        is_fp32 = require_config(self.path)["settings"]["backend"] == "cpu"
+        settings = require_config(self.path)["settings"]
+        is_fp32 = settings["backend"] == "cpu"
         options = {"dtype": "float32"} if is_fp32 else {"dtype": "auto", "device_map": "auto"}
         model = AutoModelForCausalLM.from_pretrained(base, **options)
         model = PeftModel.from_pretrained(model, adapter) if adapter else model
-        return model.eval(), AutoTokenizer.from_pretrained(base)
+        tokenizer = AutoTokenizer.from_pretrained(base)
+        tokenizer.chat_template = template_as_trained(tokenizer.chat_template, settings["thinking"])
+        return model.eval(), tokenizer
 
     def _repr_html_(self) -> str:
         return framed_report(self.path)

@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 from playtune.checks.findings import Findings
 from playtune.checks.probes import (
     Probed,
+    check_reasoning,
     check_warm_start,
     probe_evaluation,
     probe_stage,
@@ -23,7 +24,10 @@ from playtune.data.batches import batches
 from playtune.distillation.gold import GoldStore
 from playtune.distillation.teachers import Teachers, check_pair
 from playtune.games.conformance import check_conformance
-from playtune.games.types import Game, Split
+from playtune.games.dataset import DatasetGame
+from playtune.games.mixture import members_of
+from playtune.games.tools import described_in
+from playtune.games.types import Game, Messages, Split
 from playtune.models.backends.base import Backend, load_chat
 from playtune.models.backends.device import peak_memory
 from playtune.models.chat import Chat
@@ -40,7 +44,7 @@ from playtune.utils.errors import (
 )
 from playtune.utils.terminal import size
 
-_TRAINING_MATCHES = 64
+_TRAINING_MATCHES, _FEW = 64, 8
 MOST_MATCHES = 1024
 _LOG_BYTES_A_STEP = 50_000
 _ADAPTERS_IN_A_CHECKPOINT = 6  # the weights, two moments, start, best and the KL reference
@@ -63,32 +67,40 @@ class Preflight:
 
     def without_weights(self) -> None:
         settings, game = self._settings, self._plan.game
-        chat, config = load_chat(settings.model)
+        chat, config = load_chat(settings.model, settings.thinking)
         self.model_revision = getattr(config, "_commit_hash", None)
         for taught in settings.distillations:
             check_pair(settings, taught)
             if taught.gold and taught.gold_weight:
                 store = GoldStore(Path(taught.gold), chat, settings.context)
                 self._ok(f"{taught.gold} holds {len(store):,} gold trajectories, of {store.game}")
+        members = members_of(game).values()
+        longest_rows = [ids for each in members for ids in _longest_rows(each.game, chat, settings)]
+        if any(described_in(each) for each in self._plan.sample_conversations(_FEW)):
+            how = "the chat template" if chat.knows_tools else "a plain convention"
+            self._ok(f"tools are described, and called, through {how}")
         prompts = opening_prompts(game, "validation", settings.validation_games, chat, settings)
         if settings.final_evaluation:
-            final = opening_prompts(game, "final", settings.final_games, chat, settings)
-            self.final_answers = _distinct_answers(settings, prompts, final)
-            prompts += final
+            count = settings.final_games
+            finals = [opening_prompts(each, "final", count, chat, settings) for each in members]
+            self.final_answers = sum(_distinct_answers(settings, prompts, each) for each in finals)
+            prompts += [prompt for each in finals for prompt in each]
         for planned in self._stages:
             stage = planned.stage
             self._findings.stage = stage.name
             is_first = planned is self._stages[0]
             check_warm_start(planned, settings.adapter if is_first else None, self._findings)
+            if settings.thinking:
+                check_reasoning(planned, self._findings)
             self._findings.stage = None
             if isinstance(stage, SFT):
                 self._batches[stage.name] = batches(stage, planned.traces, chat, settings.context)
             else:
                 count = max(_TRAINING_MATCHES, stage.groups)
                 own = opening_prompts(planned.game, "train", count, chat, settings)
-                self._prompts[stage.name] = own
+                self._prompts[stage.name] = [*own, *longest_rows]
                 prompts += own
-        longest = max(map(len, prompts), default=0)
+        longest = max(map(len, [*prompts, *longest_rows]), default=0)
         check_positions(config, longest + settings.max_answer_tokens, settings)
         self._ok(
             f"prompts of up to {longest} tokens and answers of {settings.max_answer_tokens} fit "
@@ -97,7 +109,8 @@ class Preflight:
         check_disk(config, settings, game.seats, self._directory.path, self._findings)
         if self._findings.wants("probes"):
             try:
-                probe_evaluation(game)
+                for member in members:
+                    probe_evaluation(member)
                 for planned in self._stages:
                     self._findings.stage = planned.stage.name
                     self.probed[planned.stage.name] = probe_stage(planned, chat, self._findings)
@@ -113,7 +126,8 @@ class Preflight:
             self._findings.stage = None
         if self._findings.wants("conformance"):
             try:
-                list(check_conformance(game))
+                for member in members:
+                    list(check_conformance(member))
             except FaultInUserCode as fault:
                 self._findings.report("conformance", str(fault))
             else:
@@ -208,24 +222,34 @@ def _distinct_answers(settings: Settings, validation: list[Ids], final: list[Ids
 def opening_prompts(
     game: Game, split: Split, count: int, chat: Chat, settings: Settings
 ) -> list[Ids]:
-    prompts = []
-    for seed in range(min(count, MOST_MATCHES)):
-        for messages in game.match(split, seed).begin().observations.values():
-            try:
-                prompts.append(chat.prompt_ids(messages))
-            except TemplateError as error:
-                raise ConfigError(
-                    f"The model's chat template refuses the game's messages: {error}. "
-                    "Change their roles in the game, or pass another --model."
-                ) from None
-            if (needed := len(prompts[-1]) + settings.max_answer_tokens) > settings.context:
-                raise ConfigError(
-                    f"The prompt of {split} match {seed} needs {len(prompts[-1])} + "
-                    f"{settings.max_answer_tokens} tokens with its answer, and context is "
-                    f"{settings.context}. Pass --set context={needed} or more, or lower "
-                    "max_answer_tokens."
-                )
-    return prompts
+    return [
+        _fitting(f"{split} match {seed}", messages, chat, settings)
+        for seed in range(min(count, MOST_MATCHES))
+        for messages in game.match(split, seed).begin().observations.values()
+    ]
+
+
+def _longest_rows(game: Game, chat: Chat, settings: Settings) -> list[Ids]:
+    """Any other would be met in the middle of training."""
+    rows = game.longest_prompts() if isinstance(game, DatasetGame) else ()
+    return [_fitting(origin, messages, chat, settings) for origin, messages in rows]
+
+
+def _fitting(origin: str, messages: Messages, chat: Chat, settings: Settings) -> Ids:
+    try:
+        prompt = chat.prompt_ids(messages)
+    except TemplateError as error:
+        raise ConfigError(
+            f"The model's chat template refuses the game's messages: {error}. "
+            "Change their roles in the game, or pass another --model."
+        ) from None
+    if (needed := len(prompt) + settings.max_answer_tokens) > settings.context:
+        raise ConfigError(
+            f"The prompt of {origin} needs {len(prompt)} + {settings.max_answer_tokens} tokens "
+            f"with its answer, and context is {settings.context}. Pass --set context={needed} or "
+            "more, or lower max_answer_tokens."
+        )
+    return prompt
 
 
 def check_positions(config: Any, longest: int, settings: Settings) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from playtune.checks.findings import Findings, sample_answer
 from playtune.config.settings import SFT
-from playtune.data.traces import Trace
+from playtune.data.traces import REASONING, Trace
 from playtune.games.loop import (
     TEACHER,
     Decision,
@@ -17,7 +17,7 @@ from playtune.games.loop import (
     scripted_players,
 )
 from playtune.games.types import Episode, Game, Messages, Split, Turn
-from playtune.models.chat import Chat
+from playtune.models.chat import END_OF_THINKING, Chat
 from playtune.training.advantages import flat_groups
 from playtune.training.plan import PlannedStage
 
@@ -124,6 +124,17 @@ def check_warm_start(planned: PlannedStage, adapter: str | None, findings: Findi
         )
         what = f"{len(leaked):,} traces hold a held-out question, and {fate}:"
         findings.report("leaked_traces", "\n".join([what, *lines[:_SHOWN_LEAKS], *more]))
+
+
+def check_reasoning(planned: PlannedStage, findings: Findings) -> None:
+    contents = [each.content for each in planned.traces]
+    texts = (own if isinstance(own, str) else repr(own) for own in contents)
+    if contents and not any(REASONING in each or END_OF_THINKING in each for each in texts):
+        findings.report(
+            "warm_start",
+            f"No trace of {planned.stage.name} has reasoning, so it teaches the model to skip "
+            f"its thinking. Give traces with `{REASONING}`, or pass --skip-sft.",
+        )
 
 
 def _teachers_episodes(game: Game, chat: Chat) -> list[Episode]:

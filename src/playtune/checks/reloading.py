@@ -49,6 +49,11 @@ def distances(
     return {name: float((own - final).abs().sum(-1).mean() / 2) for name, own in probs.items()}
 
 
+def probabilities(model: str, examples: list[Example]) -> torch.Tensor:
+    """Of each token, at each place of the answers."""
+    return _probs(_load(model), examples, "cpu")
+
+
 def _load(name: str) -> Any:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype="auto", output_loading_info=True

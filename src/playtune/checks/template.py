@@ -9,7 +9,7 @@ from playtune.data.traces import Trace
 from playtune.games.loop import Decision
 from playtune.games.types import Messages
 from playtune.models.backends.base import Backend
-from playtune.models.chat import TEMPLATE_OPTIONS, Chat
+from playtune.models.chat import Chat
 from playtune.models.samples import Ids, common_length
 
 _QUESTION, _ANSWER = "QUESTION", "ANSWER"
@@ -54,7 +54,7 @@ def _fault_in_paths(backend: Backend, messages: Messages) -> str | None:
     assert turn
     expected = tuple(
         tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=False, **TEMPLATE_OPTIONS
+            **chat.template_arguments(messages), add_generation_prompt=True, return_dict=False
         )
     )
     if turn.prompt_ids[:2] == (tokenizer.bos_token_id,) * 2:

@@ -61,7 +61,12 @@ def ablate(arguments: list[str]) -> None:
                 f"Each run is a process, and none could load {names[0]}. Put it in a file of its "
                 "own, or at the top level of the recipe's file under that name."
             )
-        make_plan(arm.settings)  # for its errors
+        is_scored_alike = arm.settings.scoring_rewards == arms[0].settings.scoring_rewards
+        if make_plan(arm.settings).is_scored_by_rewards and not is_scored_alike:
+            raise ConfigError(
+                "This dataset has no score, so each arm would be judged by its own rewards. Give "
+                "it one, as with --set game.score=FILE.py::FUNCTION."
+            )
     seeds = range(common.settings.seed, common.settings.seed + options.seeds)
     orders = plan_runs(arms, seeds, out)
     places = _places(options, common.settings.backend == "gpu")

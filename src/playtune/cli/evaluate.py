@@ -14,7 +14,7 @@ from playtune.config.recipe import load_recipe
 from playtune.config.resolve import resolve
 from playtune.config.settings import LOADED
 from playtune.evaluation.intervals import paired_difference, score_interval
-from playtune.evaluation.results import faults, unbeaten
+from playtune.evaluation.results import FinalResult, faults, unbeaten
 from playtune.evaluation.stored import eval_settings, final_games
 from playtune.evaluation.table import aligned, describe_faults, show_interval
 from playtune.evaluation.units import count_units
@@ -55,7 +55,7 @@ def compare(arguments: list[str]) -> None:
         raise ConfigError("compare needs two or more. For one, use eval.")
     requests = [request_to_play(each, targets, options, None) for each in targets]
     runs = _played(targets, requests, options.out)
-    first, *others = (final_games(run, requests[0].settings.final_games) for run in runs)
+    first, *others = (final_games(run, _final(run)["n"]) for run in runs)
     rows = [("", "score [95% interval]", "against the first", "verdict")]
     rows.append((targets[0].name, show_interval(score_interval(first)), "", ""))
     for target, run, own in zip(targets[1:], runs[1:], others, strict=True):
@@ -72,9 +72,15 @@ def compare(arguments: list[str]) -> None:
     show("\nThis compares these models. Training on other seeds would give others: see ablate.")
 
 
+def _final(run: Path) -> FinalResult:
+    final: FinalResult = (read_stored(run, "summary.json") or {})["final"]
+    return final
+
+
 def _unbeaten_controls(run: Path) -> list[str]:
-    final = (read_stored(run, "summary.json") or {})["final"]
-    return [name for name in unbeaten(final) if name not in ("start", "base", LOADED)]
+    final = _final(run)
+    games = [each for each in final.get("games", {}).values() if each["trained"]] or [final]
+    return [name for e in games for name in unbeaten(e) if name not in ("start", "base", LOADED)]
 
 
 def _played(targets: list[EvalTarget], requests: list[RunRequest], out: Path | None) -> list[Path]:
@@ -99,7 +105,7 @@ def _played(targets: list[EvalTarget], requests: list[RunRequest], out: Path | N
 
 def _has_played(target: EvalTarget, request: RunRequest) -> bool:
     """The same games, of a game whose files are as they were."""
-    files = make_plan(request.settings).fingerprints(with_weights=False)
+    files = (plan := make_plan(request.settings)).fingerprints(with_weights=False)
     if not target.run or not target.is_whole_run or is_rescored(target.run):
         return False
     own, summary = stored_settings(target.run), read_stored(target.run, "summary.json") or {}
@@ -107,8 +113,10 @@ def _has_played(target: EvalTarget, request: RunRequest) -> bool:
     then, now = (dict(flat(each.model_dump())) for each in (own, request.settings))
     is_as_asked = all(
         then.get(key) == now.get(key)
-        for key in (*dict(request.flags), "context", "max_answer_tokens")
+        for key in (*dict(request.flags), "context", "max_answer_tokens", "thinking")
     )
+    if plan.is_scored_by_rewards and own.scoring_rewards != request.settings.scoring_rewards:
+        return False
     has_same_games = eval_settings(own) == eval_settings(request.settings)
     return bool(summary.get("final")) and has_same_games and is_unchanged and is_as_asked
 
@@ -172,7 +180,7 @@ def ask(arguments: list[str]) -> None:
     for text, turn in zip(texts, turns, strict=True):
         assert turn
         show(f"\n> {text}\n\n{turn.text}{' [cut off]' * turn.truncated}")
-        if action := plan.game.interpret(turn.text):
+        if action := plan.game.interpret(turn.move):
             show(f"\nAction: {action}")
 
 

@@ -7,8 +7,9 @@ from playtune.checks.findings import Findings
 from playtune.cli.options import user_path
 from playtune.config.settings import Settings, seat_name
 from playtune.games.loading import load_guarded_game
-from playtune.games.types import MOST_SEATS
+from playtune.games.types import MOST_SEATS, Game
 from playtune.models.backends import import_stack, load_backend
+from playtune.pipeline.gguf import TOLERANCES, LlamaCpp, export_gguf
 from playtune.pipeline.models import with_model_in_place
 from playtune.pipeline.targets import stored_settings
 from playtune.storage.directory import RunDirectory, Selection
@@ -33,15 +34,40 @@ def export_run(arguments: list[str]) -> None:
         metavar="N",
         help="where each has its own (default 0)",
     )
+    parser.add_argument(
+        "--format",
+        choices=["merged", "gguf"],
+        default="merged",
+        help="gguf also writes a Modelfile",
+    )
+    parser.add_argument("--gguf-type", choices=list(TOLERANCES), help="default f16")
+    parser.add_argument(
+        "--llama-cpp", type=user_path, metavar="DIR", help="its checkout (default: $LLAMA_CPP)"
+    )
     options = parser.parse_args(arguments)
+    if options.format != "gguf" and (options.gguf_type or options.llama_cpp):
+        raise ConfigError("--gguf-type and --llama-cpp need --format gguf.")
     precision = {"export_precision": options.precision} if options.precision else {}
     changes = precision | {"adapter": None, "sampler": "model"}
     settings = stored_settings(options.run).model_copy(update=changes)
     if options.stage is not None:
         _require_adapter(options.run, options.stage, settings)
-    game = load_guarded_game(settings.game_file, settings.game, settings.code_timeout)
+    llama = LlamaCpp.find(options.llama_cpp) if options.format == "gguf" else None
+    selection = Selection(options.stage, options.seat)
+    merged, summary = options.run / selection.folder, read_stored(options.run, "summary.json") or {}
+    is_at_hand = merged.is_dir() and summary.get("export") and not (selection.name or precision)
+    # A merge that is at hand needs no game, which may have been an object in a notebook.
+    plan = None if llama and is_at_hand else Plan(settings, _game(settings), [])
     with RunDirectory.claim(options.run, settings.recipe, resume=True) as directory:
-        _export(Plan(settings, game, []), directory, Selection(options.stage, options.seat))
+        if plan:
+            _export(plan, directory, selection)
+        if llama:
+            export_gguf(llama, merged, options.gguf_type or "f16", settings, directory)
+
+
+def _game(settings: Settings) -> Game:
+    source, timeout = settings.game_file, settings.code_timeout
+    return load_guarded_game(source, settings.game, timeout, None, settings.scoring_rewards)
 
 
 def _require_adapter(run: Path, stage: str, settings: Settings) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -72,5 +73,9 @@ def list_bundled(arguments: list[str]) -> None:
     for kind in kinds:
         show(f"{kind}s:")
         for name in plugins.bundled(kind):
-            first_line = (plugins.load(kind, name).__doc__ or "").partition("\n")[0]
+            module = plugins.load(kind, name)
+            first_line = (module.__doc__ or "").partition("\n")[0]
             show(f"  {name:20}{first_line}")
+            choices = ", ".join(getattr(module, "CHOICES", ()))
+            for line in textwrap.wrap(choices, 76, break_on_hyphens=False):
+                show(f"{'':24}{line}")

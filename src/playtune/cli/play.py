@@ -60,7 +60,8 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
 
 def _game(options: argparse.Namespace) -> Game:
     values = {key.removeprefix("game."): value for key, value in data_and_set(options)}
-    return load_guarded_game(options.game, values, Settings.model_fields["code_timeout"].default)
+    timeout = Settings.model_fields["code_timeout"].default
+    return load_guarded_game(options.game, values, timeout)
 
 
 class _Person:

@@ -26,7 +26,7 @@ from playtune.utils.errors import ConfigError
 _SHORTHANDS = [
     ("--model", "model", "NAME_OR_PATH", "an instruct model, in place of the profile's"),
     ("--adapter", "adapter", "DIR", "start from this adapter, such as RUN/adapters/sft"),
-    ("--data", "game.data", "FILE", "the game's data: questions, or market prices"),
+    ("--data", "game.data", "FILE", "the game's data: a dataset, questions, or market prices"),
     ("--seed", "seed", "N", "the training seed (default 0)"),
     ("--steps", "steps", "N", "steps of each GRPO or distillation stage"),
     ("--teacher", "distill.teacher", "MODEL", "a model, a merged export or an adapter"),
@@ -182,7 +182,8 @@ def _write(plan: Plan, directory: RunDirectory) -> None:
         "data": sorted(map(plugins.fingerprint, game.files())),
     }
     check_pair(settings, stage)
-    teacher, student = Teacher(load_backend(own, directory.scratch)), load_chat(settings.model)[0]
+    teacher = Teacher(load_backend(own, directory.scratch))
+    student, _ = load_chat(settings.model, settings.thinking)
     write_store(
         directory.path, teacher, student, game, stage, source, stage.gold_matches, directory.say
     )

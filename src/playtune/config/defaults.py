@@ -11,6 +11,8 @@ ADDED: dict[int, dict[str, Any]] = {
         "max_num_seqs": None,
         "unsloth_loss": False,
         "roll_back": False,
+        "thinking": False,
+        "score_rewards": None,
         "sft.keep_leaked": True,
         "grpo.importance_cap": 0,
         "grpo.overlong_tokens": 0,
@@ -40,7 +42,7 @@ SUCCESSORS = {
         "9a0c8ce31f78585ed9500e34c9dffa2e6493c2299c6dad5662c2bd26dcea8a79", scores_alike=True
     ),
     "12ab4c01a6b6b1dc27a69b7b2410efe2103e1c75e3e6f7a81c1d5b1991449ca2": Successor(  # questions
-        "5117c2aa77ccbf16c9ce89854e70a2aa3f6c8c19b72dff0929af44804c6725b8", scores_alike=False
+        "174dfe75ee17921dd4ce7983364c99749c2f4010af3ee3e44e7928b24e13fdde", scores_alike=False
     ),
 }
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from playtune.config.settings import GRPO, STAGE_TYPES, Stage
 from playtune.games import plugins
+from playtune.games.dataset import DatasetGame
 from playtune.games.given import name_of
-from playtune.games.loading import game_classes, is_all_options, options_of
+from playtune.games.loading import IN_A_RECIPE, game_classes, is_all_options, options_of
+from playtune.games.mixture import Mixture
 from playtune.games.rewards import reward_text
 from playtune.games.types import Game
 from playtune.utils.errors import ConfigError, unknown
@@ -61,7 +63,8 @@ def load_recipe(name_or_path: str) -> Recipe:
     module = plugins.load("recipe", name_or_path)
     recipe = getattr(module, "recipe", None)
     if not isinstance(recipe, Recipe):
-        if any(isinstance(each, type) and issubclass(each, Game) for each in vars(module).values()):
+        kinds = (each for each in vars(module).values() if isinstance(each, type))
+        if any(issubclass(each, Game) and each not in (DatasetGame, Mixture) for each in kinds):
             raise only_a_game(name_or_path)
         raise ConfigError(f"{name_or_path} is not a recipe: it needs `recipe = Recipe(...)`.")
     return _by_its_file(recipe, module, os.path.expanduser(name_or_path))
@@ -90,6 +93,8 @@ def _by_its_file(recipe: Recipe, module: ModuleType, file: str) -> Recipe:
         for each in recipe.stages
     ]
     recipe = replace(recipe, stages=stages)
+    if type(recipe.game) in (DatasetGame, Mixture):
+        return replace(recipe, game=file + IN_A_RECIPE)
     if not isinstance(game := recipe.game, Game) or game_classes(module) != {type(game)}:
         return recipe
     options = {f"game.{name}": value for name, value in options_of(game).items()}

@@ -24,7 +24,7 @@ _NOT_SETTABLE = {
     *("defaults_version", "given"),
 }
 _RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final", "checks"}
-_LISTS = {"opponents", "report_to"}
+_LISTS = {"opponents", "report_to", "score_rewards"}
 _TEXT_FIELDS = {"model", "adapter", "traces", "data", "test_data", "teacher", "gold"}
 
 

@@ -20,7 +20,7 @@ Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser
 POOL, SECOND = "pool", "second"
 LOADED = "loaded"  # the adapter that a run was given, as a player
 Schedule = Literal["linear", "cosine", "constant_with_warmup"]
-AdvantageScale = Literal["batch", "group", "rank", "none"]
+AdvantageScale = Literal["batch", "group", "trl", "rank", "none"]
 StageName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 
 
@@ -85,7 +85,7 @@ class GRPO(_Stage):
     """Reinforcement learning on groups of answers to one match, with the DAPO loss."""
 
     kind: Literal["grpo"] = "grpo"
-    rewards: list[Any] = Field(min_length=1)
+    rewards: list[Any] = []
     """Names, paths, functions, or pairs of one and its weight. In `Settings` all are text."""
     learning_rate: Positive = 2e-5
     schedule: Schedule = "constant_with_warmup"
@@ -238,10 +238,12 @@ class Settings(_Frozen):
     max_num_seqs: int | None = Field(default=None, ge=1, le=MOST_SEQUENCES)
     context: Count = 2048
     max_answer_tokens: Count = 400
+    thinking: bool = False
     token_budget: Count
     code_timeout: float = Field(default=300, ge=0, le=1_000_000)
     validation_games: CountOrZero = 144
     final_games: int = Field(default=288, ge=2, le=1_000_000)
+    score_rewards: list[str] | None = None
     eval_temperature: Annotated[float, AfterValidator(_greedy_or_warm)] = 0.0
     roll_back: bool = True
     final_adapter: Literal["last", "best"] = "last"
@@ -257,6 +259,12 @@ class Settings(_Frozen):
     @property
     def distillations(self) -> list[Distill]:
         return [stage for stage in self.stages if isinstance(stage, Distill)]
+
+    @property
+    def scoring_rewards(self) -> list[str]:
+        """For a dataset without a score."""
+        first = next((each.rewards for each in self.stages if isinstance(each, GRPO)), [])
+        return first if self.score_rewards is None else self.score_rewards
 
     @property
     def has_lora(self) -> bool:

@@ -10,7 +10,8 @@ from jinja2 import TemplateError
 
 from playtune.config.settings import SFT
 from playtune.data.leaks import Words, leaked_traces
-from playtune.data.traces import Trace, parse_trace, read_traces
+from playtune.data.traces import REASONING, Trace, parse_trace, read_traces, with_its_tools
+from playtune.games.tools import TOOLS
 from playtune.games.types import Game, Messages, Split
 from playtune.models.chat import Chat
 from playtune.models.samples import Sample
@@ -18,6 +19,7 @@ from playtune.utils.errors import ConfigError
 from playtune.utils.seeds import derive_seed
 
 MAX_TRACES = 1_000_000
+_OPENINGS = 16
 
 
 def stage_traces(
@@ -33,6 +35,7 @@ def stage_traces(
         )
     if stage.traces:
         traces, rng = read_traces(Path(stage.traces)), random.Random(seed)
+        traces = _with_the_games_tools(traces, game)
         leaked = leaked_traces(traces, held_out())
         traces = [each for each in traces if stage.keep_leaked or each.origin not in leaked]
         if not traces:
@@ -48,6 +51,13 @@ def stage_traces(
             raise ConfigError("This game has no teacher. Pass --traces FILE or --skip-sft.")
         traces.append(parse_trace(f"the teacher's trace {number + 1}", messages))
     return traces, {}
+
+
+def _with_the_games_tools(traces: list[Trace], game: Game) -> list[Trace]:
+    """Where there is no doubt which they are."""
+    openings = (game.match("train", seed).begin().observations for seed in range(_OPENINGS))
+    found = {messages[0].get(TOOLS) for each in openings for messages in each.values()}
+    return [with_its_tools(each, *found) for each in traces] if len(found) == 1 else traces
 
 
 def batches(stage: SFT, traces: Sequence[Trace], chat: Chat, context: int) -> list[list[Sample]]:
@@ -99,15 +109,18 @@ def _is_rendered_prompt(messages: Messages, chat: Chat) -> bool:
 
 def _conversation_samples(trace: Trace, messages: Messages, chat: Chat) -> Iterator[Sample]:
     messages = [each | {"content": _without_end(each["content"], chat)} for each in messages]
+    # A game's conversation holds no earlier reasoning either.
+    reasoning = [each.pop(REASONING, "") for each in messages]
     for index, message in enumerate(messages):
-        if marker := _MARKER.search(message["content"]):
+        if marker := _MARKER.search(message["content"] + reasoning[index] * chat.thinking):
             raise ConfigError(
                 f"{trace.origin}: a message holds the template marker {marker[0]}. {_FIX}"
             )
         if message["role"] == "assistant" and index not in trace.untaught:
-            yield Sample(
-                chat.prompt_ids(messages[:index]), _answer(trace.origin, message["content"], chat)
-            )
+            answer = chat.with_reasoning(message["content"], reasoning[index])
+            yield Sample(chat.prompt_ids(messages[:index]), _answer(trace.origin, answer, chat))
+            if chat.thinking:
+                message["content"] = chat.conclusion(answer) or ""
 
 
 def _without_end(text: str, chat: Chat) -> str:
@@ -145,8 +158,10 @@ def _answer(origin: str, text: str, chat: Chat) -> tuple[int, ...]:
     if not text.strip():
         raise ConfigError(f"{origin}: an answer is empty. Write it or remove the trace.")
     has_second_block = text.lstrip().startswith("<think>") and "<think>" in chat.answer_header()
-    if leftover := "<think>" if has_second_block else "".join(_LEFTOVER.findall(text)):
+    found = _LEFTOVER.findall(text.removeprefix("<think>") if chat.thinking else text)
+    if leftover := "<think>" if has_second_block else "".join(found):
+        other = ", or pass --set thinking=true" * (has_second_block and not chat.thinking)
         raise ConfigError(
-            f"{origin}: an answer has {leftover!r}, which a template adds. Remove it."
+            f"{origin}: an answer has {leftover!r}, which a template adds. Remove it{other}."
         )
     return chat.answer_ids(text)

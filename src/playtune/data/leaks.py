@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
 from playtune.data.traces import Trace
+from playtune.games.mixture import members_of
 from playtune.games.types import Game, Split
 
 Words = tuple[str, ...]
@@ -19,6 +20,11 @@ _TRAINING_MATCHES = 2048
 
 
 def held_out_questions(game: Game, counts: dict[Split, int]) -> dict[Words, Split]:
+    games: Iterable[Game] = members_of(game).values() or [game]
+    return {words: split for each in games for words, split in _held_out(each, counts).items()}
+
+
+def _held_out(game: Game, counts: dict[Split, int]) -> dict[Words, Split]:
     """A game whose matches open alike in training holds nothing out."""
     found = {
         words: split for split, count in counts.items() for words in _asked(game, split, count)

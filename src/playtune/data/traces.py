@@ -6,20 +6,20 @@ Alpaca's form, or is rendered text.
 
 import json
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from playtune.games.tools import TOOLS, with_tools, with_written_calls
 from playtune.games.types import Messages
 from playtune.utils.errors import ConfigError
 from playtune.utils.files import read_text
+from playtune.utils.records import json_records
 
-MAX_TRACE_CHARACTERS = 4_000_000
-
-_GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-order mark in the middle
-_DECODER = json.JSONDecoder()
+REASONING = "reasoning_content"
+_REASONING_KEYS = (REASONING, "reasoning", "thinking")
 SHAPES = (
     'A trace needs "messages", "conversations", "prompt" and "completion", '
     '"instruction" and "output", or "text".'
@@ -28,8 +28,9 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
-    "tool": "tool",
+    **dict.fromkeys(("tool", "function"), "tool"),
 }
+_CALLS = ("tool_calls", "function_call")
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -43,44 +44,10 @@ class Trace:
 
 
 def read_traces(path: Path) -> list[Trace]:
-    text = read_text(path)
-    traces: list[Trace] = []
-    line, counted = 1, 0
-    for start, end, record in _records(path, text):
-        line, counted = line + text.count("\n", counted, start), start
-        # An array is often saved on one line.
-        is_alone = start == 0 or text[start - 1] == "\n"
-        origin = f"{path}, line {line}" + ("" if is_alone else f", trace {len(traces) + 1}")
-        if end - start > MAX_TRACE_CHARACTERS:
-            raise ConfigError(f"{origin} is over {MAX_TRACE_CHARACTERS:,} characters. Shorten it.")
-        traces.append(parse_trace(origin, record))
-    if not traces:
+    records = json_records(path, read_text(path), "trace", lambda own: own and is_message(own[0]))
+    if not (traces := [parse_trace(each.origin, each.value) for each in records]):
         raise ConfigError(f"{path} is empty. {SHAPES}")
     return traces
-
-
-def _records(path: Path, text: str) -> Iterator[tuple[int, int, Any]]:
-    for start, end, value in _values(path, text, 0, len(text)):
-        if isinstance(value, list) and not (value and is_message(value[0])):
-            yield from _values(path, text, start + 1, end - 1)
-        else:
-            yield start, end, value
-
-
-def _values(path: Path, text: str, position: int, stop: int) -> Iterator[tuple[int, int, Any]]:
-    while (gap := _GAP.match(text, position)) and (start := gap.end()) < stop:
-        try:
-            value, position = _DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            # An unfinished line is noticed only on the next; an array starts far from its fault.
-            place = getattr(error, "pos", start) if text[start] == "[" else start
-            line = text.count("\n", 0, place) + 1
-            cause = getattr(error, "msg", "it is nested too deeply, or has too long a number")
-            raise ConfigError(
-                f"{path}, line {line}: not JSON ({cause}). "
-                "Write one object on each line, or one array of objects."
-            ) from error
-        yield start, position, value
 
 
 class _Unusable(ValueError):
@@ -89,19 +56,36 @@ class _Unusable(ValueError):
 
 def is_message(value: Any) -> bool:
     fields = _fields(value)
-    return bool(fields.keys() & {"role", "from"} and fields.keys() & {"content", "value"})
+    return bool(fields.keys() & {"role", "from"} and fields.keys() & {"content", "value", *_CALLS})
 
 
 def parse_trace(origin: str, record: Any) -> Trace:
     fields = {"messages": record} if isinstance(record, list) else _fields(record)
     try:
         if turns := _prompt_and_rest(fields):
-            return _conversation(origin, fields.get("system"), *turns)
+            trace = _conversation(origin, fields.get("system"), *turns)
+            return with_its_tools(trace, _described(fields.get("tools")))
         if "text" in fields:
             return Trace(origin, _text(fields["text"]))
         raise _Unusable(f"not a trace. {SHAPES}")
     except _Unusable as error:
         raise ConfigError(f"{origin}: {error}") from None
+
+
+def with_its_tools(trace: Trace, described: str | None) -> Trace:
+    """Unless it lists its own."""
+    if isinstance(trace.content, str):
+        return trace
+    return Trace(trace.origin, with_tools(trace.content, described), trace.untaught)
+
+
+def _described(tools: Any) -> str | None:
+    """Datasets often keep the schemas as a text of JSON."""
+    with suppress(ValueError, RecursionError):
+        tools = json.loads(tools) if isinstance(tools, str) and tools else tools
+    if tools and not (isinstance(tools, list) and all(isinstance(e, dict) for e in tools)):
+        raise _Unusable('"tools" must be a list of JSON schemas.')
+    return json.dumps(tools, ensure_ascii=False) if tools else None
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -159,12 +143,20 @@ def _conversation(origin: str, system: Any, prompt: list[Any], rest: list[Any]) 
 
 def _message(value: Any) -> dict[str, str]:
     fields = _fields(value)
-    if fields.get("tool_calls") or fields.get("function_call"):
-        raise _Unusable("a tool call cannot be learned. Write it as text, or remove the trace.")
     role = str(fields.get("role", fields.get("from"))).strip().lower()
     if not is_message(value) or role not in _ROLES:
         raise _Unusable('each message needs a "role" (system, user or assistant) and "content".')
-    return {"role": _ROLES[role], "content": _text(fields.get("content", fields.get("value")))}
+    message = {
+        "role": _ROLES[role],
+        "content": _text(fields.get("content", fields.get("value", ""))),
+    }
+    try:
+        message = with_written_calls(message | {name: fields.get(name) for name in _CALLS})
+    except ValueError as error:
+        raise _Unusable(f"{error}.") from None
+    if reasoning := next((e for e in map(fields.get, _REASONING_KEYS) if isinstance(e, str)), ""):
+        message[REASONING] = _text(reasoning)
+    return message | ({TOOLS: listed} if (listed := _described(fields.get(TOOLS))) else {})
 
 
 def _text(content: Any) -> str:

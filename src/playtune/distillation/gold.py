@@ -41,7 +41,8 @@ def stage_gold(
     settings, folder = student.settings, _folder(stage, directory)
     if not stage.gold_weight:
         return no_gold
-    chat, _ = load_chat(settings.model)  # as published, since Unsloth may add a token
+    # As published, since Unsloth may add a token.
+    chat, _ = load_chat(settings.model, settings.thinking)
     if not stage.gold:
         steps = sum(stage.gold_weight_at(step) > 0 for step in range(stage.steps))
         matches = min(stage.gold_matches, steps * stage.batch_size)

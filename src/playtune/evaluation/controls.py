@@ -23,18 +23,25 @@ Play = Callable[[Player], list[Episode]]
 
 
 def library_controls(
-    game: Game, own: Collection[Control], model: Sequence[Episode], play: Play
+    game: Game,
+    own: Collection[Control],
+    model: Sequence[Episode],
+    play: Play,
+    encode: Callable[[str], tuple[int, ...]] = lambda _: (),
 ) -> Iterator[tuple[str, list[Episode]]]:
     """Those that the game lacks, made from the `model`'s final games. They cost no tokens."""
     names = {each.name for each in own}
-    moves = [[turn.text for turn in each.turns] for each in model]
-    spare = [text for each in moves for text in each] or [""]
+    moves = [each.turns for each in model]
+    spare = [turn for each in moves for turn in each] or [Turn([], "")]
     if BEST_CONSTANT not in names:
         longest = max(map(len, moves)) or 1
-        tried = (
-            play(_Replaying([[text] * longest] * len(moves), spare))
-            for text in _likely_constants(game, model) or spare
-        )
+        said = {turn.text: turn for turn in spare}
+        # With tokens, since a dataset's score may count them.
+        constants = [
+            said.get(text) or Turn([], text, answer_ids=encode(text))
+            for text in _likely_constants(game, model)
+        ]
+        tried = (play(_Replaying([[e] * longest] * len(moves), spare)) for e in constants or spare)
         # Chosen on the games that it is judged on, which can only make it harder to beat.
         yield BEST_CONSTANT, max(tried, key=lambda each: fmean(game.score for game in each))
     if SHUFFLED_ANSWERS not in names and not any(each.game and each.required for each in own):
@@ -74,7 +81,7 @@ def _likely_constants(game: Game, model: Sequence[Episode]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _passed_on(moves: list[list[str]], seed: int) -> list[list[str]]:
+def _passed_on(moves: Sequence[Sequence[Turn]], seed: int) -> list[Sequence[Turn]]:
     """Each game gets another's. At random, since seeds in a row are often dealt in a pattern."""
     order = random.Random(seed).sample(range(len(moves)), len(moves))
     giver = dict(zip(order, [*order[1:], order[0]], strict=True))
@@ -85,8 +92,8 @@ def _passed_on(moves: list[list[str]], seed: int) -> list[list[str]]:
 class _Replaying:
     """Makes each match's moves, whatever it sees. If the match goes on, any of the `spare` ones."""
 
-    moves: Sequence[Sequence[str]]
-    spare: Sequence[str]
+    moves: Sequence[Sequence[Turn]]
+    spare: Sequence[Turn]
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn | None]:
         return [self._turn(each) for each in decisions]
@@ -94,8 +101,7 @@ class _Replaying:
     def _turn(self, decision: Decision) -> Turn | None:
         assert decision.table
         own, number = self.moves[decision.table.index], len(decision.table.turns[decision.seat])
-        if number < len(own):
-            return Turn(decision.messages, own[number])
         if number > len(own) + _MOST_RETRIES:  # the game waits for a move that the model never made
             return None
-        return Turn(decision.messages, random.Random(decision.seed).choice(self.spare))
+        said = own[number] if number < len(own) else random.Random(decision.seed).choice(self.spare)
+        return Turn(decision.messages, said.text, (), said.answer_ids, conclusion=said.conclusion)

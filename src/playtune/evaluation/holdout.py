@@ -44,7 +44,11 @@ def play_final(
             )
             yield control.name, Games(_play(control.game or game, "final", count, players))
     for name, own in library_controls(
-        game, controls, episodes, lambda player: _play(game, "final", count, [player])
+        game,
+        controls,
+        episodes,
+        lambda player: _play(game, "final", count, [player]),
+        backend.chat.answer_ids,
     ):
         yield name, Games(own)
 
@@ -82,6 +86,6 @@ def _observed(turns: list[Turn]) -> dict[str, float]:
     """From the sampler's own probabilities if the answers seen have nearly all; else by count."""
     exact: dict[str, float] = {}
     for turn in {each.answer_ids: each for each in turns}.values():
-        exact[turn.text] = exact.get(turn.text, 0) + math.exp(sum(turn.sampler_logprobs))
-    weights = exact if sum(exact.values()) > _NEARLY_ALL else Counter(each.text for each in turns)
+        exact[turn.move] = exact.get(turn.move, 0) + math.exp(sum(turn.sampler_logprobs))
+    weights = exact if sum(exact.values()) > _NEARLY_ALL else Counter(each.move for each in turns)
     return {text: weight / sum(weights.values()) for text, weight in weights.items()}

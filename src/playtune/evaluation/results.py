@@ -59,6 +59,12 @@ class FinalResult(Result):
     faults: NotRequired[dict[str, Faults]]
     """Against each required model."""
     reverse_kl: NotRequired[Closeness]
+    scored_by: NotRequired[list[str]]
+    """The training rewards that stood in for a score."""
+    games: NotRequired[dict[str, "FinalResult"]]
+    """Of a mixture. Each also has these two:"""
+    trained: NotRequired[bool]
+    verdict: NotRequired[Verdict]
 
 
 def summarise(game: Game, episodes: Sequence[Episode], probs: Probs | None = None) -> Result:
@@ -129,6 +135,12 @@ def ahead_of_it(final: FinalResult) -> list[str]:
 
 
 def verdict(final: FinalResult) -> Verdict:
+    if games := final.get("games"):
+        trained = {each["verdict"] for each in games.values() if each["trained"]}
+        has_forgotten = any(each["verdict"] == "worse" for each in games.values())
+        if "worse" in trained:
+            return "worse"
+        return "improved" if trained == {"improved"} and not has_forgotten else "no_evidence"
     if ahead_of_it(final):
         return "worse"
     is_faultier = any(map(clear_faults, final.get("faults", {}).values()))

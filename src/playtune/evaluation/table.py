@@ -46,6 +46,9 @@ def _two_rows(title: str, width: int, values: dict[str, float]) -> tuple[str, st
 
 
 def final_table(final: FinalResult) -> str:
+    if games := final.get("games"):
+        tables = (f"== {game_title(*each)}\n{final_table(each[1])}" for each in games.items())
+        return "\n\n".join([*tables, f"== All games\nVerdict: {in_words(final)}"])
     rows = [("against", "difference [95% interval]", "where both answers are valid")]
     for label, lead in ordered_baselines(final).items():
         valid = final["vs_both_valid"].get(label.removesuffix("*"))
@@ -63,6 +66,10 @@ def final_table(final: FinalResult) -> str:
             f"Verdict: {in_words(final)}",
         ]
     )
+
+
+def game_title(name: str, final: FinalResult) -> str:
+    return name if final["trained"] else f"{name} (not trained on)"
 
 
 def describe_games(final: FinalResult) -> str:
@@ -96,6 +103,18 @@ def _closeness(final: FinalResult) -> list[str]:
 
 
 def in_words(final: FinalResult) -> str:
+    if games := final.get("games"):
+        own = (f"{game_title(name, each)}: {each['verdict']}" for name, each in games.items())
+        return f"{verdict(final)}. By game, {'; '.join(own)}."
+    if rewards := final.get("scored_by"):
+        return (
+            f"{_in_words(final)} This measures the training reward ({', '.join(rewards)}), which "
+            "a model can learn to please: give the dataset a score."
+        )
+    return _in_words(final)
+
+
+def _in_words(final: FinalResult) -> str:
     match verdict(final):
         case "improved":
             return f"improved. {_on_games(final)}, it beats {_all_of(final['required'])}."

@@ -1,5 +1,6 @@
 """A user's game behind checks, so that the rest of playtune can trust what it returns."""
 
+import math
 import random
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,8 @@ from typing import Any
 
 from pydantic import InstanceOf
 
-from playtune.games.loop import scripted_demonstration
+from playtune.games.loop import Known, Scoring, scripted_demonstration
+from playtune.games.rewards import Reward, compute_rewards
 from playtune.games.types import (
     SELF,
     Control,
@@ -23,6 +25,7 @@ from playtune.games.types import (
     Picture,
     Split,
     Step,
+    episode_copy,
 )
 from playtune.games.user_code import UserCode
 
@@ -32,9 +35,17 @@ _MODELS = (SELF, "pool", "second")
 _PLAYERS = ("model", "start", "base", "teacher")
 
 
-class GuardedGame(Game):
+class GuardedGame(Scoring):
     game: InstanceOf[Game]
     code: InstanceOf[UserCode]
+    scorers: tuple[InstanceOf[Reward], ...] = ()
+    """Whose weighted sum is the score, for a dataset."""
+    has_own_score: bool = True
+    """Otherwise the scorers are training rewards."""
+    own_rewards: tuple[InstanceOf[Reward], ...] = ()
+    """Those of its environments, which every stage adds to its own."""
+    code_files: tuple[Path, ...] = ()
+    """Those that the run's settings do not name."""
 
     @property
     def seats(self) -> int:  # type: ignore[override]
@@ -46,6 +57,18 @@ class GuardedGame(Game):
         if not isinstance(match, Match):
             raise self.code.fault(f"returned {match!r:.200} from `match`, not a Match")
         return _GuardedMatch(match, self.code, self.game.seats)
+
+    def scored(self, episodes: Sequence[Episode], known: Known) -> list[Episode]:
+        if not self.scorers:
+            return list(episodes)
+        new = [each for each in self.scorers if id(each.function) not in known]
+        tables = zip(new, compute_rewards(new, episodes), strict=True)
+        values = {**known, **{id(each.function): list(map(sum, own)) for each, own in tables}}
+        weighted = ([e.weight * value for value in values[id(e.function)]] for e in self.scorers)
+        return [
+            replace(episode, score=float(sum(each for each in own if not math.isnan(each))))
+            for episode, own in zip(episodes, zip(*weighted, strict=True), strict=True)
+        ]
 
     def demonstration(self, seed: int) -> Messages | None:
         with self.code.running():
@@ -91,7 +114,8 @@ class GuardedGame(Game):
 
     def files(self) -> list[Path]:
         with self.code.running():
-            return [Path(each).resolve(strict=True) for each in self.game.files()]
+            named = (*self.game.files(), *self.code_files)
+            return [Path(each).resolve(strict=True) for each in named]
 
     def remarks(self) -> list[str]:
         with self.code.running():
@@ -234,15 +258,8 @@ class _GuardedMatch(Match):
                 facts=deepcopy(dict(outcome.facts)),
                 action=str(outcome.action),
                 unit=None if outcome.unit is None else str(outcome.unit),
+                columns=dict(outcome.columns),
             )
-
-
-def episode_copy(episode: Episode) -> Episode:
-    """One that users' code may alter at will. Token ids cannot be altered, so they are shared."""
-    turns = tuple(
-        replace(turn, messages=[dict(each) for each in turn.messages]) for turn in episode.turns
-    )
-    return replace(episode, facts=deepcopy(episode.facts), turns=turns)
 
 
 def _messages(value: Any, code: UserCode, answer: str | None) -> Messages:

@@ -1,29 +1,69 @@
 """Builds a game from its file and its options."""
 
 import inspect
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, get_origin
 
 from pydantic import ValidationError
 
+from playtune.games import bytecode, plugins
 from playtune.games import given as objects
-from playtune.games import plugins
+from playtune.games.dataset import OWN_REWARD, DatasetGame
 from playtune.games.guarded import GuardedGame
-from playtune.games.types import MOST_SEATS, Game
+from playtune.games.mixture import Mixture
+from playtune.games.rewards import Reward, RewardSpec, as_texts, load_rewards, require_columns
+from playtune.games.types import MOST_SEATS, Episode, Game
 from playtune.games.user_code import UserCode
 from playtune.utils.errors import ConfigError, invalid_value, unknown
 from playtune.utils.time_limit import TimedOut, time_limit
 
+IN_A_RECIPE = "::recipe"
+"""After a recipe's name or path, it stands for the game that the recipe holds."""
+
 
 def load_guarded_game(
-    source: str, options: Mapping[str, Any], timeout: float, given: Mapping[str, Any] | None = None
-) -> GuardedGame:
-    if objects.is_given(source):
-        game = objects.find(given or {}, source)
-        name, path = objects.name_of(game), objects.file_of(game)
+    source: str,
+    options: Mapping[str, Any],
+    timeout: float,
+    given: Mapping[str, Any] | None = None,
+    score_rewards: Sequence[str] = (),
+) -> GuardedGame | Mixture:
+    """`score_rewards` judge a dataset that has no score."""
+
+    def rewards() -> list[Reward]:
+        return load_rewards(score_rewards, timeout, given)
+
+    found = objects.find(given or {}, source) if objects.is_given(source) else source
+    game, code = _made(found, options, timeout)
+    if not isinstance(game, Mixture):
+        return _guarded(game, code, rewards)
+    members = {}
+    for name, entry in game.games.items():
+        member, own = entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, {})
+        is_game = isinstance(member, str | os.PathLike | Game) and isinstance(own, Mapping)
+        if not is_game or isinstance((made := _made(member, own, timeout))[0], Mixture):
+            raise ConfigError(
+                f"{name} in the mixture is {entry!r:.100}. Give a single game, its name or its "
+                "path, or a pair of that and its options."
+            )
+        files = [] if isinstance(member, Game) else [made[1].path]
+        members[name] = _guarded(*made, rewards, files)
+    return game.loaded(members)
+
+
+def _made(
+    source: Game | str | os.PathLike[str], options: Mapping[str, Any], timeout: float
+) -> tuple[Game, UserCode]:
+    if isinstance(source, str) and source.endswith(IN_A_RECIPE):
+        source = plugins.load("recipe", source.removesuffix(IN_A_RECIPE)).recipe.game
+    if isinstance(source, Game):
+        game, name, path = source, objects.name_of(source), objects.file_of(source)
         if options and not is_all_options(game):
             raise ConfigError(
                 f"This {name} holds more than its options, so game.{next(iter(options))} cannot "
@@ -32,11 +72,66 @@ def load_guarded_game(
         if options:
             game = _build(type(game), options_of(game) | dict(options), path, timeout)
     else:
-        path, game = plugins.locate("game", source), load_game(source, options, timeout)
-        name = path.stem
-    if game.seats not in range(1, MOST_SEATS + 1):
-        raise ConfigError(f"A game has 1 to {MOST_SEATS} seats, and {source} has {game.seats!r}.")
-    return GuardedGame(game=game, code=UserCode(f"game {name}", path, timeout))
+        path = plugins.locate("game", os.fspath(source))
+        game, name = load_game(os.fspath(source), options, timeout), path.stem
+    if not isinstance(game, Mixture) and game.seats not in range(1, MOST_SEATS + 1):
+        raise ConfigError(f"A game has 1 to {MOST_SEATS} seats, and {name} has {game.seats!r}.")
+    return game, UserCode(f"game {name}", path, timeout)
+
+
+def _guarded(
+    game: Game, code: UserCode, rewards: Callable[[], list[Reward]], files: Sequence[Path] = ()
+) -> GuardedGame:
+    files = [*files, *(each for file in files for each in sorted(plugins.imported_by(file)))]
+    if not isinstance(game, DatasetGame):
+        return GuardedGame(game=game, code=code, code_files=tuple(files))
+    if factory := game.environment_factory:  # so that a fault names the user's line
+        first = next(iter(factory.values())) if isinstance(factory, dict) else factory
+        code = replace(code, path=objects.file_of(getattr(first, "reset", first)))
+    names = dict.fromkeys(filter(None, (each.reward_name for each in game.toolboxes.values())))
+    own = [Reward(name, 1.0, code, partial(_environment_rewards, name)) for name in names]
+    held: objects.Given = {}
+    texts = [] if game.score is None else as_texts(game.score, held)
+    scorers = load_rewards(texts, code.timeout, held) or [*rewards(), *own]
+    if texts and (judges := [each.name for each in scorers if each.is_judge]):
+        raise ConfigError(f"{judges[0]} is a judge, which never decides the verdict. Give a score.")
+    scorers = [each for each in scorers if not each.is_judge]
+    if not scorers or any(
+        each.code.path == plugins.bundled("reward")["payoffs"] for each in scorers
+    ):
+        raise ConfigError(
+            "Nothing scores this dataset's answers: neither a judge nor `payoffs` can. Give it "
+            "score=FUNCTION, or pass --set game.score=FILE.py::FUNCTION."
+        )
+    require_columns(scorers, game.columns)
+    named = (RewardSpec.parse(each) for each in texts)
+    files += [plugins.locate("reward", each.source) for each in named if not each.object]
+    return GuardedGame(
+        game=game,
+        code=code,
+        scorers=tuple(scorers),
+        has_own_score=bool(texts),
+        own_rewards=tuple(own),
+        code_files=tuple(files),
+    )
+
+
+def _environment_rewards(name: str, completions: Any, episodes: list[Episode]) -> list[Any]:
+    return [each.facts.get(OWN_REWARD, {}).get(name) for each in episodes]
+
+
+def object_fingerprint(value: Any) -> str:
+    """Of a game or a reward. A dataset's rows have a fingerprint of their own."""
+    options = options_of(value) if isinstance(value, Game) else {}
+    if isinstance(value, DatasetGame):
+        options |= {"data": None, "test_data": None}
+    if isinstance(value, Mixture):
+        entries = (e if isinstance(e, list | tuple) else [e] for e in value.games.values())
+        own = [
+            [object_fingerprint(e) if isinstance(e, Game) else e for e in own] for own in entries
+        ]
+        options["games"] = [list(value.games), own]
+    return bytecode.fingerprint(value, options)
 
 
 def options_of(game: Game) -> dict[str, Any]:
@@ -46,6 +141,8 @@ def options_of(game: Game) -> dict[str, Any]:
 
 def is_all_options(game: Game) -> bool:
     """Whether they make the same game again."""
+    if type(game) in (DatasetGame, Mixture):
+        return True
     with suppress(Exception):
         return type(game)(**options_of(game)) == game
     return False
@@ -68,6 +165,7 @@ def game_classes(module: ModuleType) -> set[type[Game]]:
         for value in vars(module).values()
         if inspect.isclass(value) and issubclass(value, Game) and not inspect.isabstract(value)
     }
+    classes = classes - {DatasetGame, Mixture} or classes  # `from playtune import *` brings them
     return classes - {base for each in classes for base in each.__mro__[1:]}
 
 

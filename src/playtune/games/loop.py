@@ -1,8 +1,9 @@
 """The one loop that plays every game, for training and evaluation alike, and who meets whom."""
 
 import random
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -22,6 +23,19 @@ from playtune.utils.errors import unknown
 from playtune.utils.seeds import derive_seed
 
 TEACHER = "random"
+Known = Mapping[int, Sequence[float]]
+"""The values that rewards have given already, by the `id` of their function."""
+
+
+class Scoring(Game):
+    """A game as playtune holds it. It may score its episodes together, once they are played."""
+
+    @abstractmethod
+    def scored(self, episodes: Sequence[Episode], known: Known) -> list[Episode]: ...
+
+
+def with_scores(game: Game, episodes: list[Episode], known: Known | None = None) -> list[Episode]:
+    return game.scored(episodes, known or {}) if isinstance(game, Scoring) else episodes
 
 
 @dataclass(frozen=True)
@@ -74,11 +88,11 @@ class Table:
     def advance(self, answers: dict[int, Turn | None]) -> None:
         turns = {seat: turn for seat, turn in sorted(answers.items()) if turn is not None}
         if silent := sorted(answers.keys() - turns.keys()):
-            self.step, self.has_outgrown = self._abandoned(silent[0]), True
+            self.step, self.has_outgrown = abandoned(self.match, silent[0], len(self.players)), True
         else:
             for seat, turn in turns.items():
                 self.turns[seat].append(replace(turn, round=self.round) if self.round else turn)
-            self.step = self.match.step({seat: turn.text for seat, turn in turns.items()})
+            self.step = self.match.step({seat: turn.move for seat, turn in turns.items()})
         # The end of a match closes a round that is still open.
         is_open = any(own and own[-1].round == self.round for own in self.turns)
         if silent and self.round and not is_open:  # the last moves must answer for it
@@ -88,9 +102,10 @@ class Table:
             for seat, own in enumerate(self.payoffs):
                 own.append(self.step.payoffs.get(seat, 0.0))
 
-    def _abandoned(self, seat: int) -> Step:
-        ended = Outcome(score=0.0, valid=False, action="the match outgrew the context")
-        return self.match.abandon(seat) or Step({}, dict.fromkeys(range(len(self.players)), ended))
+
+def abandoned(match: Match, seat: int, seats: int) -> Step:
+    ended = Outcome(score=0.0, valid=False, action="the match outgrew the context")
+    return match.abandon(seat) or Step({}, dict.fromkeys(range(seats), ended))
 
 
 def play(
@@ -98,7 +113,7 @@ def play(
 ) -> list[Episode]:
     """The same players at every match. Returns the episodes by match, then by seat."""
     played = play_seated(game, split, seeds, [players] * len(seeds), sampling_seed)
-    return [episode for match in played for episode in match]
+    return with_scores(game, [episode for match in played for episode in match])
 
 
 def play_seated(
@@ -110,7 +125,8 @@ def play_seated(
 ) -> list[list[Episode]]:
     """Plays a match for each seed, side by side. A player gets one call a turn, for all its seats.
 
-    A repeated seed repeats the match, with fresh randomness for the players.
+    A repeated seed repeats the match, with fresh randomness for the players. The caller has yet to
+    apply `with_scores`.
     """
     pairs = enumerate(zip(seeds, seating, strict=True))
     tables = [Table(index, game.match(split, seed), players) for index, (seed, players) in pairs]
@@ -183,10 +199,8 @@ def play_fixed(
         for ours_at, name in matchups
     ]
     played = play_seated(game, split, seeds, seating, sampling_seed)
-    return [
-        replace(episodes[seat], opponent=name)
-        for episodes, (seat, name) in zip(played, matchups, strict=True)
-    ]
+    pairs = zip(played, matchups, strict=True)
+    return with_scores(game, [replace(own[seat], opponent=name) for own, (seat, name) in pairs])
 
 
 def scripted_demonstration(game: Game, seed: int) -> Messages | None:

@@ -3,7 +3,7 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from playtune.games import given as objects
-from playtune.games import plugins
-from playtune.games.guarded import episode_copy
-from playtune.games.types import Episode
+from playtune.games import plugins, trl_style
+from playtune.games.trl_style import RewardLog, in_trl_style
+from playtune.games.types import Episode, episode_copy
 from playtune.games.user_code import Calls, UserCode
 from playtune.utils.errors import ConfigError, TrainingStopped
 from playtune.utils.time_limit import TimedOut
@@ -74,6 +74,15 @@ def reward_text(reward: Any, text_of: Callable[[Any], str]) -> str:
     return text_of(reward)
 
 
+def as_texts(rewards: Any, given: objects.Given) -> list[str]:
+    """Of one reward, a list, or names with commas between. Functions are added to `given`."""
+    if isinstance(rewards, str):
+        return [each.strip() for each in rewards.split(",") if each.strip()]
+    is_pair = isinstance(rewards, tuple) and len(rewards) == 2 and isinstance(rewards[1], Real)
+    listed = rewards if isinstance(rewards, list | tuple) and not is_pair else [rewards]
+    return [reward_text(each, partial(objects.add, given)) for each in listed]
+
+
 @dataclass(frozen=True)
 class Reward:
     name: str
@@ -85,11 +94,21 @@ class Reward:
         """Unweighted values, one for each episode. NaN where the reward does not apply."""
         return [sum(values) for values in compute_rewards([self], episodes)[0]]
 
-    def submit(self, calls: Calls, episodes: Sequence[Episode]) -> Callable[[], list[Any]]:
+    @property
+    def is_judge(self) -> bool:
+        """It may steer training, but never be part of a score."""
+        return getattr(self.function, "in_verdict", True) is False
+
+    def submit(
+        self, calls: Calls, episodes: Sequence[Episode], log: RewardLog
+    ) -> Callable[[], list[Any]]:
         """Returns a function that waits for a value for each episode."""
-        if _in_trl_style(self.function):
+        if in_trl_style(self.function):
+            columns = {name for each in episodes for name in each.columns}
+            if missing := trl_style.missing_argument(self.function, columns):
+                raise self.code.fault(missing)
             with self._naming_the_answer(episodes):
-                result = calls.submit(self.code, None, self._trl_call(episodes))
+                result = calls.submit(self.code, None, self._trl_call(episodes, log))
             return partial(self._trl_values, result, episodes)
         results = [
             calls.submit(self.code, each.text, partial(self.function, episode_copy(each)))
@@ -117,7 +136,7 @@ class Reward:
         is_list = hasattr(values, "__len__") and not isinstance(values, str | Mapping | set)
         if not is_list or len(values) != len(episodes):
             raise self.code.fault(f"must return {len(episodes)} values, not {values!r:.200}")
-        return self._without_none(list(values), episodes)
+        return [_NOT_APPLYING if value is None else value for value in values]
 
     @contextmanager
     def _naming_the_answer(self, episodes: Sequence[Episode]) -> Iterator[None]:
@@ -128,50 +147,35 @@ class Reward:
             for each in () if isinstance(failure.__cause__, TimedOut) else episodes:
                 try:
                     with Calls() as calls:
-                        calls.submit(self.code, each.text, self._trl_call([each]))()
+                        calls.submit(self.code, each.text, self._trl_call([each], RewardLog()))()
                 except TrainingStopped as alone:
                     if str(alone).startswith(str(failure)):
                         raise alone from failure.__cause__
             raise
 
-    def _without_none(self, values: list[Any], episodes: Sequence[Episode]) -> list[Any]:
-        """None means that the reward does not apply. For one answer, 0 could rank it first."""
-        pairs = list(zip(values, episodes, strict=True))
-        judged = {episode.seed for value, episode in pairs if value is not None}
-        for value, episode in pairs:
-            if value is None and episode.seed in judged:
-                raise self.code.fault(
-                    "returned None for only some answers of a group. Give this one a number",
-                    episode.text,
-                )
-        return [_NOT_APPLYING if value is None else value for value in values]
-
-    def _trl_call(self, episodes: Sequence[Episode]) -> Callable[[], Any]:
+    def _trl_call(self, episodes: Sequence[Episode], log: RewardLog) -> Callable[[], Any]:
         copies = [episode_copy(episode) for episode in episodes]
-        offered = {
-            "prompts": [each.turns[-1].messages if each.turns else [] for each in copies],
-            "completions": [[{"role": "assistant", "content": each.text}] for each in copies],
-            "completion_ids": [
-                list(each.turns[-1].answer_ids) if each.turns else [] for each in copies
-            ],
-            "episodes": copies,
-        }
-        parameters = inspect.signature(self.function).parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            offered = {name: value for name, value in offered.items() if name in parameters}
-        return partial(self.function, **offered)
+        return partial(self.function, **trl_style.arguments(self.function, copies, log))
 
 
 def compute_rewards(
-    rewards: Sequence[Reward], episodes: Sequence[Episode]
+    rewards: Sequence[Reward], episodes: Sequence[Episode], log: RewardLog | None = None
 ) -> list[list[list[float]]]:
     """Rewards x episodes x rounds, unweighted."""
     with Calls() as calls:
-        pending = [(reward, reward.submit(calls, episodes)) for reward in rewards]
+        pending = [
+            (reward, reward.submit(calls, episodes, log or RewardLog())) for reward in rewards
+        ]
         return [
             [reward.by_round(*each) for each in zip(values(), episodes, strict=True)]
             for reward, values in pending
         ]
+
+
+def require_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
+    for each in filter(lambda each: in_trl_style(each.function), rewards):
+        if missing := trl_style.missing_argument(each.function, columns):
+            raise ConfigError(f"The reward {each.name} {missing}.")
 
 
 def overlong_by_round(episode: Episode, cap: int, tokens: int) -> list[float]:
@@ -199,19 +203,15 @@ def load_rewards(
         if spec.name in rewards:
             raise ConfigError(f"Two rewards are called {spec.name}. Drop or rename one.")
         code = UserCode(f"reward {spec.name}", path, timeout)
-        rewards[spec.name] = Reward(spec.name, spec.weight, code, function)
+        rewards[spec.name] = Reward(spec.name, spec.weight, code, trl_style.from_verl(function))
     return list(rewards.values())
-
-
-def _in_trl_style(function: Callable[..., Any]) -> bool:
-    return bool({"completions", "completion_ids"} & inspect.signature(function).parameters.keys())
 
 
 def _can_be_called(function: Callable[..., Any]) -> bool:
     try:
         inspect.signature(function).bind("episode")
     except TypeError:
-        return _in_trl_style(function)
+        return in_trl_style(trl_style.from_verl(function))
     except ValueError:  # it shows no signature
         return False
     return True

@@ -3,7 +3,8 @@
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Literal
@@ -18,6 +19,7 @@ Picture = Mapping[str, Mapping[str, float]]
 """A table of shares from 0 to 1, by row and then column."""
 SELF = "self"
 MOST_SEATS = 16
+PROMPT, ENVIRONMENT = "prompt", "environments"  # among an outcome's columns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,10 @@ class Outcome:
     """The move as the game understood it, or why it was refused."""
     unit: str | None = None
     """Matches with one unit are not independent evidence, as when they share a headline."""
+    columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What a reward in TRL's style gets by keyword. They are not stored."""
+    game: str | None = None
+    """Which of a mixture's games it was."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,13 @@ class Turn:
     truncated: bool = False
     sampler_logprobs: tuple[float, ...] = ()
     round: int = 0
+    conclusion: str | None = None
+    """With `thinking`, the part of the text that follows the reasoning."""
+
+    @property
+    def move(self) -> str:
+        """What the game gets."""
+        return self.text if self.conclusion is None else self.conclusion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +93,15 @@ class Episode(Outcome):
     def cut_off(self) -> bool:
         """Whether an answer ran to `max_answer_tokens` without ending."""
         return any(turn.truncated for turn in self.turns)
+
+
+def episode_copy(episode: Episode) -> Episode:
+    """One that users' code may alter at will. Token ids cannot be altered, so they are shared."""
+    turns = tuple(
+        replace(turn, messages=[dict(each) for each in turn.messages]) for turn in episode.turns
+    )
+    facts, columns = deepcopy((episode.facts, episode.columns))
+    return replace(episode, facts=facts, columns=columns, turns=turns)
 
 
 class Match(ABC):
@@ -190,13 +212,13 @@ class Dialogue:
     def ask(self, observation: str) -> Messages:
         """The messages for this seat's next move."""
         earlier = self._history if self.growing else []
-        self._history = [*earlier, {"role": "user", "content": _inert(observation)}]
+        self._history = [*earlier, {"role": "user", "content": inert(observation)}]
         return [{"role": "system", "content": self.rules}, *self._history]
 
     def answered(self, move: str) -> None:
-        self._history.append({"role": "assistant", "content": _inert(move)})
+        self._history.append({"role": "assistant", "content": inert(move)})
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """A player who writes `<|im_start|>` must not open a turn in anyone's prompt."""
     return text.replace("<|", "< |")

@@ -11,29 +11,87 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from playtune.games import tools
 from playtune.games.loop import Decision
 from playtune.games.types import Messages, Turn
 from playtune.models.samples import Completion, Ids, Request
 from playtune.utils.errors import ConfigError
 
-TEMPLATE_OPTIONS = {
-    "enable_thinking": False,  # hybrid Qwen3 would spend the whole answer in <think>
-    # Some templates print today's date, and a run resumed tomorrow would have other prompts.
-    "strftime_now": datetime(2025, 1, 1).strftime,
-}
+THINK, END_OF_THINKING = "<think>", "</think>"
+# Some templates print today's date, and a run resumed tomorrow would have other prompts.
+_TODAY = datetime(2025, 1, 1).strftime
+_QUESTION = [{"role": "user", "content": "?"}]
+_THINKING_OFF = (
+    "{%- if enable_thinking is not defined %}{%- set enable_thinking = false %}{%- endif -%}"
+)
+
+
+def template_as_trained(template: Any, thinking: bool) -> Any:
+    """Hybrid Qwen3 thinks unless told not to, and a model should be served as it was trained."""
+    if not isinstance(template, str) or "enable_thinking" not in template:
+        return template
+    return _THINKING_OFF * (not thinking) + template.removeprefix(_THINKING_OFF)
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, other_stop_ids: int | Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        other_stop_ids: int | Sequence[int] | None = None,
+        thinking: bool = False,
+    ) -> None:
         if not tokenizer.chat_template or tokenizer.eos_token_id is None:
             raise ConfigError(
                 f"{tokenizer.name_or_path} has no chat template or no end token. "
                 "Pass an instruct model to --model."
             )
-        self.tokenizer = tokenizer
+        self.tokenizer, self.thinking = tokenizer, thinking
         others = [other_stop_ids] if isinstance(other_stop_ids, int) else other_stop_ids or []
         self.stop_ids = frozenset({tokenizer.eos_token_id, *others})
         self.end_token = self._end_token()
+        if thinking and not self._can_think():
+            raise ConfigError(
+                f"The chat template of {tokenizer.name_or_path} has no thinking to turn on. Pass "
+                "a --model that thinks, such as unsloth/Qwen3-4B, or leave out thinking=true."
+            )
+
+    def _can_think(self) -> bool:
+        off = Chat(self.tokenizer).answer_header()
+        return self.opens_thinking or off != self.answer_header()
+
+    @cached_property
+    def opens_thinking(self) -> bool:
+        """Whether the template writes the first tag itself."""
+        return self.answer_header().rstrip().endswith(THINK)
+
+    def conclusion(self, text: str) -> str | None:
+        """What follows the reasoning. Reasoning that never ends has none."""
+        if not self.thinking:
+            return None
+        begun = THINK * self.opens_thinking + text
+        return begun.rpartition(END_OF_THINKING)[2].partition(THINK)[0].lstrip()
+
+    def with_reasoning(self, answer: str, reasoning: str) -> str:
+        """As the model should write it, if it thinks."""
+        if not self.thinking:
+            return answer
+        if END_OF_THINKING not in answer:
+            answer = f"{THINK}\n{reasoning.strip()}\n{END_OF_THINKING}\n\n{answer}"
+        opened = answer.lstrip().removeprefix(THINK).removeprefix("\n")
+        return opened if self.opens_thinking else f"{THINK}\n{opened}"
+
+    @cached_property
+    def knows_tools(self) -> bool:
+        """Whether the template lists tools, asks for calls in Qwen's form, and shows results."""
+        function = {"name": "NAME", "description": "", "parameters": {"properties": {}}}
+        exchange = [*_QUESTION, *({"role": e, "content": e.upper()} for e in ("assistant", "tool"))]
+        with suppress(TemplateError, TypeError):
+            text = self.tokenizer.apply_chat_template(
+                exchange, [{"type": "function", "function": function}], tokenize=False
+            )
+            is_json = '"arguments"' in text  # Qwen3.5 has the same tag around XML
+            return is_json and all(each in text for each in ("NAME", tools.OPENING, "TOOL"))
+        return False
 
     @cached_property
     def vocabulary(self) -> str:
@@ -44,7 +102,7 @@ class Chat:
     @cached_property
     def sample_prompt(self) -> str:
         """Tells chat templates apart."""
-        return self.render([{"role": "user", "content": "?"}], add_generation_prompt=True)
+        return self.render(_QUESTION, add_generation_prompt=True)
 
     def prompt_ids(self, messages: Messages) -> Ids:
         return self.encode(self.render(messages, add_generation_prompt=True))
@@ -63,9 +121,8 @@ class Chat:
 
     def answer_header(self) -> str:
         """What the template puts before an answer."""
-        question = [{"role": "user", "content": "?"}]
-        closed = self.render(question, add_generation_prompt=False)
-        return self.render(question, add_generation_prompt=True).removeprefix(closed)
+        closed = self.render(_QUESTION, add_generation_prompt=False)
+        return self.sample_prompt.removeprefix(closed)
 
     def rendered_examples(self) -> list[str]:
         """An exchange whose messages are `?`, without a system message and, if allowed, with."""
@@ -85,12 +142,19 @@ class Chat:
     def render(self, messages: Messages, add_generation_prompt: bool) -> str:
         return str(
             self.tokenizer.apply_chat_template(
-                messages,
+                **self.template_arguments(messages),
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                **TEMPLATE_OPTIONS,
             )
         )
+
+    def template_arguments(self, messages: Messages) -> dict[str, Any]:
+        options = {"enable_thinking": self.thinking, "strftime_now": _TODAY}
+        if not (described := tools.described_in(messages)):
+            return {"conversation": messages, **options}
+        if self.knows_tools:
+            return {"conversation": messages, "tools": described, **options}
+        return {"conversation": tools.by_convention(messages), **options}
 
 
 @dataclass(frozen=True)
@@ -110,11 +174,12 @@ class ModelPlayer:
         for index, (ids, logprobs) in zip(fitting, answers, strict=True):
             turns[index] = Turn(
                 decisions[index].messages,
-                self.chat.answer_text(ids),
+                text := self.chat.answer_text(ids),
                 requests[index].prompt,
                 ids,
                 truncated=ids[-1] not in self.chat.stop_ids,
                 sampler_logprobs=logprobs,
+                conclusion=self.chat.conclusion(text),
             )
         return turns
 

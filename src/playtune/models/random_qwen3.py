@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 from playtune.config.profiles import RANDOM_MODELS, TINY_MODEL
+from playtune.models.chat import END_OF_THINKING, THINK
 
 _PAD, _START, _END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 _CHATML = (
@@ -16,9 +17,14 @@ _CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_THINKING_SWITCH = (
+    "{% if add_generation_prompt and enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+)
 
 
-def build_random_model(folder: Path, texts: Iterable[str], name: str = TINY_MODEL) -> None:
+def build_random_model(
+    folder: Path, texts: Iterable[str], name: str = TINY_MODEL, thinks: bool = False
+) -> None:
     """The tokenizer is trained on `texts`, but can spell anything."""
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -33,6 +39,9 @@ def build_random_model(folder: Path, texts: Iterable[str], name: str = TINY_MODE
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=bpe, pad_token=_PAD, eos_token=_END, chat_template=_CHATML
     )
+    if thinks:
+        tokenizer.add_tokens([THINK, END_OF_THINKING])
+        tokenizer.chat_template += _THINKING_SWITCH
     config = Qwen3Config(
         **{"vocab_size": len(tokenizer), **RANDOM_MODELS[name]},
         pad_token_id=tokenizer.pad_token_id,

@@ -37,8 +37,9 @@ class ConsoleLogger:
         when = ", before training" * is_before
         self._say(f"  Validation on {result['n']} games{when}: {describe(result)}")
         if example and example.turns:
+            asked = example.turns[0 if "tool_calls" in example.facts else -1].messages
             for label, text in (
-                ("Prompt", example.turns[-1].messages[-1]["content"]),
+                ("Prompt", asked[-1]["content"]),
                 ("Answer", example.text),
                 ("Action", f"{example.action} (score {example.score:+.3f})")
                 if example.action

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from playtune.checks.findings import Findings
 from playtune.config.settings import LOADED
@@ -11,9 +12,11 @@ from playtune.distillation.holdout import closeness, measure_distance
 from playtune.distillation.teachers import Teacher
 from playtune.evaluation.controls import NAMES
 from playtune.evaluation.holdout import Games, play_baseline, play_final
-from playtune.evaluation.results import compare, verdict
+from playtune.evaluation.results import FinalResult, compare, verdict
 from playtune.evaluation.seen import Seen
 from playtune.evaluation.table import final_table
+from playtune.games.guarded import GuardedGame
+from playtune.games.mixture import Mixture, members_of
 from playtune.games.types import Control, Episode, Game, Picture
 from playtune.models.backends.base import Backend, Seats, Weights, adapter_distance
 from playtune.storage.directory import RunDirectory
@@ -21,6 +24,12 @@ from playtune.training.plan import Plan
 from playtune.utils.errors import TrainingStopped
 
 _SHOWN = ("start", "model")
+
+
+class _Earlier(NamedTuple):
+    start: Weights | Backend
+    loaded: Sequence[Weights]
+    teacher: Teacher | None
 
 
 def run_final_eval(
@@ -34,13 +43,58 @@ def run_final_eval(
     findings: Findings,
 ) -> dict[str, Any]:
     """Returns its entries in summary.json. The `start` may be a whole other model."""
-    directory.say(f"\nPlaying {backend.settings.final_games} final games")
-    game, played = plan.game, {}
+    earlier = _Earlier(start, loaded, teacher)
+    play = partial(_final_result, backend, plan, seats, earlier, directory, findings)
+    pictures: dict[str, dict[str, Picture]] = defaultdict(dict)
+    results = {}
+    for name, game in members_of(plan.game).items():
+        of = f" of {name}" if name else ""
+        directory.say(f"\nPlaying {backend.settings.final_games} final games{of}")
+        results[name] = final, played = play(name, game)
+        for player in _SHOWN:
+            for title, picture in game.pictures(played[player].episodes).items():
+                pictures[title + of][player] = picture
+    if isinstance(plan.game, Mixture):
+        final = _of_all_games(plan, {name: results[name] for name in plan.game.members}, directory)
+    directory.say(f"\n{final_table(final)}")
+    return {"final": final, "verdict": verdict(final), "pictures": dict(pictures)}
+
+
+def _of_all_games(
+    plan: Plan, results: dict[str, tuple[FinalResult, dict[str, Games]]], directory: RunDirectory
+) -> FinalResult:
+    """Its figures are of all games together. Its verdict goes by each game's own."""
+    ours, start = (
+        [episode for _, played in results.values() for episode in played[name].episodes]
+        for name in ("model", "start")
+    )
+    final = compare(plan.game, ours, {"start": start}, [])
+    final["seen"], final["games"] = Seen(directory).share_of(ours), {}
+    for name, (own, _) in results.items():
+        own["trained"], own["verdict"] = name in plan.trained_games, verdict(own)
+        final["games"][name] = own
+    return final
+
+
+def _final_result(
+    backend: Backend,
+    plan: Plan,
+    seats: Seats,
+    earlier: _Earlier,
+    directory: RunDirectory,
+    findings: Findings,
+    member: str | None,
+    game: GuardedGame,
+) -> tuple[FinalResult, dict[str, Games]]:
+    (start, loaded, teacher), played = earlier, {}
     controls = [_with_free_name(each) for each in game.controls()]
+    is_trained = member is None or member in plan.trained_games
 
     def keep(name: str, own: Games) -> None:
+        if member:
+            own = own._replace(episodes=[_of_member(member, each) for each in own.episodes])
         played[name] = own
-        rewards = _rewards(plan, own.episodes, findings) if name in _SHOWN else {}
+        rewards = _rewards(plan, own.episodes, findings) if name in _SHOWN and is_trained else {}
         directory.add_episodes(f"final_{name}", own.episodes, rewards)
         directory.say(f"  {name} has played")
 
@@ -55,20 +109,22 @@ def run_final_eval(
         required.insert(0, LOADED if LOADED in played else "base")
     if teacher:
         keep("teacher", play_baseline(teacher.backend, [teacher.weights], game))
-    pictures: dict[str, dict[str, Picture]] = defaultdict(dict)
-    for name in _SHOWN:
-        for title, picture in game.pictures(played[name].episodes).items():
-            pictures[title][name] = picture
-    episodes, probs = played.pop("model")
-    baselines = {name: own.episodes for name, own in played.items()}
+    episodes, probs = played["model"]
+    baselines = {name: own.episodes for name, own in played.items() if name != "model"}
     final = compare(game, episodes, baselines, required, probs)
     final["seen"] = Seen(directory).share_of(episodes)
     if teacher and not isinstance(start, Backend):
         then, now = (measure_distance(backend, w, teacher, game, "final") for w in (start, None))
         final["metrics"] |= then.metrics("_start") | now.metrics()
         final["reverse_kl"] = closeness(then, now)
-    directory.say(f"\n{final_table(final)}")
-    return {"final": final, "verdict": verdict(final), "pictures": dict(pictures)}
+    if not game.has_own_score:
+        final["scored_by"] = [each.name for each in game.scorers]
+    return final, played
+
+
+def _of_member(name: str, episode: Episode) -> Episode:
+    unit = episode.seed if episode.unit is None else episode.unit
+    return replace(episode, game=name, unit=f"{name}: {unit}")
 
 
 def _with_free_name(control: Control) -> Control:
@@ -95,7 +151,7 @@ def _rewards(plan: Plan, episodes: list[Episode], findings: Findings) -> dict[st
     """Those of the last stage that has any, for the report. One may not fit the final games."""
     rewards = [each.rewards for each in plan.stages if each.rewards and each.stage.steps]
     values, failures = {}, []
-    for reward in rewards[-1] if rewards else ():
+    for reward in (each for each in (rewards[-1] if rewards else ()) if not each.is_judge):
         try:
             values[reward.name] = reward(episodes)
         except TrainingStopped as failure:

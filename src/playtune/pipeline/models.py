@@ -39,7 +39,7 @@ def with_original_in_place(plan: Plan, directory: RunDirectory) -> Settings:
 
         if not (model := directory.path / _TINY).exists():
             with directory.replacing(model.name) as draft:
-                build_random_model(draft, plan.sample_texts())
+                build_random_model(draft, plan.sample_texts(), thinks=settings.thinking)
     name = str(model.resolve()) if model.is_dir() else settings.model
     stages = tuple(
         each.model_copy(update={"teacher": each.teacher or name})
@@ -54,7 +54,7 @@ def _prune(plan: Plan, settings: Settings, folder: Path) -> tuple[int, int]:
     from playtune.distillation.pruning import write_pruned
     from playtune.models.backends.base import load_chat
 
-    chat, _ = load_chat(settings.model)
+    chat, _ = load_chat(settings.model, settings.thinking)
     texts = [
         chat.encode(chat.render(each, add_generation_prompt=each[-1]["role"] != "assistant"))
         for each in plan.sample_conversations(_CALIBRATION_MATCHES)

@@ -129,7 +129,9 @@ class Run:
         """Returns why it ended early, if it did."""
         stage = runner.stage
         self._findings.stage = stage.name
-        self.directory.say(f"\n{stage.name}: {runner.describe() if stage.steps else 'skipped'}")
+        unused = f", so its traces go unused. To use them, set {stage.name}.steps"
+        skipped = "skipped" + unused * bool(getattr(stage, "traces", None))
+        self.directory.say(f"\n{stage.name}: {runner.describe() if stage.steps else skipped}")
         if self.state.unrecorded:
             self._record(stage, self.state.unrecorded)
         if self._has_ended(stage):

@@ -74,9 +74,9 @@ class StageRunner(ABC):
     def _game_options(self) -> str:
         return "".join(f", {name} {value}" for name, value in self.stage.game.items())
 
-    def _store(self, episodes: list[Episode], rewards: dict[str, list[float]]) -> None:
+    def _store(self, episodes: list[Episode], **tables: dict[str, list[Any]]) -> None:
         kept, step = episodes[:_KEPT_EPISODES], self.run.checkpoints.state.steps + 1
-        self.run.directory.add_episodes(f"train_{self.stage.name}", kept, rewards, step=step)
+        self.run.directory.add_episodes(f"train_{self.stage.name}", kept, **tables, step=step)
 
 
 class SFTRunner(StageRunner):
@@ -113,9 +113,10 @@ class GRPORunner(StageRunner):
 
     def describe(self) -> str:
         stage = self.stage
+        rewards = [f"{e.name}:{e.weight:g}".removesuffix(":1") for e in self.planned.rewards]
         what = (
             f"{stage.steps} GRPO steps of {stage.groups} groups of {stage.group_size}"
-            f"{self._game_options}; rewards {', '.join(stage.rewards)}"
+            f"{self._game_options}; rewards {', '.join(rewards)}"
         )
         if self.planned.game.seats > 1:
             what += f"; against {', '.join(stage.opponents)}"
@@ -152,7 +153,9 @@ class GRPORunner(StageRunner):
     def _on_rollout(self, rollouts: Callable[[int], Rollout], rollout: Rollout) -> None:
         group = rollout.number % len(rollout.total)  # one group a step, a different one each time
         rewards = {name: table[group].tolist() for name, table in rollout.rewards.items()}
-        self._store(rollout.groups[group], rewards)
+        first = group * self.stage.group_size
+        extras = {name: own[first:] for name, own in rollout.log.extras.items()}
+        self._store(rollout.groups[group], rewards=rewards, extras=extras)
         groups = self.run.watchdog.groups
         groups.best_score = self.planned.game.best_score()
         groups.responsive = self.run.probed.get(self.stage.name, Probed()).responsive
@@ -199,7 +202,7 @@ class DistillRunner(StageRunner):
         return sample_episodes(backend, None, self.planned.game, "train", seeds, seed)
 
     def _on_episodes(self, step: int, episodes: list[Episode]) -> None:
-        self._store(episodes, {})
+        self._store(episodes)
         self.run.seen.add(in_episodes(episodes))
         with self.run.findings.stopwatch.part("watchdog"):
             self.run.watchdog.students.watch_answers(self.stage, step, episodes)

@@ -19,6 +19,7 @@ _PLAYING = {
     "game",
     "context",
     "max_answer_tokens",
+    "thinking",
     "code_timeout",
     "final_games",
     "eval_temperature",
@@ -129,6 +130,9 @@ def stored_settings(run: Path) -> Settings:
     stored, known = config["settings"], list(map(Path, config["fingerprints"]))
 
     def found(value: Any) -> Any:
+        if isinstance(value, str) and ".py:" in value:  # with a function or a weight
+            stem, _, rest = value.partition(".py:")
+            return f"{found(f'{stem}.py')}:{rest}"
         is_lost = isinstance(value, str) and value and not Path(value).exists()
         places = (each for each in known if is_lost and str(each).endswith(f"/{Path(value)}"))
         return next((str(each) for each in places if each.exists()), value)
@@ -137,7 +141,10 @@ def stored_settings(run: Path) -> Settings:
     paths["game"] = {name: found(value) for name, value in stored["game"].items()}
     if stored["game_file"] not in plugins.bundled("game"):
         paths["game_file"] = found(stored["game_file"])
-    return Settings(**stored | paths)
+    settings = Settings(**stored | paths)
+    if (rewards := list(map(found, settings.scoring_rewards))) != settings.scoring_rewards:
+        return settings.model_copy(update={"score_rewards": rewards})
+    return settings
 
 
 def settings_to_play(
@@ -146,5 +153,6 @@ def settings_to_play(
     """The target's weights, on the games of `like`, with no stages."""
     kept = like.model_dump(include=_PLAYING | (_MACHINE if profile == like.profile else set()))
     game = [(f"game.{name}", value) for name, value in kept.pop("game").items()]
+    kept["score_rewards"] = like.scoring_rewards
     everything = [*kept.items(), *game, ("export", False), *target.weights, *flags]
     return resolve(Recipe(game=like.game_file, stages=[]), "eval", profile, everything)

@@ -11,6 +11,7 @@ from playtune.evaluation.stages import describe_comparison, describe_place
 from playtune.evaluation.table import (
     describe_games,
     final_table,
+    game_title,
     in_words,
     ordered_baselines,
     show_interval,
@@ -45,10 +46,11 @@ def write_report(run: Path) -> Path:
         settings=dict(flat(config["settings"])),
         summary=summary,
         final=final,
-        verdict=in_words(final).partition(". ")[2] if final else "",
-        baselines=interval_chart("Score, against each of these", ordered_baselines(final))
-        if final
-        else "",
+        reasons=lambda own: in_words(own).partition(". ")[2],
+        baselines=lambda own: interval_chart(
+            "Score, against each of these", ordered_baselines(own)
+        ),
+        game_title=game_title,
         curves=curves,
         times=_times(curves.seconds, summary),
         exhibits=exhibits(run),

@@ -175,14 +175,17 @@ class RunDirectory:
         name: str,
         episodes: Iterable[Episode],
         rewards: Mapping[str, Sequence[float]] | None = None,
+        extras: Mapping[str, Sequence[Any]] | None = None,
         **labels: Any,
     ) -> None:
-        """`rewards` has a value for each episode."""
-        records = []
+        """`rewards` and `extras` have a value for each episode."""
+        records, tables = [], {"rewards": rewards, "extras": extras}
         for index, episode in enumerate(episodes):
-            own = (
-                {"rewards": {key: each[index] for key, each in rewards.items()}} if rewards else {}
-            )
+            own = {
+                name: {key: each[index] for key, each in table.items()}
+                for name, table in tables.items()
+                if table
+            }
             records.append(as_json({**labels, **own, **episode_record(episode)}))
         self._append(f"episodes/{name}.jsonl", records)
 
@@ -263,7 +266,12 @@ def episode_record(episode: Episode) -> dict[str, Any]:
         turn["prompt_tokens"] = len(turn.pop("prompt_ids"))
         turn["answer_tokens"] = len(turn.pop("answer_ids"))
         del turn["sampler_logprobs"]
-    return vars(episode) | {"turns": turns}
+        if turn["conclusion"] is None:
+            del turn["conclusion"]
+    left_out = ("columns",) if episode.game else ("columns", "game")
+    return {name: each for name, each in vars(episode).items() if name not in left_out} | {
+        "turns": turns
+    }
 
 
 class Place(TypedDict):

@@ -16,7 +16,9 @@ from playtune.games.types import Turn
 from playtune.training.branches import Branch
 
 Array = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 BASELINE_DECAY = 0.95  # as in SPIRAL
+_TRL_EPSILON = 1e-4
 
 
 class Advantages(NamedTuple):
@@ -77,7 +79,7 @@ def _against_seat_baselines(
     ]
 
 
-def flat_groups(rewards: Array) -> NDArray[np.bool_]:
+def flat_groups(rewards: Array) -> Mask:
     """Which rows of a groups x answers table differ by no more than rounding, or are all NaN."""
     tolerance = 1e-9 * np.abs(rewards).max(axis=1)
     return np.asarray(~(np.ptp(rewards, axis=1) > tolerance))
@@ -93,28 +95,36 @@ def group_advantages(rewards: Array, scale: AdvantageScale) -> Array:
     return scaled(centred, scale)
 
 
-def scaled(advantages: Array, scale: AdvantageScale) -> Array:
+def scaled(advantages: Array, scale: AdvantageScale, judged: Mask | None = None) -> Array:
     """Groups x answers, or groups x answers x rounds, over their root mean square.
 
-    Ranks keep a small gain from being drowned by a blunder elsewhere in its group.
+    Ranks keep a small gain from being drowned by a blunder elsewhere in its group. An answer that
+    no reward has `judged` gets zero.
     """
+    judged = np.ones(advantages.shape[:2], dtype=bool) if judged is None else judged
+    kept = np.broadcast_to(
+        judged.reshape(judged.shape + (1,) * (advantages.ndim - 2)), advantages.shape
+    )
+    advantages = _centred_ranks(advantages, kept) if scale == "rank" else advantages * kept
     if scale == "none":
         return advantages
-    table = (_centred_ranks(advantages) if scale == "rank" else advantages).reshape(
-        len(advantages), -1
-    )
+    table = advantages.reshape(len(advantages), -1)
+    if scale == "trl":
+        freedom = np.maximum(kept.reshape(table.shape).sum(axis=1, keepdims=True) - 1, 1)
+        deviation = np.sqrt((table**2).sum(axis=1, keepdims=True) / freedom)
+        return np.asarray(table / (deviation + _TRL_EPSILON)).reshape(advantages.shape)
     spread = np.sqrt(np.mean(table**2, axis=1 if scale == "group" else None, keepdims=True))
     return np.asarray(table / np.where(spread > 0, spread, 1)).reshape(advantages.shape)
 
 
-def _centred_ranks(advantages: Array) -> Array:
+def _centred_ranks(advantages: Array, kept: Mask) -> Array:
     """How many of its group an answer beats, less how many beat it. Rounding is a tie."""
     gaps = advantages[:, :, None] - advantages[:, None]
-    is_clear = np.abs(gaps) > 1e-9 * np.abs(advantages).max()
+    is_clear = (np.abs(gaps) > 1e-9 * np.abs(advantages).max()) & kept[:, :, None] & kept[:, None]
     return np.asarray((np.sign(gaps) * is_clear).sum(axis=2))
 
 
-def with_cut_off_last(advantages: Array, is_cut: NDArray[np.bool_], margin: float) -> Array:
+def with_cut_off_last(advantages: Array, is_cut: Mask, margin: float) -> Array:
     """Lowers a group's cut-off answers below all its finished ones, keeping the group's mean."""
     if is_cut.all() or not is_cut.any():
         return advantages

@@ -21,7 +21,7 @@ from playtune.training.advantages import compute_advantages, discounted
 from playtune.training.auxiliary import AuxiliaryAdapters
 from playtune.training.critic import Critic, Place
 from playtune.training.loss import Batch, needed_samples, policy_loss, policy_scalars
-from playtune.training.rollout import Rollout, play_matches, reward_matches
+from playtune.training.rollout import Rollout, play_matches, reward_matches, score_matches
 from playtune.training.trainer import NO_HOOKS, Hooks, StepMixin, training_arguments
 
 _CAP_FOR_VLLM = 2.0  # as in verl
@@ -39,7 +39,8 @@ def collect(
     timed = backend.stopwatch.part
     matches = play_matches(backend, game, stage, auxiliary, number)
     with timed("rewards"):
-        earned = reward_matches(matches, rewards, stage, backend.settings.max_answer_tokens)
+        earned = reward_matches(matches, rewards, stage, backend.settings.max_answer_tokens, number)
+        matches = score_matches(game, matches, rewards, earned)
     values, prompts = None, dict[Place, Ids]()
     if auxiliary.critic:
         with timed("reference"):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from playtune.config.adapters import is_missing_folder
 from playtune.config.settings import (
@@ -18,10 +19,12 @@ from playtune.config.settings import (
 from playtune.data.batches import stage_traces
 from playtune.data.leaks import held_out_questions
 from playtune.data.traces import Trace
-from playtune.games import bytecode, plugins
 from playtune.games import given as objects
-from playtune.games.loading import load_guarded_game, options_of
-from playtune.games.rewards import OVERLONG, Reward, RewardSpec, load_rewards
+from playtune.games import plugins
+from playtune.games.dataset import DatasetGame
+from playtune.games.loading import IN_A_RECIPE, load_guarded_game, object_fingerprint
+from playtune.games.mixture import Mixture, members_of
+from playtune.games.rewards import OVERLONG, Reward, RewardSpec, load_rewards, require_columns
 from playtune.games.types import SELF, Game, Messages, Split
 from playtune.training.trackers import require_trackers
 from playtune.utils.errors import ConfigError, FaultInUserCode, unknown
@@ -55,10 +58,12 @@ class Plan:
                 files.add(Path(planned.stage.traces).resolve())
         found = {str(path): plugins.fingerprint(path) for path in sorted(files)}
         for text in filter(objects.is_given, self._sources()):
-            own = self.settings.given[text]
-            found[text] = bytecode.fingerprint(
-                own, options_of(own) if isinstance(own, Game) else {}
-            )
+            found[text] = object_fingerprint(self.settings.given[text])
+        for stage, game in [(None, self.game), *((e.stage.name, e.game) for e in self.stages)]:
+            for member, each in members_of(game).items():
+                own = each.game.rows.fingerprint if isinstance(each.game, DatasetGame) else None
+                if own and own not in found.values():
+                    found[" of ".join(filter(None, ["the dataset", member, stage]))] = own
         taught = [
             name for each in self.settings.distillations for name in (each.teacher, each.gold)
         ]
@@ -70,9 +75,22 @@ class Plan:
     def _sources(self) -> dict[str, plugins.Kind]:
         """Of the game and the rewards: a name, a path, or the text for an object."""
         stages = (each.stage for each in self.stages if isinstance(each.stage, GRPO))
-        specs = (RewardSpec.parse(text) for stage in stages for text in stage.rewards)
-        rewards = (each.object or each.source for each in specs)
-        return {**dict.fromkeys(rewards, "reward"), self.settings.game_file: "game"}
+        texts = [text for stage in stages for text in stage.rewards]
+        texts += self.settings.scoring_rewards if self.is_scored_by_rewards else ()
+        rewards = (each.object or each.source for each in map(RewardSpec.parse, texts))
+        game = self.settings.game_file.removesuffix(IN_A_RECIPE)
+        kind: plugins.Kind = "game" if game == self.settings.game_file else "recipe"
+        return {**dict.fromkeys(rewards, "reward"), game: kind}
+
+    @property
+    def is_scored_by_rewards(self) -> bool:
+        return not all(each.has_own_score for each in members_of(self.game).values())
+
+    @property
+    def trained_games(self) -> set[str]:
+        """Of a mixture. Without stages, those that it would train on."""
+        games = [each.game for each in self.stages if each.stage.steps] or [self.game]
+        return {name for each in games if isinstance(each, Mixture) for name in each.played}
 
     def code_files(self) -> set[Path]:
         sources = self._sources().items()
@@ -105,10 +123,15 @@ class Plan:
 
 def make_plan(settings: Settings) -> Plan:
     timeout, given = settings.code_timeout, settings.given
-    game = load_guarded_game(settings.game_file, settings.game, timeout, given)
-    if game.seats > 1:
+
+    def load(options: dict[str, Any]) -> Game:
+        source = settings.game_file
+        return load_guarded_game(source, options, timeout, given, settings.scoring_rewards)
+
+    game = load(settings.game)
+    for member in (each for each in members_of(game).values() if each.seats > 1):
         try:
-            game.evaluation_opponents()
+            member.evaluation_opponents()
         except FaultInUserCode as fault:  # most often a setting that names no opponent
             raise ConfigError(str(fault)) from None
     require_trackers(settings)
@@ -127,10 +150,12 @@ def make_plan(settings: Settings) -> Plan:
     }
     for stage in settings.stages:
         seed_globals(settings.seed, stage.name)  # for the teacher
-        own_game = load_guarded_game(settings.game_file, settings.game | stage.game, timeout, given)
+        own_game = load(settings.game | stage.game)
         if isinstance(stage, GRPO):
             _check_players(stage, own_game)
-            rewards = load_rewards(stage.rewards, timeout, given)
+            rewards = _with_the_games_own(load_rewards(stage.rewards, timeout, given), own_game)
+            if not rewards:
+                raise ConfigError(f"{stage.name}.rewards is empty. Name at least 1 reward.")
             _check_overlong(stage, rewards, settings.max_answer_tokens)
             stages.append(PlannedStage(stage, own_game, rewards=rewards))
         elif isinstance(stage, Distill):
@@ -142,6 +167,20 @@ def make_plan(settings: Settings) -> Plan:
     plan = Plan(settings, game, stages)
     _check_imports(plan.imported_files())
     return plan
+
+
+def _with_the_games_own(rewards: list[Reward], game: Game) -> list[Reward]:
+    members = members_of(game)
+    played = (
+        [members[name] for name in game.played] if isinstance(game, Mixture) else members.values()
+    )
+    datasets = [each.game for each in played if isinstance(each.game, DatasetGame)]
+    if len(datasets) == len(played):
+        require_columns(rewards, {name for each in datasets for name in each.columns})
+    own = {reward.name: reward for each in played for reward in each.own_rewards}
+    for name in own.keys() & {each.name for each in rewards}:
+        raise ConfigError(f"A reward and an environment are both called {name}. Rename one.")
+    return [*rewards, *own.values()]
 
 
 def _check_imports(files: set[Path]) -> None:
@@ -172,6 +211,11 @@ def _check_players(stage: GRPO, game: Game) -> None:
     if SECOND in stage.opponents and len(set(stage.opponents)) > 1:
         raise ConfigError(
             f"{stage.name}: with `second` each seat has its own adapter. Name it alone."
+        )
+    if stage.estimator == "seat" and isinstance(game, Mixture) and len(game.played) > 1:
+        raise ConfigError(
+            f"{stage.name}: estimator=seat would give all of a mixture's games one baseline. Use "
+            "estimator=group, which holds each seat against its own group."
         )
     if stage.branches and stage.estimator != "aligned":
         raise ConfigError(f"{stage.name}.branches needs estimator=aligned.")

@@ -1,23 +1,24 @@
 """A rollout: its matches are played and rewarded, and become samples to learn from."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from playtune.config.settings import GRPO, POOL, SECOND, Distill, seat_name
-from playtune.games.loop import Player, matchup, play_seated, scripted_players
+from playtune.games.loop import Player, matchup, play_seated, scripted_players, with_scores
 from playtune.games.rewards import OVERLONG, Reward, compute_rewards, overlong_by_round
+from playtune.games.trl_style import RewardLog
 from playtune.games.types import SELF, Episode, Game, Turn
 from playtune.models.backends.base import Backend, Weights
 from playtune.models.samples import Ids, Sample
 from playtune.training.advantages import (
     Advantages,
     Array,
+    Mask,
     entropy_bonuses,
     flat_groups,
     group_advantages,
@@ -48,6 +49,7 @@ class Rewards(NamedTuple):
     total: Array
     """Matches x seats x rounds."""
     of_branches: dict[Branch, Array]
+    log: RewardLog
 
 
 def group_seeds(run_seed: int, stage: GRPO | Distill, number: int, replay: Replay) -> list[int]:
@@ -98,7 +100,9 @@ def _seat(
     return [players[SELF if seat == ours else opponent or SELF] for seat in seats], [ours]
 
 
-def reward_matches(matches: Matches, rewards: Sequence[Reward], stage: GRPO, cap: int) -> Rewards:
+def reward_matches(
+    matches: Matches, rewards: Sequence[Reward], stage: GRPO, cap: int, number: int = 0
+) -> Rewards:
     played, learners, branches = matches
     seats = range(len(played[0]))
     # By group, then seat, as rewards in TRL's style expect. Alignment judges the opponent too.
@@ -108,18 +112,41 @@ def reward_matches(matches: Matches, rewards: Sequence[Reward], stage: GRPO, cap
         for seat in (seats if stage.judges_all_seats else learners[first])
         for match in range(first, first + stage.group_size)
     ]
-    parts, totals = _by_round(rewards, stage, cap, [played[match][seat] for match, seat in places])
+    log = RewardLog(number * stage.updates_per_rollout, stage.steps)
+    episodes = [played[match][seat] for match, seat in places]
+    parts, totals = _by_round(rewards, stage, cap, episodes, log)
+    # An answer that no reward applies to leaves its group's baseline as it is.
+    judged = _judged(own[:, 0] for own in parts.values()).reshape(-1, stage.group_size)
+    for group, own in zip(np.split(totals, len(judged)), judged, strict=True):
+        if own.any() and not own.all():
+            group[~own] = group[own].mean(axis=0)
     total = np.zeros((len(played), len(seats), totals.shape[1]))
     total[tuple(np.transpose(places))] = totals
-    of_branches = _by_round(rewards, stage, cap, [*branches.values()])[1] if branches else ()
-    return Rewards(places, parts, total, dict(zip(branches, of_branches, strict=True)))
+    others, unlogged = [*branches.values()], RewardLog(log.step, log.steps)
+    of_branches = _by_round(rewards, stage, cap, others, unlogged)[1] if branches else ()
+    return Rewards(places, parts, total, dict(zip(branches, of_branches, strict=True)), log)
+
+
+def _judged(tables: Iterable[Array]) -> Mask:
+    return np.asarray(~np.isnan(list(tables)).all(axis=0))
+
+
+def score_matches(
+    game: Game, matches: Matches, rewards: Sequence[Reward], earned: Rewards
+) -> Matches:
+    """A dataset's score is often among the rewards, and is then not computed again."""
+    if game.seats > 1:
+        return matches
+    known = {id(each.function): earned.parts[each.name].sum(axis=1).tolist() for each in rewards}
+    scored = with_scores(game, [own for [own] in matches.episodes], known)
+    return matches._replace(episodes=[[each] for each in scored])
 
 
 def _by_round(
-    rewards: Sequence[Reward], stage: GRPO, cap: int, episodes: list[Episode]
+    rewards: Sequence[Reward], stage: GRPO, cap: int, episodes: list[Episode], log: RewardLog
 ) -> tuple[dict[str, Array], Array]:
     """Episodes x rounds: each reward unweighted, and their weighted sum."""
-    computed = zip(rewards, compute_rewards(rewards, episodes), strict=True)
+    computed = zip(rewards, compute_rewards(rewards, episodes, log), strict=True)
     judged = {reward.name: (reward.weight, values) for reward, values in computed}
     if stage.overlong_tokens:
         penalties = [overlong_by_round(each, cap, stage.overlong_tokens) for each in episodes]
@@ -146,6 +173,7 @@ class Rollout:
     """Episodes x rounds, not yet scaled. Without it, episodes are held against their group."""
     baselines: list[float] | None = None
     value_targets: list[tuple[Ids, float]] = field(default_factory=list)
+    log: RewardLog = field(default_factory=RewardLog)
 
     @classmethod
     def of_learners(
@@ -162,6 +190,12 @@ class Rollout:
         ]
         places = [rewards.places[index] for index in ours]
 
+        extras = {
+            name: [own[index] for index in ours]
+            for name, own in rewards.log.extras.items()
+            if len(own) == len(rewards.places)
+        }
+
         def by_group(table: Array) -> Array:
             return np.asarray(table.sum(axis=1).reshape(-1, stage.group_size))
 
@@ -174,6 +208,7 @@ class Rollout:
             np.array([advantages.by_round[place] for place in places]),
             advantages.baselines,
             [(prompt, float(advantages.value_targets[place])) for place, prompt in valued.items()],
+            replace(rewards.log, extras=extras),
         )
 
     @property
@@ -181,7 +216,7 @@ class Rollout:
         size = self.total.shape[1]
         return [self.episodes[first : first + size] for first in range(0, len(self.episodes), size)]
 
-    def groups_with_advantages(self) -> NDArray[np.bool_]:
+    def groups_with_advantages(self) -> Mask:
         """Those in which an answer that gets loss is better or worse than the rest."""
         kept = [any(map(self._gets_loss, episode.turns)) for episode in self.episodes]
         advantages = group_advantages(self.total, "none") * np.reshape(kept, self.total.shape)
@@ -202,7 +237,7 @@ class Rollout:
     def samples(self, adapter: str | None = None) -> list[Sample]:
         """Each turn of this adapter's that gets loss, with the advantage of its round."""
         raw = group_advantages(self.total, "none") if self.advantages is None else self.advantages
-        by_group = scaled(raw.reshape(*self.total.shape, -1), self.stage.advantage_scale)
+        by_group = self._scaled_by_game(raw.reshape(*self.total.shape, -1))
         # After the estimator: alignment would take a penalty among the rewards for useful spite.
         validity = np.reshape([float(each.valid) for each in self.episodes], self.total.shape)
         penalties = self.stage.invalid_penalty * group_advantages(validity, "none")
@@ -234,6 +269,14 @@ class Rollout:
             for turn, advantage in zip(turns, advantages, strict=True)
         ]
 
+    def _scaled_by_game(self, raw: Array) -> Array:
+        """In a mixture, a game with large rewards must not drown the others."""
+        games, found = np.array([own[0].game or "" for own in self.groups]), np.zeros(raw.shape)
+        judged = _judged(self.rewards.values()) if self.rewards else np.ones(self.total.shape, bool)
+        for own in (games == game for game in np.unique(games)):
+            found[own] = scaled(raw[own], self.stage.advantage_scale, judged[own])
+        return found
+
     def scalars(self) -> dict[str, float]:
         samples = [sum(map(self._gets_loss, episode.turns)) for episode in self.episodes]
         values = {
@@ -249,7 +292,10 @@ class Rollout:
             if (given := table[~np.isnan(table)]).size:
                 values[f"rewards/{name}/mean"] = given.mean()
                 values[f"rewards/{name}/std"] = given.std()
-        return episode_scalars(self.episodes) | {name: float(v) for name, v in values.items()}
+        logged = {name: fmean(own) for name, own in self.log.metrics.items()}
+        return (
+            logged | episode_scalars(self.episodes) | {name: float(v) for name, v in values.items()}
+        )
 
 
 def episode_scalars(episodes: list[Episode]) -> dict[str, float]:
@@ -265,4 +311,6 @@ def episode_scalars(episodes: list[Episode]) -> dict[str, float]:
     }
     for name in sorted({episode.opponent for episode in episodes if episode.opponent}):
         values[f"score/vs_{name}"] = fmean(e.score for e in episodes if e.opponent == name)
+    for name in sorted({episode.game for episode in episodes if episode.game}):
+        values[f"score/in_{name}"] = fmean(e.score for e in episodes if e.game == name)
     return {f"rollout/{name}": value for name, value in values.items()}

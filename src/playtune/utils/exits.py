@@ -18,7 +18,10 @@ _PACKAGES = {
     "axelrod": "axelrod",
     "open_spiel": "open-spiel",
     "pyspiel": "open-spiel",
+    "reasoning_gym": "reasoning-gym",
+    "sentencepiece": "sentencepiece",
     "submitit": "submitit",
+    "textarena": "textarena",
 }
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from playtune.config.settings import Settings
-from playtune.models.chat import Chat, ModelPlayer
+from playtune.models.chat import Chat, ModelPlayer, template_as_trained
 from playtune.models.samples import Completion, Request, Sample
 from playtune.utils.errors import ConfigError, first_line
 from playtune.utils.stopwatch import Stopwatch
@@ -60,7 +60,7 @@ class Backend(ABC):
         self.model = model
         self.stopwatch = Stopwatch()
         self.say: Callable[[str], None] = show
-        self.chat = Chat(tokenizer, model.generation_config.eos_token_id)
+        self.chat = Chat(tokenizer, model.generation_config.eos_token_id, settings.thinking)
         if settings.has_lora:
             # Unsloth may have loaded a quantised twin; the adapter must name what was asked for.
             model.peft_config["default"].base_model_name_or_path = settings.model
@@ -112,6 +112,9 @@ class Backend(ABC):
         """Writes the model with the live adapter merged in, in `export_precision`."""
         dtype = torch.float32 if self.settings.export_precision == "fp32" else torch.bfloat16
         (self._save_merged if self.settings.has_lora else self._save_whole)(folder, dtype)
+        if (file := folder / "chat_template.jinja").exists():
+            template = template_as_trained(file.read_text(encoding="utf-8"), self.settings.thinking)
+            file.write_text(template, encoding="utf-8")
 
     @abstractmethod
     def _save_merged(self, folder: Path, dtype: torch.dtype) -> None: ...
@@ -228,14 +231,14 @@ def adapter_distance(weights: Weights, other: Weights | None = None) -> float:
     return float(torch.nn.utils.get_total_norm(parts))
 
 
-def load_chat(model: str) -> tuple[Chat, Any]:
+def load_chat(model: str, thinking: bool = False) -> tuple[Chat, Any]:
     """The model's chat format and its configuration, without its weights."""
     with loading(model):
         config, tokenizer = AutoConfig.from_pretrained(model), AutoTokenizer.from_pretrained(model)
     stops = getattr(config, "eos_token_id", None)
     with suppress(OSError):
         stops = GenerationConfig.from_pretrained(model).eos_token_id
-    return Chat(tokenizer, stops), config
+    return Chat(tokenizer, stops, thinking), config
 
 
 @contextmanager

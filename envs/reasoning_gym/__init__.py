@@ -1,0 +1,6 @@
+"""A reasoning-gym task, by game.task."""
+
+from .game import ReasoningGym
+from .working import CHOICES
+
+__all__ = ["CHOICES", "ReasoningGym"]

@@ -1,0 +1,6 @@
+"""A TextArena game, by game.id."""
+
+from .game import TextArena
+from .working import CHOICES
+
+__all__ = ["CHOICES", "TextArena"]

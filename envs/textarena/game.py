@@ -1,0 +1,202 @@
+"""TextArena behind playtune's loop. A match has its own randomness, and hears only the move."""
+
+import copy
+import io
+import math
+import random
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import cache
+from typing import Any
+
+from pydantic import Field
+
+from playtune import ConfigError, Episode, Game, Match, Opponent, Outcome, Split, Step
+from playtune.games.types import MOST_SEATS, inert
+from playtune.utils.errors import unknown
+from playtune.utils.seeds import OwnRandomness
+
+from .working import CHOICES, WITH_RANDOM
+
+_BRACKETED = re.compile(r"\[[^\[\]\n]{1,200}\]")
+_LONGEST_TALK, _LONGEST_MOVE = 1000, 200
+_MOST_TRIES = 3000
+# Of moves such as [b2b3], [play X] and [<number>].
+_PARTS = re.compile(
+    r"\d+|<\w+>|(?P<column>(?<![A-Za-z])[A-Za-z](?=\d))|(?P<letter>(?<!['\w])[A-Za-z]\b)"
+)
+
+
+def registry() -> dict[str, Any]:
+    try:
+        from textarena.envs.registration import ENV_REGISTRY
+    except ImportError:
+        raise ImportError('TextArena is an extra: pip install ".[textarena]"') from None
+    return dict(ENV_REGISTRY)
+
+
+def _is_among(name: str, listed: Sequence[str]) -> bool:
+    """Or a variant of one, such as a larger board."""
+    known = registry()
+    return known[name].entry_point in {known[each].entry_point for each in listed}
+
+
+def make(name: str) -> Any:
+    """The default wrappers would show an opponent the moves of a game with hidden ones."""
+    import textarena
+
+    return textarena.make(f"{name}-train")
+
+
+@contextmanager
+def _alone(randomness: OwnRandomness) -> Iterator[None]:
+    """TextArena draws from the global generators, and some of its games print."""
+    with randomness.in_use(), redirect_stdout(io.StringIO()):
+        yield
+
+
+@cache
+def fewest_seats(name: str) -> int:
+    from textarena import SinglePlayerState
+
+    for seats in range(1, MOST_SEATS + 1):
+        with suppress(AssertionError, ValueError), _alone(OwnRandomness()):
+            (env := make(name)).reset(num_players=seats, seed=0)
+            if seats > 1 or isinstance(env.state, SinglePlayerState):
+                return seats
+    raise ConfigError(f"{name} starts with no number of players up to {MOST_SEATS}.")
+
+
+class Arena(Match):
+    def __init__(self, game: "TextArena", randomness: OwnRandomness) -> None:
+        self._game, self._randomness = game, randomness
+        wrappers = registry()[f"{game.name}-train"].default_wrappers
+        self._is_talk = any(each.__name__.startswith("Clip") for each in wrappers)
+        self._moves: list[list[str]] = [[] for _ in range(game.seats)]
+        self.shown = ""
+
+    def begin(self) -> Step:
+        with _alone(self._randomness):
+            self._env = make(self._game.name)
+            self._env.reset(num_players=self._game.seats, seed=self._randomness.seed)
+            return self._ask()
+
+    def _ask(self) -> Step:
+        seat, self.shown = self._env.get_observation()
+        return Step({seat: [{"role": "user", "content": inert(self.shown.strip())}]})
+
+    def step(self, moves: Mapping[int, str]) -> Step:
+        [(seat, answer)] = moves.items()
+        self._moves[seat].append(move := self.move_in(answer))
+        with _alone(self._randomness):
+            try:
+                is_over, _ = self._env.step(move)
+            except Exception as error:  # such as a number too large for the game's parser
+                return self._forfeit(seat, f"the game cannot read {move!r:.100}: {error!r:.100}")
+            return self._ended() if is_over else self._ask()
+
+    def move_in(self, answer: str) -> str:
+        """The last one in brackets, where TextArena would take the first. Talk is all move."""
+        if self._is_talk:
+            return answer[:_LONGEST_TALK]
+        last = answer.strip().rpartition("\n")[2][:_LONGEST_MOVE]
+        return str([f"[{last}]", *_BRACKETED.findall(answer)][-1])
+
+    def abandon(self, seat: int) -> Step:
+        return self._forfeit(seat, "outgrew the context")
+
+    def _forfeit(self, loser: int, why: str) -> Step:
+        won, lost = Outcome(score=1), Outcome(score=-1, valid=False, action=why)
+        return Step(outcomes={e: lost if e == loser else won for e in range(self._game.seats)})
+
+    def _ended(self) -> Step:
+        scores, info = self._env.close()
+        return Step(
+            outcomes={
+                seat: Outcome(
+                    # Some games put the reason for a refusal in the place of the score.
+                    score=0 if isinstance(scores[seat], str) else scores[seat],
+                    valid=not info[seat]["invalid_move"],
+                    facts={"moves": moves},
+                    action=f"{' '.join(moves):.300}: {info[seat].get('reason', '')}",
+                )
+                for seat, moves in enumerate(self._moves)
+            }
+        )
+
+    def first_legal(self, seat: int, moves: Iterable[str]) -> str | None:
+        """TextArena lists no legal moves, so they are tried in a copy without the history."""
+        env, state = self._env, self._env.state
+        while "env" in vars(env):
+            env = env.env
+        emptied = {id(state.logs): [], id(state.observations): {e: [] for e in state.observations}}
+        env = copy.deepcopy(env, emptied)
+        env.state.error_allowance = math.inf
+        with _alone(OwnRandomness()):
+            for move in moves:
+                env.state.error_count = 0
+                with suppress(Exception):
+                    env.step(move)
+                    if not (env.state.error_count or env.state.game_info[seat]["invalid_move"]):
+                        return move
+        return None
+
+
+def at_random(match: Arena, seat: int, dice: random.Random) -> str:
+    return match.first_legal(seat, _candidates(match.shown, dice)) or "[pass]"
+
+
+def _candidates(shown: str, dice: random.Random) -> Iterator[str]:
+    """The moves that the game quotes, as they are and with other numbers and letters."""
+    found = (each for each in _BRACKETED.findall(shown) if not re.match(r"\[(GAME|Player)", each))
+    quoted = list(dict.fromkeys(found))
+    numbers = [*dict.fromkeys([*map(str, range(10)), *re.findall(r"\d{1,4}", shown)])]
+    tried = set()
+
+    def other(part: re.Match[str]) -> str:
+        if part["column"] or (part["letter"] and dice.random() < 0.3):
+            letters = "ABCDEFGH"[: dice.choice([3, 8])]
+            return dice.choice(letters if part[0].isupper() else letters.lower())
+        return dice.choice(dice.choice([numbers[:4], numbers[:10], numbers]))
+
+    for number in range(_MOST_TRIES if quoted else 0):
+        move = dice.choice(quoted)
+        if (move := _PARTS.sub(other, move) if number % 2 else move) not in tried:
+            tried.add(move)
+            yield move
+
+
+class TextArena(Game):
+    id: str = "TicTacToe-v0"
+    players: int | None = Field(default=None, ge=1, le=MOST_SEATS)
+    """By default, the fewest that the game takes."""
+    unlisted: bool = False
+    """Allows a game that is not known to work, such as one that needs a download."""
+
+    def model_post_init(self, _: Any) -> None:
+        if f"{self.name}-train" not in registry():
+            raise unknown("TextArena game", self.id, CHOICES)
+        if not (self.unlisted or _is_among(self.name, CHOICES)):
+            raise ConfigError(
+                f"{self.id} needs the network, or fails conformance. `list` shows the games that "
+                "work; to try it all the same, pass --set game.unlisted=true."
+            )
+
+    @property
+    def name(self) -> str:
+        return self.id.removesuffix("-train").removesuffix("-raw")
+
+    @property
+    def seats(self) -> int:  # type: ignore[override]
+        return self.players or fewest_seats(self.name)
+
+    def match(self, split: Split, seed: int) -> Arena:
+        return Arena(self, OwnRandomness(split, seed))
+
+    def opponents(self) -> dict[str, Opponent]:
+        has_one = self.seats > 1 or _is_among(self.name, WITH_RANDOM)
+        return {"random": at_random} if has_one else {}
+
+    def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        return {"wins": sum(each.score >= 1 for each in episodes) / len(episodes)}

@@ -1,0 +1,126 @@
+"""What a reward function in TRL's style is called with."""
+
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from playtune.games import tools
+from playtune.games.types import ENVIRONMENT, PROMPT, Episode
+
+OWN_ARGUMENTS = (
+    *("prompts", "completions", "completion_ids", "episodes"),
+    *("trainer_state", "log_metric", "log_extra"),
+)
+_OF_VERL = {"solution_str", "ground_truth"}
+
+
+@dataclass
+class RewardLog:
+    """Where training stands, and what the rewards of one step have logged."""
+
+    step: int = 0
+    steps: int = 0
+    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self.extras[str(column)] = list(values)
+
+    def trainer_state(self) -> Any:
+        from transformers import TrainerState
+
+        share = self.step / self.steps if self.steps else 0.0
+        return TrainerState(global_step=self.step, max_steps=self.steps, epoch=share)
+
+
+def in_trl_style(function: Callable[..., Any]) -> bool:
+    signature = inspect.signature(function)
+    if {"completions", "completion_ids", "environments"} & signature.parameters.keys():
+        return True
+    kinds = [each.kind for each in signature.parameters.values()]
+    return kinds == [inspect.Parameter.VAR_KEYWORD]
+
+
+def from_verl(function: Callable[..., Any]) -> Callable[..., Any]:
+    """verl's `compute_score` in TRL's style. Any other function stays as it is."""
+    names = inspect.signature(function).parameters.keys()
+    if not names >= _OF_VERL:
+        return function
+
+    def reward(episodes: list[Episode], completions: Any, ground_truth: Any) -> list[Any]:
+        values = []
+        for each in episodes:
+            row = {"data_source": None, "extra_info": None, **each.columns}
+            own = {name: row[name] for name in names & row.keys()}
+            value = function(**own | {"solution_str": each.text})
+            values.append(value["score"] if isinstance(value, dict) else value)
+        return values
+
+    return reward
+
+
+def missing_argument(function: Callable[..., Any], columns: Collection[str]) -> str | None:
+    """In words that follow the function's name."""
+    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    for name, each in inspect.signature(function).parameters.items():
+        if each.kind in named and each.default is each.empty:
+            if name in columns or name in OWN_ARGUMENTS:
+                continue
+            others = ", ".join(sorted({*columns} - {PROMPT})) or "none"
+            return (
+                f"takes `{name}`, which is no column of the data (its others: {others:.300}). "
+                "Rename the argument or the column"
+            )
+    return None
+
+
+def arguments(
+    function: Callable[..., Any], episodes: Sequence[Episode], log: RewardLog
+) -> dict[str, Any]:
+    """Those that it takes. A column that only some of the episodes have is None for the rest."""
+    names = dict.fromkeys(name for each in episodes for name in each.columns if name != PROMPT)
+    offered: dict[str, Any] = {
+        name: [each.columns.get(name) for each in episodes] for name in names
+    }
+    if ENVIRONMENT in offered:
+        offered[ENVIRONMENT] = [each and each.environment for each in offered[ENVIRONMENT]]
+    offered |= {
+        "prompts": list(map(_prompt, episodes)),
+        "completions": list(map(_completion, episodes)),
+        "completion_ids": list(map(_completion_ids, episodes)),
+        "episodes": list(episodes),
+        "log_metric": log.log_metric,
+        "log_extra": log.log_extra,
+    }
+    parameters = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if takes_all or "trainer_state" in parameters:
+        offered["trainer_state"] = log.trainer_state()
+    return {name: each for name, each in offered.items() if takes_all or name in parameters}
+
+
+def _prompt(episode: Episode) -> Any:
+    return episode.columns.get(PROMPT, episode.turns[-1].messages if episode.turns else [])
+
+
+def _completion(episode: Episode) -> Any:
+    """For a dataset's row, all that followed its prompt. For another game, the last answer."""
+    if isinstance(episode.columns.get(PROMPT), str):
+        return episode.text
+    if not episode.turns or not tools.described_in(episode.turns[0].messages):
+        return [{"role": "assistant", "content": episode.text}]
+    messages = [tools.as_message(episode.turns[0].text)]
+    for before, turn in itertools.pairwise(episode.turns):
+        messages += [*turn.messages[len(before.messages) + 1 :], tools.as_message(turn.text)]
+    return messages
+
+
+def _completion_ids(episode: Episode) -> list[int]:
+    turns = episode.turns if PROMPT in episode.columns else episode.turns[-1:]
+    return [token for turn in turns for token in turn.answer_ids]

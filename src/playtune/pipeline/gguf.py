@@ -1,0 +1,232 @@
+"""A merged model as GGUF, by llama.cpp's converter, checked in its server, with a Modelfile."""
+
+import importlib
+import itertools
+import json
+import os
+import secrets
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import TemplateError
+
+from playtune.config.settings import Settings
+from playtune.games.types import Messages
+from playtune.models.chat import Chat
+from playtune.storage.directory import RunDirectory, write_document
+from playtune.utils.errors import ConfigError, TrainingStopped
+from playtune.utils.files import read_lines
+
+if TYPE_CHECKING:
+    import httpx
+
+# The largest mean gap in log-probability, in nats, that rounding explains.
+TOLERANCES = {"f16": 0.05, "bf16": 0.1, "q8_0": 0.2}
+FILE = "model.gguf"
+_CONVERTER = "convert_hf_to_gguf.py"
+_PROMPTS, _TOKENS, _RIVALS = 4, 16, 5
+_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    converter: Path
+    server: str | None
+
+    @classmethod
+    def find(cls, given: Path | None) -> "LlamaCpp":
+        named = given or os.environ.get("LLAMA_CPP")
+        folder = Path(named or "llama.cpp").expanduser().absolute()
+        folder = folder.parent if folder.name == _CONVERTER else folder
+        if not (folder / _CONVERTER).is_file():
+            raise ConfigError(
+                f"There is no {_CONVERTER} in {folder}. Get it with `git clone "
+                "https://github.com/ggml-org/llama.cpp`, and pass that folder to --llama-cpp."
+            )
+        try:
+            importlib.import_module("sentencepiece")
+        except ImportError:
+            raise ConfigError('The converter needs an extra: pip install ".[gguf]"') from None
+        built = shutil.which("llama-server", path=folder / "build/bin")
+        return cls(folder / _CONVERTER, built or shutil.which("llama-server"))
+
+
+def export_gguf(
+    llama: LlamaCpp, merged: Path, kind: str, settings: Settings, directory: RunDirectory
+) -> None:
+    from playtune.models.backends.base import load_chat
+
+    chat, _ = load_chat(str(merged), settings.thinking)
+    name = f"{merged.name.replace('merged', 'gguf', 1)}.{kind}".removesuffix(".f16")
+    with directory.replacing(name) as draft:
+        directory.say(f"Converting {merged} to {kind}")
+        _convert(llama.converter, merged, draft / FILE, kind)
+        (draft / "Modelfile").write_text(modelfile(chat, settings), encoding="utf-8")
+        shutil.copy(merged / "README.md", draft)
+        gap = None
+        if llama.server:
+            with _serving(
+                llama.server, draft / FILE, settings.context, directory.scratch
+            ) as client:
+                gap = _gap(client, chat, merged, _conversations(directory.path))
+            _judge(gap, kind, directory)
+        else:
+            directory.say("Warning: it is unchecked, since llama-server is not on PATH.")
+        write_document(draft / "check.json", {"type": kind, "logprob_gap": gap})
+    folder = shlex.quote(str(directory.path / name))
+    directory.say(f"It is in {folder}. For Ollama: ollama create NAME -f {folder}/Modelfile")
+
+
+def _convert(converter: Path, merged: Path, file: Path, kind: str) -> None:
+    # Without PYTHONSAFEPATH, since it imports the folders beside it.
+    done = subprocess.run(
+        [sys.executable, converter, merged.absolute(), "--outfile", file, "--outtype", kind],
+        env={name: each for name, each in os.environ.items() if name != "PYTHONSAFEPATH"},
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if done.returncode or not file.is_file():
+        cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        raise ConfigError(
+            f"llama.cpp cannot convert {merged}: {cause:.300}\nIt needs its whole checkout, and a "
+            "model and tokenizer that it knows, which the smoke profile's are not."
+        )
+
+
+def _judge(gap: float, kind: str, directory: RunDirectory) -> None:
+    seen = f"its log-probabilities are {gap:.2g} from the merged model's"
+    if not gap <= TOLERANCES[kind]:
+        raise TrainingStopped(
+            f"The GGUF file is not the trained model, and was not kept: {seen}, where {kind} "
+            f"explains {TOLERANCES[kind]}. Update llama.cpp, or try another --gguf-type."
+        )
+    directory.say(f"In llama-server it has the same prompts and tokens, and {seen}.")
+
+
+def _conversations(run: Path) -> list[Messages]:
+    """Prompts that the run was evaluated on, and one of another kind."""
+    records = read_lines(run / "episodes/final_model.jsonl")
+    openings = (each["turns"][0]["messages"] for each in records if each["turns"])
+    plain = [{"role": "user", "content": "What is 12.5 + 3,400? Explain, s'il vous pla\u00eet."}]
+    return [*itertools.islice(openings, _PROMPTS - 1), plain]
+
+
+@contextmanager
+def _serving(server: str, file: Path, context: int, scratch: Path) -> Iterator["httpx.Client"]:
+    import httpx
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port, key, log = free.getsockname()[1], secrets.token_hex(), scratch / "llama-server.log"
+    options = ["--host", "127.0.0.1", "--port", str(port), "--ctx-size", str(context), "--jinja"]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            [server, "--model", file, "--parallel", "1", *options],
+            env=os.environ | {"LLAMA_API_KEY": key},
+            stdout=output,
+            stderr=output,
+        ) as process,
+        httpx.Client(
+            base_url=f"http://127.0.0.1:{port}",
+            headers={"Authorization": f"Bearer {key}"},
+            timeout=_SECONDS,
+            trust_env=False,
+        ) as client,
+    ):
+        try:
+            end = time.monotonic() + _SECONDS
+            while process.poll() is None and time.monotonic() < end and not _is_ready(client):
+                time.sleep(0.2)
+            if not _is_ready(client):
+                raise httpx.HTTPError("it did not start")
+            yield client
+        except httpx.HTTPError as error:
+            last = log.read_text(errors="replace").strip().split("\n")[-3:]
+            raise TrainingStopped(
+                f"llama-server cannot run the GGUF file, which was not kept ({error}). Use the "
+                "converter and the server of one release.\n" + "\n".join(last)
+            ) from None
+        finally:
+            process.kill()
+
+
+def _is_ready(client: "httpx.Client") -> bool:
+    import httpx
+
+    with suppress(httpx.TransportError):
+        return client.get("/health").is_success
+    return False
+
+
+def _gap(client: "httpx.Client", chat: Chat, merged: Path, asked: Sequence[Messages]) -> float:
+    """Over the likeliest tokens at each place of its answers: the first alone is often certain."""
+    from playtune.checks import reloading
+
+    def post(path: str, **body: Any) -> Any:
+        return client.post(path, json=body).raise_for_status().json()
+
+    examples, likeliest = [], []
+    for messages in asked:
+        ids, plain = chat.prompt_ids(messages), chat.template_arguments(messages)
+        switch = {"enable_thinking": chat.thinking}
+        shown = [{"role": e["role"], "content": e["content"]} for e in plain["conversation"]]
+        text = post("/apply-template", messages=shown, chat_template_kwargs=switch)["prompt"]
+        theirs = post("/tokenize", content=text, add_special=True, parse_special=True)["tokens"]
+        if tuple(theirs) != chat.prompt_ids(shown):
+            raise TrainingStopped(
+                "llama.cpp gives a prompt other tokens than training did, so the GGUF file was not "
+                f"kept. Its prompt is {text!r:.500}. Update llama.cpp."
+            )
+        options = {"n_predict": _TOKENS, "temperature": 0, "n_probs": _RIVALS}
+        places = post("/completion", prompt=ids, **options)["completion_probabilities"]
+        examples.append((list(ids), [each["id"] for each in places]))
+        likeliest += [each["top_logprobs"] for each in places]
+    expected = reloading.probabilities(str(merged), examples).log()
+    return fmean(
+        abs(each["logprob"] - float(row[each["id"]]))
+        for row, own in zip(expected, likeliest, strict=True)
+        for each in own
+    )
+
+
+def modelfile(chat: Chat, settings: Settings) -> str:
+    """Ollama's templates are in Go's language, so this one is put together from what ours gives."""
+
+    def around(*roles: str) -> list[str]:
+        text = chat.render([{"role": each, "content": "@@"} for each in roles], True)
+        parts = text.removeprefix(chat.tokenizer.bos_token or "" if adds_start else "").split("@@")
+        return ["{{ " + json.dumps(each, ensure_ascii=False) + " }}" for each in parts]
+
+    adds_start = bool(chat.tokenizer.encode(""))
+    first, asked, answered, last = around("user", "assistant", "user")
+    system, after_system = first, '{{ "\\n\\n" }}'
+    with suppress(TemplateError, ValueError):
+        system, after_system, _ = around("system", "user")
+    template = (
+        '{{ range $i, $m := .Messages }}{{ if eq .Role "system" }}'
+        + system
+        + '{{ else if eq .Role "assistant" }}'
+        + asked
+        + f"{{{{ else if eq $i 0 }}}}{first}{{{{ else if eq $i 1 }}}}{after_system}"
+        + f"{{{{ else }}}}{answered}{{{{ end }}}}{{{{ .Content }}}}{{{{ end }}}}{last}"
+    )
+    values = {
+        "stop": json.dumps(chat.end_token, ensure_ascii=False),
+        "temperature": settings.eval_temperature,
+        "repeat_penalty": 1,
+        "num_ctx": settings.context,
+    }
+    lines = (f"PARAMETER {name} {value}\n" for name, value in values.items())
+    return f'FROM ./{FILE}\nTEMPLATE """{template}"""\n' + "".join(lines)

@@ -1,0 +1,31 @@
+"""A TextArena game, by self-play if it has several seats: --set game.id=ID."""
+
+import sys
+from pathlib import Path
+
+from playtune import GRPO, SFT, Recipe, main
+
+recipe = Recipe(
+    game="textarena",
+    # An instruct model of some size reads the rules by itself, so no warm start by default.
+    stages=[SFT(steps=0), GRPO(name="play", steps=200, rewards=["payoffs"])],
+    settings={"eval_temperature": 1, "context": 4096},
+    profiles={
+        "smoke": {"max_answer_tokens": 8, "sft.steps": 40, "checks.flat_reward": "warn"},
+        "cpu": {
+            "max_answer_tokens": 8,
+            "sft.steps": 30,
+            "play.steps": 16,
+            "play.groups": 4,
+            "validation_games": 32,
+            "final_games": 256,
+        },
+    },
+)
+
+if __name__ == "__main__":
+    # This file would be taken for the package of its name.
+    sys.path = [
+        each for each in sys.path if Path(each).resolve() != Path(__file__).resolve().parent
+    ]
+    main(recipe)
