@@ -176,18 +176,20 @@ def test_a_mixture_has_a_verdict_for_each_game(tmp_path):
         name="rl",
         rewards=["payoffs"],
         mask_truncated=False,
-        game={"weights": {"shouting": 0, "ipd": 0}},
+        game={"weights": {"symbols": 0, "ipd": 0}},
     )
     recipe = Recipe(game=Mixture(games, weights={"ipd": 0}), stages=[stage])
     result = playtune.train(recipe, profile="smoke", out=tmp_path / "run", settings=SMALL)
     final, episodes = result.summary["final"], result.episodes()
     assert {name: each["trained"] for name, each in final["games"].items()} == {
-        "symbols": True,
-        "shouting": False,
+        "symbols": False,
+        "shouting": True,
         "ipd": False,
     }
-    assert set(result.episodes("train_rl")["game"]) == {"symbols"}
+    trained = result.episodes("train_rl")
+    assert set(trained["game"]) == {"shouting"} and trained["score"].max() > 0
+    assert [each["payoffs"] for each in trained["rewards"]] == list(trained["score"])
     for name, own in final["games"].items():
         assert own["score"]["mean"] == pytest.approx(episodes[episodes.game == name].score.mean())
     assert "random_play" in final["games"]["ipd"]["required"]
-    assert "shouting (not trained on)" in (result.path / "report.html").read_text()
+    assert "symbols (not trained on)" in (result.path / "report.html").read_text()

@@ -20,7 +20,7 @@ from playtune.games.loading import load_guarded_game
 from playtune.games.loop import ScriptedPlayer, play
 from playtune.utils.time_limit import TimedOut, time_limit
 
-SECONDS = 20  # a preflight checks conformance too
+SECONDS = 10  # a preflight checks conformance too
 MARK = "zq_model_text"
 PROGRAMS = [
     f"{MARK}(1)",
@@ -55,6 +55,11 @@ def evaluated(game):
 
 def tried(name, options, is_first):
     """A digest of some matches, or why it does not work."""
+    print(*options.values(), result := _tried(name, options, is_first), file=sys.stderr)
+    return result
+
+
+def _tried(name, options, is_first):
     try:
         with time_limit(SECONDS):
             game = load_guarded_game(name, options, 0)
@@ -68,7 +73,7 @@ def tried(name, options, is_first):
                 ):
                     return "fails: junk has the full score"
             played = play(game, "final", range(4), [odd_player(game, 0, 200)] * game.seats, 0)
-    except (Exception, TimedOut) as error:
+    except (Exception, SystemExit, TimedOut) as error:
         return f"fails: {str(error).partition('failed: ')[2] or error!s:.170}"
     return hashlib.sha256(repr([(e.turns, e.score) for e in played]).encode()).hexdigest()
 
@@ -104,7 +109,7 @@ def textarena(earlier):
 def _is_solo(game, name):
     try:
         return game.fewest_seats(name) == 1
-    except Exception:
+    except (Exception, SystemExit):
         return False
 
 
@@ -133,7 +138,8 @@ def in_a_process(kind, hash_seed, earlier):
 if __name__ == "__main__":
     kind, *given = sys.argv[1:]
     if given:
-        print("\n" + json.dumps(globals()[kind](json.loads(given[0]))))
+        found = globals()[kind](json.loads(given[0]))
+        print(f"\n{json.dumps(found)}", file=sys.__stdout__, flush=True)
         sys.exit()
     first = in_a_process(kind, 1, None)
     second, working = in_a_process(kind, 2, first), {True: [], False: []}

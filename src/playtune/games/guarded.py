@@ -1,6 +1,5 @@
 """A user's game behind checks, so that the rest of playtune can trust what it returns."""
 
-import math
 import random
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +10,9 @@ from typing import Any
 
 from pydantic import InstanceOf
 
-from playtune.games.loop import Known, Scoring, scripted_demonstration
-from playtune.games.rewards import Reward, compute_rewards
+from playtune.games.loop import Scoring, scripted_demonstration
+from playtune.games.rewards import Reward, as_scores
+from playtune.games.trl_style import RewardLog
 from playtune.games.types import (
     SELF,
     Control,
@@ -58,17 +58,11 @@ class GuardedGame(Scoring):
             raise self.code.fault(f"returned {match!r:.200} from `match`, not a Match")
         return _GuardedMatch(match, self.code, self.game.seats)
 
-    def scored(self, episodes: Sequence[Episode], known: Known) -> list[Episode]:
+    def scored(self, episodes: Sequence[Episode], log: RewardLog) -> list[Episode]:
         if not self.scorers:
             return list(episodes)
-        new = [each for each in self.scorers if id(each.function) not in known]
-        tables = zip(new, compute_rewards(new, episodes), strict=True)
-        values = {**known, **{id(each.function): list(map(sum, own)) for each, own in tables}}
-        weighted = ([e.weight * value for value in values[id(e.function)]] for e in self.scorers)
-        return [
-            replace(episode, score=float(sum(each for each in own if not math.isnan(each))))
-            for episode, own in zip(episodes, zip(*weighted, strict=True), strict=True)
-        ]
+        pairs = zip(episodes, as_scores(self.scorers, episodes, log), strict=True)
+        return [replace(episode, score=score) for episode, score in pairs]
 
     def demonstration(self, seed: int) -> Messages | None:
         with self.code.running():

@@ -3,10 +3,11 @@
 import random
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from playtune.games.trl_style import RewardLog
 from playtune.games.types import (
     SELF,
     Episode,
@@ -23,19 +24,17 @@ from playtune.utils.errors import unknown
 from playtune.utils.seeds import derive_seed
 
 TEACHER = "random"
-Known = Mapping[int, Sequence[float]]
-"""The values that rewards have given already, by the `id` of their function."""
 
 
 class Scoring(Game):
     """A game as playtune holds it. It may score its episodes together, once they are played."""
 
     @abstractmethod
-    def scored(self, episodes: Sequence[Episode], known: Known) -> list[Episode]: ...
+    def scored(self, episodes: Sequence[Episode], log: RewardLog) -> list[Episode]: ...
 
 
-def with_scores(game: Game, episodes: list[Episode], known: Known | None = None) -> list[Episode]:
-    return game.scored(episodes, known or {}) if isinstance(game, Scoring) else episodes
+def with_scores(game: Game, episodes: list[Episode], log: RewardLog | None = None) -> list[Episode]:
+    return game.scored(episodes, log or RewardLog()) if isinstance(game, Scoring) else episodes
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 from pydantic import Field, PrivateAttr, ValidationError
 
 from playtune.games.guarded import GuardedGame
-from playtune.games.loop import Known, Scoring, abandoned
+from playtune.games.loop import Scoring, abandoned
+from playtune.games.trl_style import RewardLog
 from playtune.games.types import SELF, Episode, Match, Messages, Opponent, Split, Step
 from playtune.utils.errors import ConfigError, invalid_value, unknown
 
@@ -73,12 +74,11 @@ class Mixture(Scoring):
         name = self._dealt(seed)
         return _Labelled(name, self._members[name].match(split, seed), self.seats)
 
-    def scored(self, episodes: Sequence[Episode], known: Known) -> list[Episode]:
+    def scored(self, episodes: Sequence[Episode], log: RewardLog) -> list[Episode]:
         scored = list(episodes)
         for name, member in self._members.items():
             if own := [index for index, each in enumerate(episodes) if each.game == name]:
-                values = {key: [each[index] for index in own] for key, each in known.items()}
-                results = member.scored([episodes[index] for index in own], values)
+                results = member.scored([episodes[index] for index in own], log)
                 for index, each in zip(own, results, strict=True):
                     scored[index] = each
         return scored

@@ -162,14 +162,31 @@ def compute_rewards(
     rewards: Sequence[Reward], episodes: Sequence[Episode], log: RewardLog | None = None
 ) -> list[list[list[float]]]:
     """Rewards x episodes x rounds, unweighted."""
+    log = log or RewardLog()
+    keys = [[(id(reward.function), id(each.turns)) for each in episodes] for reward in rewards]
     with Calls() as calls:
         pending = [
-            (reward, reward.submit(calls, episodes, log or RewardLog())) for reward in rewards
+            None if own and all(map(log.known.get, own)) else reward.submit(calls, episodes, log)
+            for reward, own in zip(rewards, keys, strict=True)
         ]
         return [
             [reward.by_round(*each) for each in zip(values(), episodes, strict=True)]
-            for reward, values in pending
+            if values
+            else [log.known[key] for key in own]
+            for reward, values, own in zip(rewards, pending, keys, strict=True)
         ]
+
+
+def as_scores(
+    rewards: Sequence[Reward], episodes: Sequence[Episode], log: RewardLog
+) -> list[float]:
+    """Their weighted sum, in which None counts as 0."""
+    scores = [0.0] * len(episodes)
+    for reward, table in zip(rewards, compute_rewards(rewards, episodes, log), strict=True):
+        for index, values in enumerate(table):
+            log.known[id(reward.function), id(episodes[index].turns)] = values
+            scores[index] += reward.weight * sum(e for e in values if not math.isnan(e))
+    return scores
 
 
 def require_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:

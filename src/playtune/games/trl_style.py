@@ -25,6 +25,9 @@ class RewardLog:
     steps: int = 0
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     extras: dict[str, list[Any]] = field(default_factory=dict)
+    known: dict[tuple[int, int], list[float]] = field(default_factory=dict)
+    """By the ids of a function and of an episode's turns, so that a score that is also a reward
+    is computed once."""
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics[str(name)].append(float(value))

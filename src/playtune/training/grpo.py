@@ -14,6 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from playtune.config.settings import GRPO, seat_name
 from playtune.games.rewards import Reward
+from playtune.games.trl_style import RewardLog
 from playtune.games.types import Game
 from playtune.models.backends.base import Backend, BySample, Seats, Weights
 from playtune.models.samples import Ids, Sample
@@ -39,8 +40,9 @@ def collect(
     timed = backend.stopwatch.part
     matches = play_matches(backend, game, stage, auxiliary, number)
     with timed("rewards"):
-        earned = reward_matches(matches, rewards, stage, backend.settings.max_answer_tokens, number)
-        matches = score_matches(game, matches, rewards, earned)
+        log = RewardLog(number * stage.updates_per_rollout, stage.steps)
+        matches = score_matches(game, matches, log)
+        earned = reward_matches(matches, rewards, stage, backend.settings.max_answer_tokens, log)
     values, prompts = None, dict[Place, Ids]()
     if auxiliary.critic:
         with timed("reference"):

@@ -101,7 +101,7 @@ def _seat(
 
 
 def reward_matches(
-    matches: Matches, rewards: Sequence[Reward], stage: GRPO, cap: int, number: int = 0
+    matches: Matches, rewards: Sequence[Reward], stage: GRPO, cap: int, log: RewardLog | None = None
 ) -> Rewards:
     played, learners, branches = matches
     seats = range(len(played[0]))
@@ -112,7 +112,7 @@ def reward_matches(
         for seat in (seats if stage.judges_all_seats else learners[first])
         for match in range(first, first + stage.group_size)
     ]
-    log = RewardLog(number * stage.updates_per_rollout, stage.steps)
+    log = log or RewardLog()
     episodes = [played[match][seat] for match, seat in places]
     parts, totals = _by_round(rewards, stage, cap, episodes, log)
     # An answer that no reward applies to leaves its group's baseline as it is.
@@ -131,14 +131,11 @@ def _judged(tables: Iterable[Array]) -> Mask:
     return np.asarray(~np.isnan(list(tables)).all(axis=0))
 
 
-def score_matches(
-    game: Game, matches: Matches, rewards: Sequence[Reward], earned: Rewards
-) -> Matches:
-    """A dataset's score is often among the rewards, and is then not computed again."""
+def score_matches(game: Game, matches: Matches, log: RewardLog) -> Matches:
+    """A dataset's are scored together, and before the rewards, which may read the score."""
     if game.seats > 1:
         return matches
-    known = {id(each.function): earned.parts[each.name].sum(axis=1).tolist() for each in rewards}
-    scored = with_scores(game, [own for [own] in matches.episodes], known)
+    scored = with_scores(game, [own for [own] in matches.episodes], log)
     return matches._replace(episodes=[[each] for each in scored])
 
 
