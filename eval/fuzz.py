@@ -24,7 +24,8 @@ if __name__ == "__main__":
     played = valid = 0
     try:
         game = load_guarded_game(options.game, {}, options.timeout)
-        usual = list(plugins.bundled("reward")) if options.game == "portfolio" else ["payoffs"]
+        fitting = sorted(plugins.bundled("reward").keys() - {"correct", "judge"})
+        usual = fitting if options.game == "portfolio" else ["payoffs"]
         rewards = load_rewards(
             options.rewards.split(",") if options.rewards else usual, options.timeout
         )

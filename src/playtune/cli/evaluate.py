@@ -17,7 +17,7 @@ from playtune.evaluation.intervals import paired_difference, score_interval
 from playtune.evaluation.results import FinalResult, faults, unbeaten
 from playtune.evaluation.stored import eval_settings, final_games
 from playtune.evaluation.table import aligned, describe_faults, show_interval
-from playtune.evaluation.units import count_units
+from playtune.evaluation.units import Played, count_units
 from playtune.games.loop import Decision
 from playtune.jobs.queue import JOBS, LocalPlaces, run_all
 from playtune.models.backends import import_stack, load_backend
@@ -55,21 +55,35 @@ def compare(arguments: list[str]) -> None:
         raise ConfigError("compare needs two or more. For one, use eval.")
     requests = [request_to_play(each, targets, options, None) for each in targets]
     runs = _played(targets, requests, options.out)
-    first, *others = (final_games(run, _final(run)["n"]) for run in runs)
+    played = [final_games(run, _final(run)["n"]) for run in runs]
+    names: list[str | None] = [*_final(runs[0]).get("games", ())] or [None]
+    size = len(played[0]) // len(names)
+    for index, name in enumerate(names):  # a mixture's are stored one game after another
+        if name:
+            show(f"== {name}")
+        own = [each[index * size : (index + 1) * size] if name else each for each in played]
+        finals = [_final(run)["games"][name] if name else _final(run) for run in runs]
+        _show_comparison(targets, own, finals)
+    show("This compares these models. Training on other seeds would give others: see ablate.")
+
+
+def _show_comparison(
+    targets: list[EvalTarget], played: list[list[Played]], finals: list[FinalResult]
+) -> None:
+    first, *others = played
     rows = [("", "score [95% interval]", "against the first", "verdict")]
     rows.append((targets[0].name, show_interval(score_interval(first)), "", ""))
-    for target, run, own in zip(targets[1:], runs[1:], others, strict=True):
+    for target, final, own in zip(targets[1:], finals[1:], others, strict=True):
         require_same_games((each.unit for each in own), (each.unit for each in first))
         lead = paired_difference(own, first, miss=0.05 / len(others))
         verdict: str = verdict_of(lead)
         if verdict == "improved" and (rises := describe_faults(faults(own, first))):
             verdict = f"no_evidence: {rises}"
-        elif verdict == "improved" and (controls := _unbeaten_controls(run)):
+        elif verdict == "improved" and (controls := _unbeaten_controls(final)):
             verdict += f", but not shown to beat {controls[0]}"
         rows.append((target.name, show_interval(score_interval(own)), show_interval(lead), verdict))
     show(f"On the same {len(first)} games, {min(map(count_units, others))} independent:\n")
-    show("\n".join(aligned(rows)))
-    show("\nThis compares these models. Training on other seeds would give others: see ablate.")
+    show("\n".join([*aligned(rows), ""]))
 
 
 def _final(run: Path) -> FinalResult:
@@ -77,10 +91,8 @@ def _final(run: Path) -> FinalResult:
     return final
 
 
-def _unbeaten_controls(run: Path) -> list[str]:
-    final = _final(run)
-    games = [each for each in final.get("games", {}).values() if each["trained"]] or [final]
-    return [name for e in games for name in unbeaten(e) if name not in ("start", "base", LOADED)]
+def _unbeaten_controls(final: FinalResult) -> list[str]:
+    return [name for name in unbeaten(final) if name not in ("start", "base", LOADED)]
 
 
 def _played(targets: list[EvalTarget], requests: list[RunRequest], out: Path | None) -> list[Path]:

@@ -61,7 +61,7 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
 def _game(options: argparse.Namespace) -> Game:
     values = {key.removeprefix("game."): value for key, value in data_and_set(options)}
     timeout = Settings.model_fields["code_timeout"].default
-    return load_guarded_game(options.game, values, timeout)
+    return load_guarded_game(options.game, values, timeout, score_rewards=["correct"])
 
 
 class _Person:

@@ -39,9 +39,7 @@ OF_THE_RUN = {
     "max_prompt_length": "context",
     "max_length": "context",
     "max_seq_length": "context",
-    "enable_thinking": "thinking",
     "chat_template_kwargs": "thinking",
-    "max_tool_calling_iterations": "game.max_tool_calls",
     "model_name": "model",
     "r": "lora_rank",
     "lora_r": "lora_rank",
@@ -60,6 +58,7 @@ WITHOUT_A_SETTING = {
         "loss_type importance_sampling_level": "GRPO's loss is always DAPO's, token by token",
         "optim weight_decay adam_beta1 adam_beta2": "The optimizer is AdamW without weight decay",
         "target_modules lora_dropout": "LoRA is on all seven projections, without dropout",
+        "max_tool_calling_iterations": "Give the DatasetGame max_tool_calls",
         "logging_steps log_completions": "Every step is logged, with some of its completions",
     }.items()
     for name in names.split()

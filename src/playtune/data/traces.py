@@ -83,9 +83,8 @@ def _described(tools: Any) -> str | None:
     """Datasets often keep the schemas as a text of JSON."""
     with suppress(ValueError, RecursionError):
         tools = json.loads(tools) if isinstance(tools, str) and tools else tools
-    if tools and not (isinstance(tools, list) and all(isinstance(e, dict) for e in tools)):
-        raise _Unusable('"tools" must be a list of JSON schemas.')
-    return json.dumps(tools, ensure_ascii=False) if tools else None
+    are_schemas = isinstance(tools, list) and all(isinstance(each, dict) for each in tools)
+    return json.dumps(tools, ensure_ascii=False) if tools and are_schemas else None
 
 
 def _fields(value: Any) -> dict[str, Any]:

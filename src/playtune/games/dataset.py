@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
@@ -30,7 +30,15 @@ from playtune.utils.errors import ConfigError, invalid_value
 from playtune.utils.seeds import OwnRandomness
 
 OWN_REWARD = "environment_reward"
-_ANSWERS = ("completion", "answer", "solution", "ground_truth")
+ANSWERS = ("ground_truth", "answer", "solution", "target", "completion")
+
+
+def answer_in(row: Mapping[str, Any]) -> str | None:
+    """The first of those columns that holds text or a number."""
+    known = {str(name).casefold(): each for name, each in row.items()}
+    values = (known.get(name) for name in ANSWERS)
+    plain = (each for each in values if isinstance(each, str | int | float) and each == each)
+    return next((str(each) for each in plain if each != ""), None)
 
 
 class DatasetGame(Game):
@@ -54,7 +62,6 @@ class DatasetGame(Game):
         if self.data is None and not callable(self.environment_factory):
             raise ConfigError("This game needs rows with a prompt. Pass --data FILE_OR_NAME.")
         self._check_routes(self.rows)
-        self.toolboxes  # noqa: B018  # for its errors
 
     @cached_property
     def rows(self) -> Rows:
@@ -105,16 +112,26 @@ class DatasetGame(Game):
     def demonstration(self, seed: int) -> Messages | None:
         """The row's `completion`, or else its answer."""
         task = self.match("train", seed)
-        taught = next((task.row[e] for e in _ANSWERS if task.row.get(e) not in (None, "")), None)
-        if taught is None:
-            return None
-        listed = isinstance(taught, list) and taught and isinstance(taught[0], dict)
-        turns = taught if listed else [{"role": "assistant", "content": str(taught)}]
+        match taught := task.row.get("completion") or answer_in(task.row):
+            case [{"role": _}, *_]:
+                turns = taught
+            case str() | int() | float():
+                turns = [{"role": "assistant", "content": str(taught)}]
+            case _:
+                return None
         return [*task.begin().observations[0], *map(calling.with_written_calls, turns)]
 
     def pose(self, text: str) -> Messages:
         opening = self.match("final", 0).begin().observations[0]
-        return [*opening[:-1], opening[-1] | {"role": "user", "content": text}]
+        rules = [each for each in opening[:1] if each["role"] == "system"]
+        asked = [*rules, {"role": "user", "content": text}]
+        return calling.with_tools(asked, opening[0].get(calling.TOOLS))
+
+    def without(self, keys: Collection[int]) -> "DatasetGame":
+        """One that does not train on the prompts with these hashes."""
+        copy = self.model_copy()
+        vars(copy)["rows"] = self.rows.without(keys)
+        return copy
 
     def files(self) -> list[Path]:
         return [each.source.file for each in self.rows.indexes if each.source.file]

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import InstanceOf
 
 from playtune.games.loop import Scoring, scripted_demonstration
-from playtune.games.rewards import Reward, as_scores
+from playtune.games.rewards import Reward, with_scores_from
 from playtune.games.trl_style import RewardLog
 from playtune.games.types import (
     SELF,
@@ -59,10 +59,7 @@ class GuardedGame(Scoring):
         return _GuardedMatch(match, self.code, self.game.seats)
 
     def scored(self, episodes: Sequence[Episode], log: RewardLog) -> list[Episode]:
-        if not self.scorers:
-            return list(episodes)
-        pairs = zip(episodes, as_scores(self.scorers, episodes, log), strict=True)
-        return [replace(episode, score=score) for episode, score in pairs]
+        return with_scores_from(self.scorers, episodes, log) if self.scorers else list(episodes)
 
     def demonstration(self, seed: int) -> Messages | None:
         with self.code.running():

@@ -125,6 +125,7 @@ def object_fingerprint(value: Any) -> str:
     options = options_of(value) if isinstance(value, Game) else {}
     if isinstance(value, DatasetGame):
         options |= {"data": None, "test_data": None}
+        options["described"] = [each.described for each in value.toolboxes.values()]
     if isinstance(value, Mixture):
         entries = (e if isinstance(e, list | tuple) else [e] for e in value.games.values())
         own = [

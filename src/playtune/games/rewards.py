@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 from playtune.games import given as objects
 from playtune.games import plugins, trl_style
 from playtune.games.trl_style import RewardLog, in_trl_style
-from playtune.games.types import Episode, episode_copy
+from playtune.games.types import PROMPT, Episode, episode_copy
 from playtune.games.user_code import Calls, UserCode
 from playtune.utils.errors import ConfigError, TrainingStopped
 from playtune.utils.time_limit import TimedOut
@@ -97,14 +97,15 @@ class Reward:
     @property
     def is_judge(self) -> bool:
         """It may steer training, but never be part of a score."""
-        return getattr(self.function, "in_verdict", True) is False
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        return getattr(function, "in_verdict", True) is False
 
     def submit(
         self, calls: Calls, episodes: Sequence[Episode], log: RewardLog
     ) -> Callable[[], list[Any]]:
         """Returns a function that waits for a value for each episode."""
-        if in_trl_style(self.function):
-            columns = {name for each in episodes for name in each.columns}
+        columns = {name for each in episodes for name in each.columns}
+        if in_trl_style(self.function, for_dataset=PROMPT in columns):
             if missing := trl_style.missing_argument(self.function, columns):
                 raise self.code.fault(missing)
             with self._naming_the_answer(episodes):
@@ -177,16 +178,21 @@ def compute_rewards(
         ]
 
 
-def as_scores(
+def with_scores_from(
     rewards: Sequence[Reward], episodes: Sequence[Episode], log: RewardLog
-) -> list[float]:
-    """Their weighted sum, in which None counts as 0."""
-    scores = [0.0] * len(episodes)
+) -> list[Episode]:
+    """Their weighted sum. An answer that all give None is invalid: its 0 may be no penalty."""
+    parts: list[list[float]] = [[] for _ in episodes]
     for reward, table in zip(rewards, compute_rewards(rewards, episodes, log), strict=True):
-        for index, values in enumerate(table):
-            log.known[id(reward.function), id(episodes[index].turns)] = values
-            scores[index] += reward.weight * sum(e for e in values if not math.isnan(e))
-    return scores
+        for episode, own, values in zip(episodes, parts, table, strict=True):
+            log.known[id(reward.function), id(episode.turns)] = values
+            own += [reward.weight * each for each in values if not math.isnan(each)]
+    return [
+        replace(each, score=sum(own))
+        if own
+        else replace(each, valid=False, action=each.action or "invalid: its score is None")
+        for each, own in zip(episodes, parts, strict=True)
+    ]
 
 
 def require_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
@@ -217,10 +223,13 @@ def load_rewards(
             function = getattr(plugins.load("reward", spec.source, timeout), spec.function, None)
         if not callable(function) or not _can_be_called(function):
             raise ConfigError(f"{path} needs a function `def {spec.function}(episode) -> float`.")
-        if spec.name in rewards:
+        name = spec.name
+        if name in rewards and spec.object:  # two lambdas, or two partials of one function
+            name += f"_{spec.source.strip('<python >') or 1}"
+        if name in rewards or (spec.object and function in [e.function for e in rewards.values()]):
             raise ConfigError(f"Two rewards are called {spec.name}. Drop or rename one.")
-        code = UserCode(f"reward {spec.name}", path, timeout)
-        rewards[spec.name] = Reward(spec.name, spec.weight, code, trl_style.from_verl(function))
+        code = UserCode(f"reward {name}", path, timeout)
+        rewards[name] = Reward(name, spec.weight, code, trl_style.from_verl(function))
     return list(rewards.values())
 
 

@@ -3,12 +3,14 @@
 Only their order is kept in memory. A `datasets.Dataset` stays where it is, on the disk or not.
 """
 
+import copy
 import glob
 import hashlib
+import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -16,7 +18,6 @@ from typing import Any, get_args
 
 from playtune.games.types import PROMPT, Messages, Split
 from playtune.utils.errors import ConfigError, first_line
-from playtune.utils.files import as_json
 from playtune.utils.records import MOST_CHARACTERS, SUFFIXES, is_parquet, read_records
 
 Row = dict[str, Any]
@@ -64,7 +65,10 @@ class Source:
         if isinstance(self.rows, list):
             yield from (row.get(column) if column else row for row in self.rows)
         elif column:
-            for batch in self.rows.select_columns([column]).iter(_BATCH):
+            is_transformed = self.rows.format["type"] == "custom"  # it may read any column
+            for batch in (self.rows if is_transformed else self.rows.select_columns([column])).iter(
+                _BATCH
+            ):
                 yield from batch[column]
         else:
             yield from self.rows
@@ -73,12 +77,13 @@ class Source:
 def open_sources(data: Any, test_data: Any, column: str | None) -> tuple[Source, Source | None]:
     train, test = _opened(data, "the data", column)
     if test_data is not None:
-        first, second = _opened(test_data, "test_data", column)
-        test = second or first
+        test = _opened(test_data, "test_data", column, split="test")[0]
     return train, test
 
 
-def _opened(data: Any, name: str, column: str | None) -> tuple[Source, Source | None]:
+def _opened(
+    data: Any, name: str, column: str | None, split: str = "train"
+) -> tuple[Source, Source | None]:
     """With its test split, if it has one."""
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
@@ -87,14 +92,22 @@ def _opened(data: Any, name: str, column: str | None) -> tuple[Source, Source | 
             return _file(path, (path.resolve(), stat.st_mtime_ns, stat.st_size), column), None
         if path.suffix.lower() in SUFFIXES:
             raise ConfigError(f"There is no file at {path.absolute()}. Check the path.")
-        data, name = _published(os.fspath(path) if path.is_dir() else str(data)), str(data)
-    if isinstance(data, Mapping) and "train" in data:
-        test = _opened(data["test"], f"{name} test", column)[0] if "test" in data else None
-        return _opened(data["train"], f"{name} train", column)[0], test
+        data, name = _folder(path) if path.is_dir() else _published(str(data)), str(data)
+    if isinstance(data, Mapping) and data and not isinstance(next(iter(data.values())), str):
+        own = split if len(data) > 1 else next(iter(data))
+        if own not in data or not (data.keys() & {"train", "test", "validation"}):
+            raise ConfigError(
+                f"{name} has {', '.join(map(str, data)):.200}, and no split called {split}. Give "
+                "one of its splits, or a list of rows."
+            )
+        has_test = "test" in data and own != "test"
+        test = _opened(data["test"], f"{name} test", column)[0] if has_test else None
+        return _opened(data[own], f"{name} {own}", column)[0], test
     if (datasets := sys.modules.get("datasets")) and isinstance(data, datasets.Dataset):
         return _dataset(data, name), None
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
-        data = data.to_dict("records")
+        rows = (each.items() for each in data.to_dict("records"))
+        data = [{n: e.tolist() if hasattr(e, "tolist") else e for n, e in row} for row in rows]
     if not isinstance(data, list | tuple):
         raise ConfigError(
             f"{name} is a {type(data).__name__}. Give a Dataset, a list of rows, a file or a "
@@ -128,12 +141,16 @@ def _file(path: Path, _version: object, column: str | None) -> Source:
 
 @lru_cache(maxsize=8)
 def _published(name: str) -> Any:
-    """`owner/name`, `owner/name:configuration`, or a folder."""
-    if any(Path(name, each).is_file() for each in ("state.json", "dataset_dict.json")):
+    """`owner/name`, or `owner/name:configuration`."""
+    return _loaded(name, *name.split(":", 1))
+
+
+def _folder(path: Path) -> Any:
+    if any((path / each).is_file() for each in ("state.json", "dataset_dict.json")):
         from datasets import load_from_disk
 
-        return load_from_disk(name)
-    return _loaded(name, *name.split(":", 1))
+        return load_from_disk(path)
+    return _loaded(str(path), str(path))
 
 
 def _loaded(name: str, *arguments: str, **options: str) -> Any:
@@ -187,6 +204,31 @@ def _text(content: Any) -> str:
     return content
 
 
+def _asked(messages: Messages) -> str:
+    """Another system message does not make it another task."""
+    asked = [each["content"] for each in messages if each["role"] != "system"]
+    return " ".join(" ".join(asked or [messages[-1]["content"]]).casefold().split())
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+
+def key_of(messages: Messages) -> int:
+    return int.from_bytes(_hash(_asked(messages).encode(errors="replace").decode()), "little")
+
+
+def _text_of(row: Row) -> str:
+    """The same in every process, which the order of a set and an object's address are not."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, set | frozenset):
+            return sorted(map(repr, value))
+        return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", repr(value))
+
+    return json.dumps(row, default=plain, skipkeys=True)
+
+
 @dataclass(frozen=True, eq=False)
 class Index:
     source: Source
@@ -214,17 +256,13 @@ def _index(source: Source, wanted: str | None, by_row: bool) -> Index:
             sizes[index] = size = sum(len(each["content"]) for each in messages)
             if size > MOST_CHARACTERS:
                 raise ValueError(f"its prompt is over {MOST_CHARACTERS:,} characters. Shorten it")
-            # Another system message does not make it another task.
-            asked = [each["content"] for each in messages if each["role"] != "system"]
-            words = " ".join(asked or [messages[-1]["content"]]).casefold().split()
-            if not words and not by_row:
+            if not (key := _text_of(value) if by_row else _asked(messages)):
                 raise ValueError("its prompt is empty. Write one, or remove the row")
-            key = (as_json(value) if by_row else " ".join(words)).encode()
+            keys += _hash(key)
         except UnicodeError:
             raise ConfigError(f"{source.origin(index)} has half a character. Remove it.") from None
         except ValueError as error:
             raise ConfigError(f"{source.origin(index)}: {error}.") from None
-        keys += hashlib.blake2b(key, digest_size=8).digest()
     longest = np.argsort(-sizes, kind="stable")[:_LONGEST].tolist()
     return Index(source, column, np.frombuffer(keys, dtype="<u8"), longest)
 
@@ -257,7 +295,7 @@ class Rows:
         if not len(taught := keys[size if final else 2 * size :]):
             raise ConfigError(
                 f"{train.name} has {len(keys)} different prompts, too few to hold some out for the "
-                "verdict. Give it more."
+                "verdict. Give it more; system messages do not count."
             )
         trained = np.flatnonzero(np.isin(pool.keys, taught))
         self._splits = {
@@ -270,6 +308,28 @@ class Rows:
         counts = ", ".join(f"{len(own):,} {name}" for name, (_, own) in self._splits.items())
         self.remarks.insert(0, f"Rows: {counts}.")
 
+    def __len__(self) -> int:
+        """Those for training."""
+        return len(self._splits["train"][1])
+
+    def held_out(self) -> list[int]:
+        splits = () if self.is_one_row else (self._splits["validation"], self._splits["final"])
+        return [key for index, order in splits for key in index.keys[order].tolist()]
+
+    def without(self, keys: Collection[int]) -> "Rows":
+        import numpy as np
+
+        index, order = self._splits["train"]
+        kept = order[~np.isin(index.keys[order], np.array(list(keys), dtype=np.uint64))]
+        if len(kept) == len(order):
+            return self
+        if not len(kept):
+            raise ConfigError(f"Every row of {index.source.name} is held out. Give it others.")
+        rows = copy.copy(self)
+        vars(rows).pop("fingerprint", None)
+        rows._splits = self._splits | {"train": (index, kept)}
+        return rows
+
     def deal(self, split: Split, seed: int) -> tuple[Index, int]:
         index, order = self._splits[split]
         return index, int(order[seed % len(order)])
@@ -281,8 +341,7 @@ class Rows:
         for index, order in self._splits.values():
             digest.update(index.keys[order].tobytes())
             for place in order[:: -(-len(order) // _FINGERPRINTED)].tolist():
-                # An object's address is another in each process.
-                digest.update(re.sub(r" at 0x\w+", "", as_json(index.source.row(place))).encode())
+                digest.update(_text_of(index.source.row(place)).encode())
         return digest.hexdigest()
 
 

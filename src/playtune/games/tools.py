@@ -62,7 +62,7 @@ def with_written_calls(message: Mapping[str, Any]) -> dict[str, Any]:
                 # A table fills in the arguments of other tools with null.
                 calls.append(Call(name, {n: e for n, e in arguments.items() if e is not None}))
             case _:
-                raise ValueError(f"{each!r:.100} is no tool call. Write it as {_FORM}")
+                raise ValueError(f"{each!r:.100} is not a tool call. Write it as {_FORM}")
     return fields | {"content": written(fields.get("content", ""), calls)} if calls else fields
 
 

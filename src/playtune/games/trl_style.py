@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from playtune.games import tools
-from playtune.games.types import ENVIRONMENT, PROMPT, Episode
+from playtune.games.types import ENVIRONMENT, PROMPT, Episode, Turn
 
 OWN_ARGUMENTS = (
     *("prompts", "completions", "completion_ids", "episodes"),
@@ -42,12 +42,13 @@ class RewardLog:
         return TrainerState(global_step=self.step, max_steps=self.steps, epoch=share)
 
 
-def in_trl_style(function: Callable[..., Any]) -> bool:
-    signature = inspect.signature(function)
-    if {"completions", "completion_ids", "environments"} & signature.parameters.keys():
+def in_trl_style(function: Callable[..., Any], for_dataset: bool = False) -> bool:
+    """A decorator's `wrapper(*args, **kwargs)` could be of either style, and goes by the game."""
+    parameters = inspect.signature(function).parameters
+    if {"prompts", "completions", "completion_ids", "environments"} & parameters.keys():
         return True
-    kinds = [each.kind for each in signature.parameters.values()]
-    return kinds == [inspect.Parameter.VAR_KEYWORD]
+    kinds = [each.kind.name for each in parameters.values()]
+    return kinds == ["VAR_KEYWORD"] or (for_dataset and kinds == ["VAR_POSITIONAL", "VAR_KEYWORD"])
 
 
 def from_verl(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,12 +57,13 @@ def from_verl(function: Callable[..., Any]) -> Callable[..., Any]:
     if not names >= _OF_VERL:
         return function
 
-    def reward(episodes: list[Episode], completions: Any, ground_truth: Any) -> list[Any]:
+    async def reward(episodes: list[Episode], completions: Any, ground_truth: Any) -> list[Any]:
         values = []
         for each in episodes:
             row = {"data_source": None, "extra_info": None, **each.columns}
             own = {name: row[name] for name in names & row.keys()}
             value = function(**own | {"solution_str": each.text})
+            value = await value if inspect.isawaitable(value) else value
             values.append(value["score"] if isinstance(value, dict) else value)
         return values
 
@@ -118,10 +120,16 @@ def _completion(episode: Episode) -> Any:
         return episode.text
     if not episode.turns or not tools.described_in(episode.turns[0].messages):
         return [{"role": "assistant", "content": episode.text}]
-    messages = [tools.as_message(episode.turns[0].text)]
+    messages = [_message(episode.turns[0])]
     for before, turn in itertools.pairwise(episode.turns):
-        messages += [*turn.messages[len(before.messages) + 1 :], tools.as_message(turn.text)]
+        messages += [*turn.messages[len(before.messages) + 1 :], _message(turn)]
     return messages
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    """A call within the reasoning was never made."""
+    message = tools.as_message(turn.move)
+    return message | {"content": turn.text.removesuffix(turn.move) + message["content"]}
 
 
 def _completion_ids(episode: Episode) -> list[int]:

@@ -122,7 +122,7 @@ class Chat:
     def answer_header(self) -> str:
         """What the template puts before an answer."""
         closed = self.render(_QUESTION, add_generation_prompt=False)
-        return self.sample_prompt.removeprefix(closed)
+        return self.render(_QUESTION, add_generation_prompt=True).removeprefix(closed)
 
     def rendered_examples(self) -> list[str]:
         """An exchange whose messages are `?`, without a system message and, if allowed, with."""

@@ -105,7 +105,7 @@ class _Attempt:
         say(f"Profile: {settings.profile} ({why_profile})")
         how = f"LoRA rank {settings.lora_rank}" if settings.has_lora else "trained in full"
         say(f"Model: {settings.model}" + (f", {how}" if settings.stages else ""))
-        for remark in self.plan.game.remarks():
+        for remark in (*self.plan.game.remarks(), *self.plan.remarks):
             say(remark)
         if settings.adapter:
             say(

@@ -1,5 +1,6 @@
 """All of a run that can be loaded and checked without the model, so that errors come at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from playtune.config.settings import (
     Stage,
 )
 from playtune.data.batches import stage_traces
-from playtune.data.leaks import held_out_questions
+from playtune.data.leaks import held_out_questions, without_held_out
 from playtune.data.traces import Trace
 from playtune.games import given as objects
 from playtune.games import plugins
@@ -47,6 +48,7 @@ class Plan:
     game: Game
     """As it is evaluated, whatever the stages change for training."""
     stages: list[PlannedStage]
+    remarks: Sequence[str] = ()
 
     def fingerprints(self, with_weights: bool = True) -> dict[str, str]:
         files = {*self.code_files(), *self.game.files()}
@@ -143,14 +145,16 @@ def make_plan(settings: Settings) -> Plan:
         raise ConfigError(
             f"There is no model at {settings.model}. Pass its folder or name to --model."
         )
-    stages = []
+    stages, remarks = [], []
     counts: dict[Split, int] = {
         "validation": settings.validation_games,
         "final": settings.final_games,
     }
     for stage in settings.stages:
         seed_globals(settings.seed, stage.name)  # for the teacher
-        own_game = load(settings.game | stage.game)
+        own_game, left_out = without_held_out(load(settings.game | stage.game), game, counts)
+        if left_out and stage.steps:
+            remarks.append(f"{stage.name} leaves out {left_out:,} rows that the run holds out.")
         if isinstance(stage, GRPO):
             _check_players(stage, own_game)
             rewards = _with_the_games_own(load_rewards(stage.rewards, timeout, given), own_game)
@@ -164,7 +168,7 @@ def make_plan(settings: Settings) -> Plan:
             held_out = partial(held_out_questions, game, counts)
             traces, leaked = stage_traces(stage, own_game, settings.seed, held_out)
             stages.append(PlannedStage(stage, own_game, traces=traces, leaked=leaked))
-    plan = Plan(settings, game, stages)
+    plan = Plan(settings, game, stages, remarks)
     _check_imports(plan.imported_files())
     return plan
 

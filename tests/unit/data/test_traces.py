@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from playtune import SFT, data
+from playtune import SFT
 from playtune.data.batches import batches, stage_traces, trace_samples
 from playtune.data.traces import read_traces
-from playtune.utils import files
+from playtune.utils import files, records
 from playtune.utils.errors import ConfigError
+from toy_games import Colours
 
 QUESTION, ANSWER = "Caf\u00e9 or\u2028tea?", "Tea."
 USER, ASSISTANT = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
@@ -140,10 +141,10 @@ def test_a_bad_trace_is_named(samples_of, content, message):
 
 @pytest.mark.parametrize(
     ("limit", "message"),
-    [("MAX_FILE_BYTES", "Pass a part of it"), ("MAX_TRACE_CHARACTERS", "line 1 is over 50 char")],
+    [("MAX_FILE_BYTES", "Pass a part of it"), ("MOST_CHARACTERS", "line 1 is over 50 char")],
 )
 def test_input_past_a_limit_is_refused(samples_of, monkeypatch, limit, message):
-    monkeypatch.setattr(data.traces if hasattr(data.traces, limit) else files, limit, 50)
+    monkeypatch.setattr(records if hasattr(records, limit) else files, limit, 50)
     with pytest.raises(ConfigError, match=message):
         samples_of(CLEAN.encode())
 
@@ -192,7 +193,7 @@ def test_every_pass_uses_every_trace_once(tmp_path, chat):
     path = tmp_path / "traces.jsonl"
     path.write_text("\n".join(json.dumps({"prompt": "?", "completion": c}) for c in "abcde"))
     stage = SFT(steps=5, batch_size=2, traces=str(path))
-    steps = batches(stage, stage_traces(stage, None, run_seed=0, held_out=dict)[0], chat, 200)
+    steps = batches(stage, stage_traces(stage, Colours(), run_seed=0, held_out=dict)[0], chat, 200)
     answers = [chat.answer_text(row.answer) for rows in steps for row in rows]
     assert [len(rows) for rows in steps] == [2] * 5
     assert sorted(answers[:5]) == sorted(answers[5:]) == list("abcde")

@@ -10,6 +10,8 @@ from helpers import ROOT, read_json, read_lines, run_cli, sets
 from playtune.games import plugins
 from playtune.games.conformance import check_conformance, fuzz
 from playtune.games.loading import load_game, load_guarded_game
+from playtune.games.loop import ScriptedPlayer, play
+from playtune.games.rewards import load_rewards
 from playtune.utils.errors import ConfigError
 from playtune.utils.time_limit import TimedOut, time_limit
 
@@ -170,7 +172,7 @@ def test_a_decimal_comma_is_never_guessed(tmp_path):
         (CSV + "Why?,1,000\n", "line 12 has too many cells"),
         (CSV + 'Why?,"1,5"\n', "line 12: the answer '1,5' is not one plain number"),
         (CSV.encode() + "Caf\u00e9?,1".encode("cp1252"), "line 12: this is not UTF-8"),
-        (JSONL + '{"question": "Why?"', "line 11 is not JSON"),
+        (JSONL + '{"question": "Why?"', "line 11: not JSON"),
         ("a,b\n1,2", "no header with a question"),
         ("question,answer\n1,2", "too few"),
     ],
@@ -254,3 +256,16 @@ def test_an_answer_that_repeats_one_thing_is_judged_wrong_within_the_limit(check
 def test_headings_signs_and_letters_are_not_misread(check, answer, reference, right):
     checking = importlib.import_module(f"{plugins.load('game', 'questions').__name__}.checking")
     assert checking.judge(answer, reference, check)[1] == right
+
+
+def test_a_reward_in_trls_style_gets_the_files_columns(tmp_path):
+    rows = "".join(f"Double {n},{2 * n},easy\n" for n in range(20))
+    (tmp_path / "data.csv").write_text(f"Problem,Solution,level\n{rows}")
+    (tmp_path / "mine.py").write_text(
+        "def reward(completions, answer, level, **_):\n"
+        "    return [int(each) + len(own) for each, own in zip(answer, level)]\n"
+    )
+    game = load_guarded_game("questions", {"data": str(tmp_path / "data.csv")}, 0)
+    [played] = play(game, "train", [0], [ScriptedPlayer(lambda _: "1")], 0)
+    [reward] = load_rewards([str(tmp_path / "mine.py")])
+    assert reward([played]) == [2 * int(played.unit.split()[1]) + 4]

@@ -2,16 +2,19 @@
 
 import json
 import random
+from functools import partial
 
 import pandas
 import pytest
 from datasets import Dataset, DatasetDict
 
-from playtune import ConfigError, DatasetGame
+from playtune import GRPO, ConfigError, DatasetGame, Mixture, Recipe
+from playtune.config.resolve import resolve
 from playtune.games import rows as row_module
 from playtune.games.loading import load_guarded_game
 from playtune.games.loop import ScriptedPlayer, play
 from playtune.games.rewards import load_rewards
+from playtune.training.plan import make_plan
 
 ROWS = [{"prompt": f"Double {n}, s'il vous pla\u00eet.", "answer": str(2 * n)} for n in range(50)]
 SPLITS = {"train": 40, "validation": 5, "final": 5}
@@ -48,6 +51,9 @@ def saved(folder, name):
         Dataset.from_list(ROWS).shuffle(seed=1).with_format("numpy"),
         DatasetDict(train=Dataset.from_list(ROWS)),
         pandas.DataFrame(ROWS),
+        Dataset.from_list([{"q": e["prompt"], "answer": e["answer"]} for e in ROWS]).with_transform(
+            lambda batch: {"prompt": batch["q"], "answer": batch["answer"]}
+        ),
         ROWS[::-1],
     ],
     ids=lambda each: each if isinstance(each, str) else type(each).__name__,
@@ -190,3 +196,53 @@ def test_a_reward_cannot_alter_the_rows():
 def test_neither_a_judge_nor_the_score_itself_can_be_the_score(score, rewards):
     with pytest.raises(ConfigError, match="judge"):
         played(DatasetGame(ROWS, score=score), rewards=rewards)
+
+
+def planned(game, rewards=("correct",), **stage):
+    recipe = Recipe(game=game, stages=[GRPO(name="rl", rewards=list(rewards), **stage)])
+    return make_plan(resolve(recipe, "recipe", "smoke"))
+
+
+def test_neither_a_stages_data_nor_another_game_trains_on_held_out_rows():
+    more = [*ROWS, *({"prompt": f"Other {n}", "answer": "1"} for n in range(450))]
+    held_out = {
+        text for split in ("validation", "final") for text in asked(DatasetGame(ROWS), split)
+    }
+    mixed = Mixture({"all": DatasetGame(more), "few": DatasetGame(ROWS)}, weights={"few": 0})
+    assert held_out & set(asked(DatasetGame(more), "train", 400))
+    for plan in (planned(DatasetGame(ROWS), game={"data": more}), planned(mixed)):
+        assert not held_out & set(asked(plan.stages[0].game, "train", 400))
+        assert "rl leaves out" in plan.remarks[0]
+
+
+def test_an_answer_without_a_score_is_invalid_since_zero_may_be_the_best():
+    def near(completions, **_):
+        return [-abs(int(each) - 1000) if each.isdigit() else None for each in completions]
+
+    [good], [junk] = (played(DatasetGame(ROWS, score=near), e, count=1) for e in ("990", "junk"))
+    assert (good.score, good.valid, junk.score, junk.valid) == (-10, True, 0, False)
+
+
+def test_rewards_as_notebooks_write_them():
+    def has(completions, word, **_):
+        return [float(word in each) for each in completions]
+
+    def wrapper(*arguments, **options):
+        return has(*arguments, **options, word="a")
+
+    def by_keyword(prompts, **options):
+        return [len(each) for each in options["completions"]]
+
+    given = [partial(has, word="a"), partial(has, word="z"), wrapper, by_keyword]
+    rewards, episodes = (
+        planned(DatasetGame(ROWS), given).stages[0].rewards,
+        played(DatasetGame(ROWS), "abc"),
+    )
+    found = {each.name: each(episodes)[0] for each in rewards}
+    assert found == {"has": 1, "has_2": 0, "wrapper": 1, "by_keyword": 3}
+
+
+def test_chat_prompts_in_a_dataframe_and_a_lone_test_split():
+    rows = Dataset.from_list([{"prompt": [{"role": "user", "content": e["prompt"]}]} for e in ROWS])
+    game = DatasetGame(rows.to_pandas(), test_data=DatasetDict(test=rows.select([7])))
+    assert asked(game, "final", 1) == [ROWS[7]["prompt"]] and game.demonstration(0) is None

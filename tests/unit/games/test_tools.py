@@ -81,7 +81,7 @@ def test_too_many_calls_end_the_match():
 )
 def test_what_cannot_work_is_refused_at_once(options, message):
     with pytest.raises(ConfigError, match=message):
-        DatasetGame(ROWS, **options)
+        guarded(**options)
 
 
 class Guessing(Counter):
