@@ -204,13 +204,14 @@ def planned(game, rewards=("correct",), **stage):
 
 
 def test_neither_a_stages_data_nor_another_game_trains_on_held_out_rows():
-    more = [*ROWS, *({"prompt": f"Other {n}", "answer": "1"} for n in range(450))]
+    others = [{"prompt": f"Other {n}", "answer": "1"} for n in range(60)]
+    more = {"data": [*ROWS, *others[5:]], "test_data": others[:5]}
     held_out = {
         text for split in ("validation", "final") for text in asked(DatasetGame(ROWS), split)
     }
-    mixed = Mixture({"all": DatasetGame(more), "few": DatasetGame(ROWS)}, weights={"few": 0})
-    assert held_out & set(asked(DatasetGame(more), "train", 400))
-    for plan in (planned(DatasetGame(ROWS), game={"data": more}), planned(mixed)):
+    mixed = Mixture({"all": DatasetGame(**more), "few": DatasetGame(ROWS)}, weights={"few": 0})
+    assert held_out & set(asked(DatasetGame(**more), "train", 400))
+    for plan in (planned(DatasetGame(ROWS), game=more), planned(mixed)):
         assert not held_out & set(asked(plan.stages[0].game, "train", 400))
         assert "rl leaves out" in plan.remarks[0]
 
