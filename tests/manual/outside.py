@@ -151,6 +151,5 @@ if __name__ == "__main__":
     count = sum(map(len, working.values()))
     print(f"{count} of {len(first)} work.\nWith a random player: {working[True]}")
     print(f"Without: {working[False]}")
-    sys.exit(
-        sorted([*working[True], *working[False]]) != sorted(plugins.load("game", kind).CHOICES)
-    )
+    # A faster machine may find more.
+    sys.exit(not {*plugins.load("game", kind).CHOICES} <= {*working[True], *working[False]})
