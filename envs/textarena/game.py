@@ -179,7 +179,7 @@ class TextArena(Game):
             raise unknown("TextArena game", self.id, CHOICES)
         if not (self.unlisted or _is_among(self.name, CHOICES)):
             raise ConfigError(
-                f"{self.id} needs the network, or fails conformance, or is slow at it. `list` shows "
+                f"{self.id} needs the network, fails conformance or is slow at it. `list` shows "
                 "those that work; to try it anyway, pass --set game.unlisted=true."
             )
 
