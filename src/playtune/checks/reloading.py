@@ -51,6 +51,7 @@ def distances(
 
 def probabilities(model: str, examples: list[Example]) -> torch.Tensor:
     """Of each token, at each place of the answers."""
+    transformers.logging.disable_progress_bar()
     return _probs(_load(model), examples, "cpu")
 
 
