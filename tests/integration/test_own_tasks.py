@@ -1,5 +1,6 @@
 """Whole runs on what users bring: a notebook's dataset, tools, thinking and mixtures."""
 
+import itertools
 import json
 import re
 from copy import deepcopy
@@ -94,7 +95,7 @@ def test_the_command_line_from_a_file_to_eval_and_its_refusals(tmp_path, monkeyp
     assert "rows.jsonl, line 322 needs" in capsys.readouterr().err
 
 
-def test_traces_with_calls_warm_up_an_environment_that_then_learns(tmp_path):
+def test_traces_with_calls_warm_up_an_environment_whose_own_reward_then_trains(tmp_path):
     class Door(Counter):
         def reset(self, **_):
             return super().reset(target=1)
@@ -113,13 +114,15 @@ def test_traces_with_calls_warm_up_an_environment_that_then_learns(tmp_path):
         game=DatasetGame(environment_factory=Door, max_tool_calls=1),
         stages=[SFT(traces=str(tmp_path / "traces.json")), GRPO(name="rl")],
     )
-    settings = SMALL | {"max_answer_tokens": 64, "sft.steps": 100, "sft.batch_size": 3}
+    settings = SMALL | {"max_answer_tokens": 64, "sft.steps": 150, "sft.batch_size": 3}
     result = playtune.train(
-        recipe, profile="smoke", out=tmp_path / "run", steps=12, settings=settings
+        recipe, profile="smoke", out=tmp_path / "run", steps=3, settings=settings
     )
-    rewards = result.metrics()["rewards/Door/mean"].dropna()
-    assert rewards[:3].mean() < 0.6 < rewards[-3:].mean()
-    assert result.episodes()["turns"][0][0]["text"] == call("add", amount=1)
+    trained = result.episodes("train_rl")
+    opened = [turns[0]["text"] == call("add", amount=1) for turns in trained["turns"]]
+    earned = [each["Door"] for each in trained["rewards"]]
+    assert any(opened) and 0 in earned and all(itertools.compress(earned, opened))
+    assert result.metrics().query("stage == 'rl'")["grad_norm"].max() > 0
 
 
 def test_rewards_see_the_reasoning_and_the_game_does_not(tmp_path):

@@ -275,7 +275,7 @@ def test_the_conformance_check_finds_a_faulty_game(tmp_path, capsys, part, code,
 
 def test_the_game_in_the_docs_conforms_and_trains(capsys):
     page = (ROOT / "docs/environments.md").read_text()
-    game, recipe = re.findall(r"^```python\n(.*?)^```", page, flags=re.S | re.M)
+    game, recipe, _ = re.findall(r"^```python\n(.*?)^```", page, flags=re.S | re.M)
     Path("twenty_one.py").write_text(game)
     Path("race.py").write_text(recipe)
     assert len(game.splitlines()) <= 42 and run_cli("check", "twenty_one.py") == 0

@@ -144,7 +144,9 @@ class _Draft:
                 elif field == "rewards":
                     target[field] = _edit_rewards(target.get(field, ()), value)
                 else:
-                    target[field] = _as_list(value) if field in _LISTS else value
+                    target[field] = (
+                        _as_list(value) if field in _LISTS and value is not None else value
+                    )
 
     def _unknown(self, key: str, stages: list[dict[str, Any]]) -> ConfigError:
         if key == "game":

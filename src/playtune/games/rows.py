@@ -10,6 +10,7 @@ import json
 import os
 import re
 import sys
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -30,6 +31,7 @@ _BATCH = 4096
 _LONGEST = 256
 _FINGERPRINTED = 10_000
 _ROLES = ("system", "user", "assistant", "tool")
+_FOOTER = re.compile(r"(grand )?totals?:?|```", re.I)
 _MARKER = re.compile(r"<\|(?:im_start|start_header_id)\|>|<start_of_turn>")
 
 
@@ -136,6 +138,12 @@ def _file(path: Path, _version: object, column: str | None) -> Source:
         else each.value
         for each in records
     ]
+    if (
+        rows
+        and records[-1].delimiter
+        and _FOOTER.fullmatch(next(filter(None, rows[-1].values()), ""))
+    ):
+        raise ConfigError(f"{records[-1].origin} is a total or a footer, not a task. Remove it.")
     return Source(str(path), rows, [each.origin for each in records], path)
 
 
@@ -205,9 +213,10 @@ def _text(content: Any) -> str:
 
 
 def _asked(messages: Messages) -> str:
-    """Another system message does not make it another task."""
+    """Another system message does not make it another task. Splits go by this: never change it."""
     asked = [each["content"] for each in messages if each["role"] != "system"]
-    return " ".join(" ".join(asked or [messages[-1]["content"]]).casefold().split())
+    text = unicodedata.normalize("NFC", " ".join(asked or [messages[-1]["content"]]))
+    return " ".join(text.casefold().split())
 
 
 def _hash(text: str) -> bytes:

@@ -78,11 +78,12 @@ def test_no_prompt_is_in_two_splits_however_it_is_written(seed):
     forms = [
         lambda text: text,
         lambda text: f"  {text.upper()}\n",
+        lambda text: text.replace("\u00e2", "a\u0302"),
         lambda text: [{"role": "system", "content": "Hi"}, {"role": "user", "content": text}],
         lambda text: [{"role": "user", "content": [{"type": "text", "text": text}]}],
     ]
     numbers = [rng.randrange(60) for _ in range(300)]
-    game = DatasetGame([{"prompt": rng.choice(forms)(f"task {n}")} for n in numbers])
+    game = DatasetGame([{"prompt": rng.choice(forms)(f"t\u00e2che {n}")} for n in numbers])
     found = [{int(text.split()[1]) for text in asked(game, split, 300)} for split in SPLITS]
     assert sorted(n for own in found for n in own) == sorted(set(numbers))
 
@@ -198,7 +199,7 @@ def test_neither_a_judge_nor_the_score_itself_can_be_the_score(score, rewards):
         played(DatasetGame(ROWS, score=score), rewards=rewards)
 
 
-def planned(game, rewards=("correct",), **stage):
+def planned(game, /, rewards=("correct",), **stage):
     recipe = Recipe(game=game, stages=[GRPO(name="rl", rewards=list(rewards), **stage)])
     return make_plan(resolve(recipe, "recipe", "smoke"))
 
@@ -247,3 +248,9 @@ def test_chat_prompts_in_a_dataframe_and_a_lone_test_split():
     rows = Dataset.from_list([{"prompt": [{"role": "user", "content": e["prompt"]}]} for e in ROWS])
     game = DatasetGame(rows.to_pandas(), test_data=DatasetDict(test=rows.select([7])))
     assert asked(game, "final", 1) == [ROWS[7]["prompt"]] and game.demonstration(0) is None
+
+
+def test_a_total_below_a_table_is_named(tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,answer\n" + "Double 1,2\n" * 9 + "Total,18\n")
+    with pytest.raises(ConfigError, match="line 11 is a total"):
+        DatasetGame(tmp_path / "rows.csv")
