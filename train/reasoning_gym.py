@@ -13,7 +13,7 @@ recipe = Recipe(
         "cpu": {
             "max_answer_tokens": 24,
             "sft.steps": 4,
-            "solve.steps": 20,
+            "solve.steps": 50,
             "validation_games": 32,
             "final_games": 256,
         },
