@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from playtune import Split
-from playtune.utils.records import SUFFIXES
+from playtune.utils.records import SUFFIXES, listed
 
-from .answers import marked_answer, plain
+from .answers import final_text, marked_answer, plain
 from .checking import Check, is_one_number
+from .choices import labelling_of, shown
 from .sources import Columns, Item, read_dataset, read_file
 
 ARITHMETIC = "arithmetic"
@@ -36,12 +37,20 @@ def load_bank(
     else:
         train, test = read_file(files[0], columns), []
     test = read_file(files[1], columns) if files[1] else test
+    train, test = _with_choices(train, test)
     if check == "number":
         train, test = ([_with_a_number(each, decimal) for each in own] for own in (train, test))
     pool, final = _by_question(train), _by_question(test)
     remarks = []
     if repeats := len(train) + len(test) - len(pool) - len(final):
         remarks.append(f"{repeats} repeated questions count once.")
+    if disputed := [*_disputed(train, pool), *_disputed(test, final)]:
+        remarks.append(
+            f"{len(disputed)} of them come with another answer, such as {disputed[0].origin}. "
+            "The first answer counts."
+        )
+    if unused := listed(name for each in (*train, *test) for name in each.unused):
+        remarks.append(f"Rewards get these columns, and prompts do not: {unused}.")
     if leaked := sorted(pool.keys() & final.keys()):
         remarks.append(
             f"{len(leaked)} test questions are in the training data too, such as "
@@ -79,9 +88,33 @@ def _by_question(items: list[Item]) -> dict[bytes, Item]:
     """In the order of a hash, which shuffles them alike on every machine."""
     found: dict[bytes, Item] = {}
     for item in items:
-        key = hashlib.sha256(plain(item.question).encode(errors="replace")).digest()
-        found.setdefault(key, item)
+        found.setdefault(_key(item), item)
     return dict(sorted(found.items()))
+
+
+def _key(item: Item) -> bytes:
+    return hashlib.sha256(plain(item.asked).encode(errors="replace")).digest()
+
+
+def _disputed(items: list[Item], kept: dict[bytes, Item]) -> list[Item]:
+    pairs = ((each, kept[_key(each)]) for each in items)
+    return [
+        own
+        for own, first in pairs
+        if own is not first and plain(final_text(own.answer)) != plain(final_text(first.answer))
+    ]
+
+
+def _with_choices(*splits: list[Item]) -> list[list[Item]]:
+    rows = [(e.origin, e.choices, e.answer) for own in splits for e in own if e.choices]
+    labelling = labelling_of(rows)
+
+    def posed(item: Item) -> Item:
+        if not item.choices:
+            return item
+        return replace(item, question=f"{item.question}\n\n{shown(item.choices, labelling)}")
+
+    return [list(map(posed, own)) for own in splits]
 
 
 def _with_a_number(item: Item, decimal: str | None) -> Item:

@@ -32,7 +32,7 @@ class Question(Match):
             valid=given is not None,
             facts={"answer": given, "reference": self.item.answer},
             action="invalid: no final answer" if given is None else given,
-            unit=self.item.question,  # more games than questions are no more evidence
+            unit=self.item.asked,  # more games than questions are no more evidence
             columns={"question": self.item.question, "answer": self.item.answer}
             | {name: each for name, each in self.item.row.items() if name != "prompt"},
         )
@@ -55,8 +55,11 @@ class Questions(Game):
     def match(self, split: Split, seed: int) -> Question:
         items = _bank(self).splits[split]
         item = items[seed % len(items)]
-        rules = [{"role": "system", "content": self.instruction}] if self.instruction else []
-        return Question(item, [*rules, {"role": "user", "content": item.question}], self.check)
+        messages = [*item.earlier, {"role": "user", "content": item.question}]
+        own = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+        if rules := "\n\n".join(filter(None, [own, self.instruction])):
+            messages.insert(0, {"role": "system", "content": rules})
+        return Question(item, messages, self.check)
 
     def demonstration(self, seed: int) -> Messages:
         """The reference answer, without GSM8K's calculator notes."""

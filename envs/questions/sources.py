@@ -1,14 +1,22 @@
-"""Reads questions and answers from a file or a dataset. No row is dropped in silence."""
+"""Reads questions and answers from a file or a dataset. Nothing is dropped in silence."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from playtune.utils.records import read_records
+from playtune import Messages
+from playtune.games.rows import as_messages, with_ground_truth
+from playtune.utils.records import MOST_CHARACTERS, read_records
 
-_QUESTION = ("question", "problem", "prompt", "query", "input")
-_ANSWER = ("answer", "solution", "target", "completion", "output")
+from .choices import Choices, choices_in
+
+_QUESTION = ("question", "problem", "prompt", "query", "input", "instruction")
+_ANSWER = ("answer", "solution", "target", "completion", "output", "answerkey", "ground_truth")
+_BEFORE, _AFTER = ("instruction", "context", "passage"), ("input",)
+# As pandas, R, Excel and databases write an empty cell.
+_MISSING = ("nan", "NaN", "NA", "#N/A", "NULL")
 _NAME_THEM = "name them with game.question_column and game.answer_column"
 
 
@@ -20,6 +28,17 @@ class Item:
     may_be_continental: bool = False
     """From a table with semicolons, where 1,250 may well be one and a quarter."""
     row: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    earlier: Messages = field(default_factory=list, compare=False)
+    """The messages before the question."""
+    choices: Choices | None = None
+    unused: tuple[str, ...] = ()
+    """The columns that are in neither the prompt nor the answer."""
+
+    @property
+    def asked(self) -> str:
+        """What tells it from the others. A system message does not."""
+        said = (each["content"] for each in self.earlier if each["role"] != "system")
+        return "\n".join([*said, self.question])
 
 
 @dataclass(frozen=True)
@@ -28,34 +47,79 @@ class Columns:
     answer: str | None
 
     def among(self, names: Iterable[str]) -> tuple[str, str] | None:
-        known = {name.strip().casefold(): name for name in names}
-        found = [
-            next(
-                (known[each] for each in ([given.casefold()] if given else usual) if each in known),
-                None,
-            )
+        known = set(map(_lower, names))
+        question, answer = (
+            next((each for each in ([given.casefold()] if given else usual) if each in known), None)
             for given, usual in ((self.question, _QUESTION), (self.answer, _ANSWER))
-        ]
-        return (found[0], found[1]) if found[0] and found[1] else None
+        )
+        return (question, answer) if question and answer else None
 
-    def item(self, origin: str, record: Any, may_be_continental: bool = False) -> Item:
-        if not isinstance(record, Mapping) or not (names := self.among(record)):
+    def item(self, origin: str, record: Any, delimiter: str | None = None) -> Item:
+        if not isinstance(record, Mapping):
+            raise ValueError(f"{origin} is not an object with a question and an answer")
+        if not (names := self.among(whole := with_ground_truth(record))):
             raise ValueError(
                 f"{origin} has no question and answer among {list(record)!r:.200}. Name them "
                 "with game.question_column and game.answer_column"
-                if isinstance(record, Mapping)
-                else f"{origin} is not an object with a question and an answer"
             )
-        for name in names:
-            if not isinstance(record[name], str | int | float) or not str(record[name]).strip():
-                raise ValueError(f"{origin}: its {name} is {record[name]!r:.100}. Write one")
-        question, answer = (str(record[name]).strip() for name in names)
-        return Item(origin, question, answer, may_be_continental, record)
+        row = {_lower(name): value for name, value in whole.items()}
+        try:
+            answer = _cell(row, names[1], is_in_a_table=bool(delimiter))
+            (*earlier, last), used = self._prompt(row, *names)
+            choices, listed = choices_in({n: each for n, each in row.items() if n not in used})
+        except ValueError as error:
+            raise ValueError(f"{origin}: {error}") from None
+        used += [*listed, *["reward_model"] * (names[1] == "ground_truth")]
+        unused = tuple(e for e in record if _lower(e) not in used and not _is_empty(record[e]))
+        is_semicolon = delimiter == ";"
+        return Item(origin, last["content"], answer, is_semicolon, whole, earlier, choices, unused)
+
+    def _prompt(
+        self, row: dict[str, Any], question: str, answer: str
+    ) -> tuple[Messages, list[str]]:
+        """And the columns that it is made of, with the answer's."""
+        if isinstance(row[question], list):
+            messages, parts = as_messages(row[question]), [question]
+            if messages[-1]["role"] != "user" or not messages[-1]["content"].strip():
+                raise ValueError(f"its {question} does not end with a user's question. Add one")
+        else:
+            around = [question] if self.question else [*_BEFORE, question, *_AFTER]
+            parts = [e for e in dict.fromkeys(around) if e != answer and not _is_empty(row.get(e))]
+            if question not in (*_BEFORE, *_AFTER) or not parts:
+                _cell(row, question)
+            texts = dict.fromkeys(_cell(row, each) for each in parts)
+            messages = [{"role": "user", "content": "\n\n".join(texts)}]
+        if messages[0]["role"] != "system" and not _is_empty(row.get("system")):
+            messages.insert(0, {"role": "system", "content": _cell(row, "system")})
+            parts.append("system")
+        return messages, [*parts, answer]
+
+
+def _lower(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _is_empty(value: Any) -> bool:
+    is_nan = isinstance(value, float) and not math.isfinite(value)
+    return is_nan or value is None or (isinstance(value, str) and not value.strip())
+
+
+def _cell(row: Mapping[str, Any], name: str, is_in_a_table: bool = False) -> str:
+    if _is_empty(value := row[name]) or not isinstance(value, str | int | float):
+        raise ValueError(f"its {name} is {value!r:.100}. Write one")
+    if len(text := str(value).strip()) > MOST_CHARACTERS:
+        raise ValueError(f"its {name} is over {MOST_CHARACTERS:,} characters. Shorten it")
+    if is_in_a_table and text in _MISSING:
+        raise ValueError(
+            f"its {name} is {text}, which marks a missing value. Write one, or if that is the "
+            "answer, put #### before it"
+        )
+    return text
 
 
 def read_file(path: Path, columns: Columns) -> list[Item]:
     records = read_records(path, columns.among, "a question and an answer", _NAME_THEM)
-    return [columns.item(each.origin, each.value, each.delimiter == ";") for each in records]
+    return [columns.item(*each) for each in records]
 
 
 def read_dataset(name: str, columns: Columns) -> tuple[list[Item], list[Item]]:

@@ -16,6 +16,7 @@ from playtune.pipeline.launch import launch
 from playtune.pipeline.request import make_request
 from playtune.pipeline.targets import find_target
 from playtune.storage.resume import read_stored, require_config
+from playtune.storage.trust import vetting
 from playtune.utils.errors import ConfigError, explaining, unknown
 from playtune.utils.files import read_lines
 
@@ -99,6 +100,7 @@ def train(
     seed: int | None = None,
     steps: int | None = None,
     settings: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
 ) -> RunResult:
     """Runs a recipe in this process, as the command line does. `settings` has the keys of `--set`.
 
@@ -113,7 +115,7 @@ def train(
     given: Given = {}
     flags = [(key, _storable(key, value, given)) for key, value in asked]
     folder = None if out is None else Path(out).expanduser()
-    with explaining():
+    with explaining(), vetting([folder] if resume else [], trust_code):
         return load_run(launch(make_request(recipe, name, flags, profile, folder, resume, given)))
 
 

@@ -54,7 +54,7 @@ def test_a_resumed_healing_ends_the_same(healed, tmp_path):
     assert outcome(cut_and_resumed(tmp_path, *HEAL)) == outcome(healed)
 
 
-def test_ones_own_pruned_model_and_a_written_store_give_the_same(healed, tmp_path):
+def test_ones_own_pruned_model_and_a_written_store_give_the_same(healed, tmp_path, capsys):
     own = [*HEAL, "--model", healed / "pruned_model", "--teacher", healed / "base_model"]
     store = ["--out", tmp_path / "gold", *sets("heal.gold_matches=128")]
     assert run_cli("gold", *own, *store) == run_cli("gold", *own, *store) == 0
@@ -64,6 +64,12 @@ def test_ones_own_pruned_model_and_a_written_store_give_the_same(healed, tmp_pat
     weights = "adapters/heal/adapter_model.safetensors"
     assert (tmp_path / "run" / weights).read_bytes() == (healed / weights).read_bytes()
     assert not list(tmp_path.glob("run/[gp]*"))
+    check = ["check", *HEAL, "--model", healed / "pruned_model", *options, "--teacher"]
+    assert run_cli(*check, healed / "final_merged") == 2
+    assert "written for another teacher" in capsys.readouterr().err
+    assert run_cli(*check, healed / "base_model", *sets("game.instruction=Guess.")) == 2
+    assert "written for another game" in capsys.readouterr().err
+    assert run_cli(*check, healed / "base_model", *sets("game.check=number")) == 0
 
 
 def test_full_training_moves_every_weight_and_resumes(tmp_path):

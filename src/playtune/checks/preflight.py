@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from playtune.checks.template import check_template
 from playtune.checks.trial import Trial
 from playtune.config.settings import GRPO, POOL, SECOND, SFT, Distill, Settings
 from playtune.data.batches import batches
-from playtune.distillation.gold import GoldStore
+from playtune.distillation.gold import GoldStore, require_source, source_of
 from playtune.distillation.teachers import Teachers, check_pair
 from playtune.games.conformance import check_conformance
 from playtune.games.dataset import DatasetGame
@@ -73,6 +74,9 @@ class Preflight:
             check_pair(settings, taught)
             if taught.gold and taught.gold_weight:
                 store = GoldStore(Path(taught.gold), chat, settings.context)
+                played = next(e.game for e in self._plan.stages if e.stage.name == taught.name)
+                if settings.defaults_version > 1:  # an earlier run may have begun on any store
+                    require_source(Path(taught.gold), source_of(settings, taught, played), played)
                 self._ok(f"{taught.gold} holds {len(store):,} gold trajectories, of {store.game}")
         members = members_of(game).values()
         longest_rows = [ids for each in members for ids in _longest_rows(each.game, chat, settings)]
@@ -148,9 +152,8 @@ class Preflight:
         if self._settings.export:
             backend.export_source()  # now, and not after all the training
         if findings.wants("template"):
-            opening = self._plan.game.match("train", 0).begin().observations
             with self._passing("prompts and end tokens follow the chat template"):
-                check_template(backend, next(iter(opening.values())), findings)
+                check_template(backend, list(self._conversations()), findings)
         if self._stages and not any(each.requires_grad for each in backend.model.parameters()):
             raise TrainingStopped(
                 "The adapter is frozen: none of its weights can be trained. Run doctor."
@@ -168,6 +171,18 @@ class Preflight:
             )
         else:
             self._directory.say(f"  Peak memory {size(peak_memory(backend.model.device))}.")
+
+    def _conversations(self) -> Iterator[Messages]:
+        """Prompts of each kind that the run has: openings, later turns and traces."""
+        for game in (self._plan.game, *(each.game for each in self._stages)):
+            for member, seed in product(members_of(game).values(), range(_FEW)):
+                yield from member.match("train", seed).begin().observations.values()
+        for probed in self.probed.values():
+            yield from (each[-1] for each in probed.conversations if each)
+        for trace in (trace for each in self._stages for trace in each.traces):
+            if not isinstance(trace.content, str):
+                answers = [n for n, each in enumerate(trace.content) if each["role"] == "assistant"]
+                yield trace.content[: answers[-1]]
 
     def _try_steps(self, backend: Backend, teachers: Teachers, trial: Trial) -> None:
         last: GRPO | Distill | None = None

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from jinja2 import TemplateError
+
 from playtune.checks.findings import Findings
 from playtune.config.settings import SFT
 from playtune.data.batches import trace_samples
@@ -13,12 +15,38 @@ from playtune.models.chat import Chat
 from playtune.models.samples import Ids, common_length
 
 _QUESTION, _ANSWER = "QUESTION", "ANSWER"
+_MOST_SHAPES = 200
 _FIX = "Mend the chat template in the model's folder, or pass another --model."
 
 
-def check_template(backend: Backend, messages: Messages, findings: Findings) -> None:
-    if fault := _fault_in_template(backend.chat) or _fault_in_paths(backend, messages):
+def check_template(backend: Backend, prompts: Sequence[Messages], findings: Findings) -> None:
+    chat = backend.chat
+    if (
+        fault := _fault_in_template(chat)
+        or lost_message(chat, prompts)
+        or _fault_in_paths(backend, prompts[0])
+    ):
         findings.report("template", fault)
+
+
+def lost_message(chat: Chat, prompts: Sequence[Messages]) -> str | None:
+    """Some templates skip a role that they do not know, or all but the first system message."""
+    by_roles = {tuple(each["role"] for each in own): own for own in prompts}
+    for messages in sorted(by_roles.values(), key=len)[:_MOST_SHAPES]:
+        marked = [each | {"content": f"MESSAGE{n}."} for n, each in enumerate(messages)]
+        try:
+            text = chat.render(marked, add_generation_prompt=True)
+        except TemplateError as error:
+            roles = ", ".join(each["role"] for each in messages)
+            return f"The chat template refuses messages of {roles:.200}: {error}. {_FIX}"
+        for number, each in enumerate(marked, 1):
+            if each["content"] not in text:
+                return (
+                    f"The chat template leaves out the {each['role']} message, number {number} of "
+                    f"{len(marked)}, so the model would never read "
+                    f"{messages[number - 1]['content']!r:.100}. {_FIX}"
+                )
+    return None
 
 
 def _fault_in_template(chat: Chat) -> str | None:

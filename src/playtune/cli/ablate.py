@@ -27,6 +27,7 @@ from playtune.jobs.slurm import SlurmPlaces
 from playtune.pipeline.request import resolver
 from playtune.storage.claims import held
 from playtune.storage.resume import begun_run, is_finished, lasting, read_stored
+from playtune.storage.trust import vetting
 from playtune.training.plan import make_plan
 from playtune.utils.errors import ConfigError, TrainingStopped
 from playtune.utils.terminal import show
@@ -61,8 +62,10 @@ def ablate(arguments: list[str]) -> None:
                 f"Each run is a process, and none could load {names[0]}. Put it in a file of its "
                 "own, or at the top level of the recipe's file under that name."
             )
+        with vetting(_runs_in(out), options.trust_code):
+            plan = make_plan(arm.settings)
         is_scored_alike = arm.settings.scoring_rewards == arms[0].settings.scoring_rewards
-        if make_plan(arm.settings).is_scored_by_rewards and not is_scored_alike:
+        if plan.is_scored_by_rewards and not is_scored_alike:
             raise ConfigError(
                 "This dataset has no score, so each arm would be judged by its own rewards. Give "
                 "it one, as with --set game.score=FILE.py::FUNCTION."
@@ -115,9 +118,12 @@ def _folder(recipe: str, arms_in: Callable[[Path | None], list[Arm]]) -> Path:
     return named(arms_in(None))
 
 
+def _runs_in(out: Path | None) -> list[Path]:
+    return [*out.glob("*/seed*/"), *out.glob(f"{SHARED}/*/seed*/")] if out else []
+
+
 def _begun_runs(out: Path | None) -> list[dict[str, Any]]:
-    runs = [*out.glob("*/seed*/"), *out.glob(f"{SHARED}/*/seed*/")] if out else []
-    return [config for run in runs if (config := begun_run(run))]
+    return [config for run in _runs_in(out) if (config := begun_run(run))]
 
 
 def _finished(

@@ -8,7 +8,7 @@ from pathlib import Path
 from jinja2 import UndefinedError
 
 from playtune.ablation.statistics import require_same_games, verdict_of
-from playtune.cli.options import add_data_and_set, data_and_set, user_path
+from playtune.cli.options import add_data_and_set, add_trust_code, data_and_set, user_path
 from playtune.config.profiles import PROFILES, choose_profile
 from playtune.config.recipe import load_recipe
 from playtune.config.resolve import resolve
@@ -27,6 +27,7 @@ from playtune.pipeline.targets import EvalTarget, find_target, settings_to_play,
 from playtune.report.page import write_report
 from playtune.storage.claims import held, next_free, require_empty, writable
 from playtune.storage.resume import files_not_among, flat, is_rescored, read_stored, require_config
+from playtune.storage.trust import vetting
 from playtune.training.plan import make_plan
 from playtune.utils.errors import ConfigError, TrainingStopped
 from playtune.utils.terminal import show
@@ -41,7 +42,9 @@ def evaluate(arguments: list[str]) -> None:
     parser.add_argument("--out", type=user_path, metavar="DIR", help="default runs/eval_run<N>")
     options = parser.parse_args(arguments)
     target = find_target(options.target)
-    launch(request_to_play(target, [target], options, options.out))
+    request = request_to_play(target, [target], options, options.out)
+    with vetting([target.run], options.trust_code):
+        launch(request)
 
 
 def compare(arguments: list[str]) -> None:
@@ -54,7 +57,9 @@ def compare(arguments: list[str]) -> None:
     if len(targets := list(map(find_target, options.targets))) < 2:
         raise ConfigError("compare needs two or more. For one, use eval.")
     requests = [request_to_play(each, targets, options, None) for each in targets]
-    runs = _played(targets, requests, options.out)
+    whose_games = next((each.run for each in targets if each.run), None)
+    with vetting([whose_games], options.trust_code):
+        runs = _played(targets, requests, options.out)
     played = [final_games(run, _final(run)["n"]) for run in runs]
     names: list[str | None] = [*_final(runs[0]).get("games", ())] or [None]
     size = len(played[0]) // len(names)
@@ -168,6 +173,7 @@ def target_parser(command: str, description: str) -> argparse.ArgumentParser:
         "--profile", choices=list(PROFILES), help="default: the run's, or by the GPU"
     )
     add_data_and_set(parser, "a setting, such as final_games=1000 or game.quarters=4")
+    add_trust_code(parser)
     return parser
 
 
@@ -181,7 +187,9 @@ def ask(arguments: list[str]) -> None:
     target = find_target(options.target)
     # vLLM would take minutes to start, for one answer.
     options.set.insert(0, "sampler=model")
-    plan = make_plan(request_to_play(target, [target], options, None).settings)
+    settings = request_to_play(target, [target], options, None).settings
+    with vetting([target.run], options.trust_code):
+        plan = make_plan(settings)
     texts = [text.encode(errors="replace").decode() for text in options.texts]
     decisions = [Decision(plan.game.pose(text), plan.settings.seed) for text in texts]
     with tempfile.TemporaryDirectory(prefix="playtune-ask-") as scratch:

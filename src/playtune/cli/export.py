@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from playtune.checks.findings import Findings
-from playtune.cli.options import user_path
+from playtune.cli.options import add_trust_code, user_path
 from playtune.config.settings import Settings, seat_name
 from playtune.games.loading import load_guarded_game
 from playtune.games.types import MOST_SEATS, Game
@@ -14,6 +14,7 @@ from playtune.pipeline.models import with_model_in_place
 from playtune.pipeline.targets import stored_settings
 from playtune.storage.directory import RunDirectory, Selection
 from playtune.storage.resume import read_stored
+from playtune.storage.trust import vetting
 from playtune.training.plan import Plan
 from playtune.utils.errors import ConfigError, unknown
 
@@ -44,6 +45,7 @@ def export_run(arguments: list[str]) -> None:
     parser.add_argument(
         "--llama-cpp", type=user_path, metavar="DIR", help="its checkout (default: $LLAMA_CPP)"
     )
+    add_trust_code(parser)
     options = parser.parse_args(arguments)
     if options.format != "gguf" and (options.gguf_type or options.llama_cpp):
         raise ConfigError("--gguf-type and --llama-cpp need --format gguf.")
@@ -57,7 +59,8 @@ def export_run(arguments: list[str]) -> None:
     merged, summary = options.run / selection.folder, read_stored(options.run, "summary.json") or {}
     is_at_hand = merged.is_dir() and summary.get("export") and not (selection.name or precision)
     # A merge that is at hand needs no game, which may have been an object in a notebook.
-    plan = None if llama and is_at_hand else Plan(settings, _game(settings), [])
+    with vetting([options.run], options.trust_code):
+        plan = None if llama and is_at_hand else Plan(settings, _game(settings), [])
     with RunDirectory.claim(options.run, settings.recipe, resume=True) as directory:
         if plan:
             _export(plan, directory, selection)
@@ -81,7 +84,7 @@ def _require_adapter(run: Path, stage: str, settings: Settings) -> None:
 def _export(plan: Plan, directory: RunDirectory, selection: Selection) -> None:
     import_stack(plan.settings, directory.scratch)
     from playtune.pipeline.export import export
-    from playtune.storage.checkpoints import load_checkpoint
+    from playtune.storage.checkpoints import load_checkpoint, require_fit
 
     if not (state := load_checkpoint(directory)) or (not state.steps and not state.stage):
         raise ConfigError(
@@ -96,6 +99,7 @@ def _export(plan: Plan, directory: RunDirectory, selection: Selection) -> None:
     settings = with_model_in_place(plan, directory)
     directory.say(f"Exporting {selection.name or f'the {which} adapter of {state.steps} steps'}")
     backend = load_backend(settings, directory.scratch)
+    require_fit(state, backend, directory)
     backend.restore(backend.read_adapter(str(folder)) if folder else seats.get(seat, first))
     findings = Findings(settings.checks, directory.say)
     result = export(backend, plan, state, directory, findings, selection)

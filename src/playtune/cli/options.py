@@ -27,6 +27,12 @@ def data_and_set(options: argparse.Namespace) -> list[tuple[str, Any]]:
     return [*data, *map(parse_assignment, options.set)]
 
 
+def add_trust_code(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-code", action="store_true", help="run a game or reward that came with the run"
+    )
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", type=user_path, metavar="FILE", help="write the results there too"

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from playtune.cli.options import add_assignments, user_path
+from playtune.cli.options import add_assignments, add_trust_code, user_path
 from playtune.cli.play import check_game
 from playtune.config.adapters import teacher_settings
 from playtune.config.profiles import PROFILES
@@ -19,6 +19,7 @@ from playtune.pipeline.request import RunRequest, make_request
 from playtune.storage.claims import LOCK, require_empty, writable
 from playtune.storage.directory import RunDirectory
 from playtune.storage.resume import Flags
+from playtune.storage.trust import vetting
 from playtune.training.plan import Plan, make_plan
 from playtune.utils.errors import ConfigError
 
@@ -46,7 +47,9 @@ _SHORTHANDS = [
 
 
 def train(recipe: Recipe, name: str, arguments: list[str]) -> None:
-    launch(request_from(recipe, name, parse(recipe_parser(name), arguments)))
+    options = parse(recipe_parser(name), arguments)
+    with vetting([options.out] if options.resume else [], options.trust_code):
+        launch(request_from(recipe, name, options))
 
 
 def named_recipe(
@@ -124,6 +127,7 @@ def recipe_parser(name: str) -> argparse.ArgumentParser:
         action="store_true",
         help="go on from the last checkpoint in --out, or with more --steps",
     )
+    add_trust_code(parser)
     parser.add_argument("--skip-sft", action="store_true", help="go straight to GRPO")
     example = "grpo.learning_rate=1e-5 or phase1.game.quarters=6"
     add_assignments(parser, "--set", f"any other setting, such as {example}")
@@ -165,7 +169,7 @@ def write_gold(arguments: list[str]) -> None:
 
 def _write(plan: Plan, directory: RunDirectory) -> None:
     import_stack(plan.settings, directory.scratch)
-    from playtune.distillation.gold import write_store
+    from playtune.distillation.gold import source_of, write_store
     from playtune.distillation.teachers import Teacher, check_pair
     from playtune.models.backends.base import load_chat
 
@@ -175,12 +179,7 @@ def _write(plan: Plan, directory: RunDirectory) -> None:
     own = teacher_settings(settings, stage).model_copy(update={"full_training": False})
     if not own.adapter and own.sampler != "model" and own.backend == "gpu":
         own = own.model_copy(update={"lora_rank": 8})  # our requests to vLLM carry an adapter
-    folder = Path(str(stage.teacher))
-    source = {
-        "teacher": plugins.weights_fingerprint(folder) if folder.is_dir() else stage.teacher,
-        "game": [Path(settings.game_file).stem, settings.game | stage.game],
-        "data": sorted(map(plugins.fingerprint, game.files())),
-    }
+    source = source_of(settings, stage, game)
     check_pair(settings, stage)
     teacher = Teacher(load_backend(own, directory.scratch))
     student, _ = load_chat(settings.model, settings.thinking)

@@ -14,6 +14,7 @@ ADDED: dict[int, dict[str, Any]] = {
         "thinking": False,
         "score_rewards": None,
         "sft.keep_leaked": True,
+        "sft.keep_reasoning": False,
         "grpo.importance_cap": 0,
         "grpo.overlong_tokens": 0,
         "grpo.overlong_penalty": 1.0,
@@ -42,7 +43,7 @@ SUCCESSORS = {
         "9a0c8ce31f78585ed9500e34c9dffa2e6493c2299c6dad5662c2bd26dcea8a79", scores_alike=True
     ),
     "12ab4c01a6b6b1dc27a69b7b2410efe2103e1c75e3e6f7a81c1d5b1991449ca2": Successor(  # questions
-        "174dfe75ee17921dd4ce7983364c99749c2f4010af3ee3e44e7928b24e13fdde", scores_alike=False
+        "37843c124266b329e06e1c93335d236334521012a8cbf177fba49b29945ec056", scores_alike=False
     ),
 }
 

@@ -75,6 +75,7 @@ class SFT(_Stage):
     batch_size: Count = 8
     traces: Location | None = None
     keep_leaked: bool = False
+    keep_reasoning: bool = True
 
     @property
     def answers_per_step(self) -> int:

@@ -10,7 +10,14 @@ from jinja2 import TemplateError
 
 from playtune.config.settings import SFT
 from playtune.data.leaks import Words, leaked_traces
-from playtune.data.traces import REASONING, Trace, parse_trace, read_traces, with_its_tools
+from playtune.data.traces import (
+    REASONING,
+    Trace,
+    parse_trace,
+    read_traces,
+    with_its_tools,
+    without_reasoning,
+)
 from playtune.games.tools import TOOLS
 from playtune.games.types import Game, Messages, Split
 from playtune.models.chat import Chat
@@ -36,6 +43,7 @@ def stage_traces(
     if stage.traces:
         traces, rng = read_traces(Path(stage.traces)), random.Random(seed)
         traces = _with_the_games_tools(traces, game)
+        traces = traces if stage.keep_reasoning else list(map(without_reasoning, traces))
         leaked = leaked_traces(traces, held_out())
         traces = [each for each in traces if stage.keep_leaked or each.origin not in leaked]
         if not traces:
@@ -83,7 +91,7 @@ _FIX = 'Give "messages" without markers, or render it with this model\'s chat te
 def trace_samples(trace: Trace, chat: Chat, context: int) -> list[Sample]:
     content = trace.content
     if not isinstance(content, str) and _is_rendered_prompt(content, chat):
-        content = content[0]["content"] + content[1]["content"]
+        content = content[0]["content"] + _reasoned(content[1], chat)
     try:
         if isinstance(content, str):
             samples = list(_rendered_samples(trace.origin, content, chat))
@@ -107,12 +115,22 @@ def _is_rendered_prompt(messages: Messages, chat: Chat) -> bool:
     return len(messages) == 2 and bool(header) and messages[0]["content"].endswith(header)
 
 
+def _reasoned(answer: dict[str, str], chat: Chat) -> str:
+    """A model that does not think writes the reasoning as the start of its answer."""
+    if not (reasoning := answer.get(REASONING, "").strip()):
+        return answer["content"]
+    text = answer["content"]
+    return chat.with_reasoning(text, reasoning) if chat.thinking else f"{reasoning}\n\n{text}"
+
+
 def _conversation_samples(trace: Trace, messages: Messages, chat: Chat) -> Iterator[Sample]:
     messages = [each | {"content": _without_end(each["content"], chat)} for each in messages]
-    # A game's conversation holds no earlier reasoning either.
+    if not chat.thinking:
+        messages = [each | {"content": _reasoned(each, chat)} for each in messages]
+    # With thinking, a game's conversation holds no earlier reasoning either.
     reasoning = [each.pop(REASONING, "") for each in messages]
     for index, message in enumerate(messages):
-        if marker := _MARKER.search(message["content"] + reasoning[index] * chat.thinking):
+        if marker := _MARKER.search(message["content"] + reasoning[index]):
             raise ConfigError(
                 f"{trace.origin}: a message holds the template marker {marker[0]}. {_FIX}"
             )

@@ -7,7 +7,7 @@ Alpaca's form, or is rendered text.
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,10 @@ _ROLES = {
     **dict.fromkeys(("tool", "function"), "tool"),
 }
 _CALLS = ("tool_calls", "function_call")
+# How OpenAI, ms-swift, Axolotl and others mark an answer that is not to be learned.
+_LOSS_FLAGS = ("weight", "loss", "loss_mask", "loss_weight", "train", "training")
+_OF_A_MESSAGE = {"role", "from", "content", "value", TOOLS, *_CALLS, *_REASONING_KEYS}
+_OF_A_CALL = {"name", "id", "tool_call_id"}
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -41,6 +45,8 @@ class Trace:
     """A conversation, or one that a chat template has rendered already."""
     untaught: frozenset[int] = frozenset()
     """The indices of messages that get no loss even if they are answers."""
+    unused: tuple[str, ...] = ()
+    """The keys that were not read."""
 
 
 def read_traces(path: Path) -> list[Trace]:
@@ -62,21 +68,32 @@ def is_message(value: Any) -> bool:
 def parse_trace(origin: str, record: Any) -> Trace:
     fields = {"messages": record} if isinstance(record, list) else _fields(record)
     try:
+        if fields.get("label") is False or not _is_taught(fields):
+            raise _Unusable("it is marked as an example not to learn from. Remove it.")
         if turns := _prompt_and_rest(fields):
-            trace = _conversation(origin, fields.get("system"), *turns)
-            return with_its_tools(trace, _described(fields.get("tools")))
-        if "text" in fields:
-            return Trace(origin, _text(fields["text"]))
-        raise _Unusable(f"not a trace. {SHAPES}")
+            trace = _conversation(origin, fields, *turns)
+            trace = with_its_tools(trace, _described(fields.pop(TOOLS, None)))
+        elif "text" in fields:
+            trace = Trace(origin, _text(fields.pop("text")))
+        else:
+            raise _Unusable(f"not a trace. {SHAPES}")
     except _Unusable as error:
         raise ConfigError(f"{origin}: {error}") from None
+    return replace(trace, unused=(*_unread(fields), *trace.unused))
+
+
+def without_reasoning(trace: Trace) -> Trace:
+    if isinstance(trace.content, str):
+        return trace
+    messages = [{key: own for key, own in e.items() if key != REASONING} for e in trace.content]
+    return replace(trace, content=messages)
 
 
 def with_its_tools(trace: Trace, described: str | None) -> Trace:
     """Unless it lists its own."""
     if isinstance(trace.content, str):
         return trace
-    return Trace(trace.origin, with_tools(trace.content, described), trace.untaught)
+    return replace(trace, content=with_tools(trace.content, described))
 
 
 def _described(tools: Any) -> str | None:
@@ -94,15 +111,19 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def _prompt_and_rest(fields: dict[str, Any]) -> tuple[list[Any], list[Any]] | None:
+    """Takes out of `fields` what it reads."""
+    take = fields.pop
     match fields:
-        case {"messages": list(turns)} | {"conversations": list(turns)}:
-            return [], turns
-        case {"prompt": prompt, "completion": completion}:
-            return _listed(prompt, "user"), _listed(completion, "assistant")
-        case {"instruction": instruction, "output": output}:
-            asked = (_text(each) for each in (instruction, fields.get("input", "")))
-            question = "\n\n".join(filter(str.strip, asked))
-            pairs = fields.get("history", [])
+        case {"messages": list()}:
+            return [], take("messages")
+        case {"conversations": list()}:
+            return [], take("conversations")
+        case {"prompt": _, "completion": _}:
+            return _listed(take("prompt"), "user"), _listed(take("completion"), "assistant")
+        case {"instruction": _, "output": _}:
+            asked = (_text(take(each, "")) for each in ("instruction", "input"))
+            question, output = "\n\n".join(filter(str.strip, asked)), take("output")
+            pairs = take("history", [])
             if not isinstance(pairs, list) or any(
                 type(x) is not list or len(x) != 2 for x in pairs
             ):
@@ -120,10 +141,39 @@ def _listed(part: Any, role: str) -> list[Any]:
     return part if is_listed else [{"role": role, "content": part}]
 
 
-def _conversation(origin: str, system: Any, prompt: list[Any], rest: list[Any]) -> Trace:
-    messages = [_message(each) for each in prompt + rest]
-    # OpenAI's form marks an answer that is not to be learned with a weight of 0.
-    is_taught = [False] * len(prompt) + [_fields(each).get("weight", 1) != 0 for each in rest]
+def _is_taught(fields: dict[str, Any]) -> bool:
+    return not any(_flag(fields.get(name)) is False for name in _LOSS_FLAGS)
+
+
+def _flag(value: Any) -> bool | None:
+    """None for what is neither a yes nor a no, such as a weight of a half."""
+    text = str(value).lower().removesuffix(".0") if isinstance(value, str | int | float) else ""
+    return {"true": True, "1": True, "false": False, "0": False}.get(text)
+
+
+def _unread(fields: dict[str, Any]) -> list[str]:
+    flags = [name for name in _LOSS_FLAGS if _flag(fields.get(name)) is not None]
+    return [name for name, value in fields.items() if name not in flags and value != ""]
+
+
+def _conversation(origin: str, fields: dict[str, Any], prompt: list[Any], rest: list[Any]) -> Trace:
+    """Takes out of `fields` what it reads."""
+    messages, system = [_message(each) for each in prompt + rest], fields.pop("system", None)
+    is_taught = [False] * len(prompt) + [_is_taught(_fields(each)) for each in rest]
+    unused = [
+        f"a message's {name}"
+        for each, message in zip(prompt + rest, messages, strict=True)
+        for name in _unread(_fields(each))
+        if name not in _OF_A_MESSAGE and not (message["role"] == "tool" and name in _OF_A_CALL)
+    ]
+    reasons = [name for name in _REASONING_KEYS if isinstance(fields.get(name), str)]
+    if (
+        reasons
+        and messages
+        and messages[-1]["role"] == "assistant"
+        and REASONING not in messages[-1]
+    ):
+        messages[-1][REASONING] = _text(fields.pop(reasons[0]))
     if system and messages[:1] != [opening := {"role": "system", "content": _text(system)}]:
         if messages and messages[0]["role"] == "system":
             raise _Unusable('"system" differs from its first message. Remove one of them.')
@@ -137,7 +187,8 @@ def _conversation(origin: str, system: Any, prompt: list[Any], rest: list[Any]) 
     has_prompt = any(message["content"].strip() for message in opening_prompt)
     if not has_prompt or not answers or not all(map(str.strip, answers)):
         raise _Unusable("it needs a prompt, then an assistant's answer that is not empty.")
-    return Trace(origin, messages, frozenset(i for i, taught in enumerate(is_taught) if not taught))
+    untaught = frozenset(index for index, taught in enumerate(is_taught) if not taught)
+    return Trace(origin, messages, untaught, tuple(dict.fromkeys(unused)))
 
 
 def _message(value: Any) -> dict[str, str]:

@@ -17,10 +17,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from playtune.config.settings import Distill
+from playtune.config.settings import Distill, Settings
 from playtune.distillation.answers import sample_episodes, samples_of, turns_of
 from playtune.distillation.losses import TopK, top_k
 from playtune.distillation.teachers import Teacher
+from playtune.games import plugins
+from playtune.games.guarded import GuardedGame
 from playtune.games.types import Game, Messages, Turn
 from playtune.models.backends.base import Backend, load_chat
 from playtune.models.chat import Chat
@@ -60,6 +62,37 @@ def gold_openings(game: Game, stage: Distill, directory: RunDirectory) -> Iterat
         count = manifest["shard_matches"] * len(list(folder.glob("*.safetensors")))
         for seed in range(first, first + count):
             yield from game.match("train", seed).begin().observations.values()
+
+
+def source_of(settings: Settings, stage: Distill, game: Game) -> dict[str, Any]:
+    """Who played what, as a store of the user's records it."""
+    teacher = Path(str(stage.teacher))
+    return {
+        "teacher": plugins.weights_fingerprint(teacher) if teacher.is_dir() else stage.teacher,
+        "game": [Path(settings.game_file).stem, settings.game | stage.game],
+        "data": sorted(map(plugins.fingerprint, game.files())),
+    }
+
+
+def require_source(folder: Path, source: dict[str, Any], game: Game) -> None:
+    """Data counts by its content, wherever it lies, and an option by its value, stated or not."""
+    fields = type(game.game if isinstance(game, GuardedGame) else game).model_fields
+    defaults = {name: each.default for name, each in fields.items()}
+
+    def meaning(own: dict[str, Any]) -> dict[str, Any]:
+        (name, options), paths = own["game"], ("data", "test_data") if own["data"] else ()
+        changed = {k: v for k, v in options.items() if v != defaults.get(k) and k not in paths}
+        return {"game": [name, changed], "data file": own["data"], "teacher": own["teacher"]}
+
+    stored = read_stored(folder, MANIFEST) or {}
+    if not source.keys() <= stored.keys():  # a run's own store does not say
+        return
+    then, now = meaning(stored), meaning(json.loads(json.dumps(source)))
+    for key in (each for each in now if then[each] != now[each]):
+        raise ConfigError(
+            f"{folder} was written for another {key}: {then[key]!r:.200}, and this run has "
+            f"{now[key]!r:.200}. Pass the same, or write another store with: playtune gold"
+        )
 
 
 def _folder(stage: Distill, directory: RunDirectory) -> Path:

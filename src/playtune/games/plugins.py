@@ -11,8 +11,8 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -48,8 +48,23 @@ def locate(kind: Kind, name_or_path: str) -> Path:
     raise unknown(kind, name_or_path, bundled(kind))
 
 
+_vets: list[Callable[[Kind, Path, Path], None]] = []
+
+
+@contextmanager
+def vetted_by(vet: Callable[[Kind, Path, Path], None]) -> Iterator[None]:
+    """It gets each file that is not bundled, resolved and as written, and may raise."""
+    _vets.append(vet)
+    try:
+        yield
+    finally:
+        _vets.remove(vet)
+
+
 def load(kind: Kind, name_or_path: str, timeout: float = 0) -> ModuleType:
     path = locate(kind, name_or_path)
+    for vet in () if name_or_path in bundled(kind) else _vets:
+        vet(kind, path, Path(os.path.expanduser(name_or_path)))
     imported = {each: fingerprint(each) for each in sorted(imported_by(path))}
     offer(imported)
     # Named by content too, so that an edited file is read again in a long-lived process.

@@ -19,7 +19,7 @@ from typing import Any, get_args
 
 from playtune.games.types import PROMPT, Messages, Split
 from playtune.utils.errors import ConfigError, first_line
-from playtune.utils.records import MOST_CHARACTERS, SUFFIXES, is_parquet, read_records
+from playtune.utils.records import MOST_CHARACTERS, SUFFIXES, is_parquet, listed, read_records
 
 Row = dict[str, Any]
 
@@ -31,7 +31,6 @@ _BATCH = 4096
 _LONGEST = 256
 _FINGERPRINTED = 10_000
 _ROLES = ("system", "user", "assistant", "tool")
-_FOOTER = re.compile(r"(grand )?totals?:?|```", re.I)
 _MARKER = re.compile(r"<\|(?:im_start|start_header_id)\|>|<start_of_turn>")
 
 
@@ -47,20 +46,17 @@ class Source:
         return self.origins[index] if self.origins else f"{self.name}, row {index}"
 
     def row(self, index: int) -> Row:
-        row = dict(self.rows[index])
-        if isinstance(verl := row.get("reward_model"), Mapping) and "ground_truth" in verl:
-            row.setdefault("ground_truth", verl["ground_truth"])
-        return row
+        return with_ground_truth(self.rows[index])
 
     @cached_property
     def columns(self) -> list[str]:
         if not len(self.rows):
             raise ConfigError(f"{self.name} has no rows.")
-        listed = self.rows if isinstance(self.rows, list) else ()
-        for index, row in enumerate(listed):
+        held = self.rows if isinstance(self.rows, list) else ()
+        for index, row in enumerate(held):
             if not isinstance(row, Mapping):
                 raise ConfigError(f"{self.origin(index)} is {row!r:.100}, not a row with a prompt.")
-        return list(dict.fromkeys([*self.row(0), *(name for row in listed for name in row)]))
+        return list(dict.fromkeys([*self.row(0), *(name for row in held for name in row)]))
 
     def values(self, column: str | None) -> Iterator[Any]:
         """Of one column, or whole rows."""
@@ -74,6 +70,14 @@ class Source:
                 yield from batch[column]
         else:
             yield from self.rows
+
+
+def with_ground_truth(record: Mapping[str, Any]) -> Row:
+    """verl keeps the answer within another column."""
+    row = dict(record)
+    if isinstance(verl := row.get("reward_model"), Mapping) and "ground_truth" in verl:
+        row.setdefault("ground_truth", verl["ground_truth"])
+    return row
 
 
 def open_sources(data: Any, test_data: Any, column: str | None) -> tuple[Source, Source | None]:
@@ -138,12 +142,6 @@ def _file(path: Path, _version: object, column: str | None) -> Source:
         else each.value
         for each in records
     ]
-    if (
-        rows
-        and records[-1].delimiter
-        and _FOOTER.fullmatch(next(filter(None, rows[-1].values()), ""))
-    ):
-        raise ConfigError(f"{records[-1].origin} is a total or a footer, not a task. Remove it.")
     return Source(str(path), rows, [each.origin for each in records], path)
 
 
@@ -316,6 +314,8 @@ class Rows:
         }
         counts = ", ".join(f"{len(own):,} {name}" for name, (_, own) in self._splits.items())
         self.remarks.insert(0, f"Rows: {counts}.")
+        if not by_row and (others := [each for each in train.columns if each != pool.column]):
+            self.remarks.append(f"Rewards get these columns, and prompts do not: {listed(others)}.")
 
     def __len__(self) -> int:
         """Those for training."""

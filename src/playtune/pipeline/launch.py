@@ -33,7 +33,7 @@ from playtune.storage.resume import (
 )
 from playtune.training.plan import Plan, make_plan
 from playtune.training.trackers import tracking
-from playtune.utils.errors import Interrupted, PlaytuneError, explained
+from playtune.utils.errors import Interrupted, PlaytuneError, UnusableCheckpoint, explained
 from playtune.utils.exits import Interrupts
 from playtune.utils.terminal import duration, show
 
@@ -127,6 +127,7 @@ class _Attempt:
             State,
             load_checkpoint,
             read_seats,
+            require_fit,
             with_seats,
         )
 
@@ -151,6 +152,7 @@ class _Attempt:
         if stored and stored.model_revision != preflight.model_revision:
             directory.say(f"Warning: {settings.model} has been updated since the run began.")
         if stored:
+            require_fit(stored, backend, directory)
             state = reopened(stored, settings, directory.path)
             directory.rewind(state.log_sizes)
             undone = [each for each in stored.warnings if each not in state.warnings]
@@ -214,7 +216,8 @@ class _Attempt:
         with suppress(OSError):
             self._write_summary(began, reason)
             self.directory.log(f"Stopped: {reason}")
-        if folders := checkpoint_folders(self.directory.path):
+        folders = checkpoint_folders(self.directory.path)
+        if folders and not isinstance(error, UnusableCheckpoint):
             error.add_note(
                 f"The last checkpoint is {folders[-1]}. To go on from it, pass "
                 f"--resume --out {self.directory.quoted}\n"

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import shutil
 import time
 from dataclasses import dataclass, field, replace
@@ -25,7 +26,7 @@ from playtune.storage.directory import (
     hashed,
     is_whole,
 )
-from playtune.utils.errors import ConfigError
+from playtune.utils.errors import UnusableCheckpoint, first_line, is_out_of_memory
 from playtune.utils.exits import Interrupts
 from playtune.utils.stopwatch import Stopwatch
 
@@ -116,7 +117,7 @@ def load_checkpoint(directory: RunDirectory) -> State | None:
     whole = next((folder for folder in reversed(folders) if is_whole(folder)), None)
     if whole is None:
         if folders or (directory.path / "metrics.jsonl").exists():
-            raise ConfigError(
+            raise UnusableCheckpoint(
                 f"{directory.path} has no whole checkpoint: they are damaged or were deleted. "
                 "Restore one, or start another run from one of its adapters with --adapter."
             )
@@ -126,9 +127,34 @@ def load_checkpoint(directory: RunDirectory) -> State | None:
         aside = damaged.with_name(f"damaged-{damaged.name}")
         shutil.rmtree(aside, ignore_errors=True)
         damaged.rename(aside)
-    rest = torch.load(whole / REST, map_location="cpu", weights_only=True)
-    mapped = load_file(whole / hashed(whole)[0])  # its file will be discarded
-    return State(weights={name: each.clone() for name, each in mapped.items()}, **rest)
+    try:
+        rest = torch.load(whole / REST, map_location="cpu", weights_only=True)
+        mapped = load_file(whole / hashed(whole)[0])  # its file will be discarded
+        return State(weights={name: each.clone() for name, each in mapped.items()}, **rest)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        # PyTorch's own message advises loading it in a way that runs its code.
+        is_foreign = isinstance(error, pickle.UnpicklingError)
+        cause = f"{REST} holds more than tensors and numbers" if is_foreign else first_line(error)
+        raise _unusable(whole, cause or repr(error)) from error
+
+
+def require_fit(state: State, backend: Backend, directory: RunDirectory) -> None:
+    for name, live in backend.live.items():
+        if name not in state.weights or state.weights[name].shape != live.shape:
+            raise _unusable(
+                checkpoint_folders(directory.path)[-1], f"{name} does not fit the model"
+            )
+
+
+def _unusable(folder: Path, cause: str) -> UnusableCheckpoint:
+    is_alone = len(checkpoint_folders(folder.parents[1])) == 1
+    earlier = "Restore it" if is_alone else "Move it out of the run to resume from the one before"
+    return UnusableCheckpoint(
+        f"{folder} cannot be loaded ({cause:.200}). {earlier}, or start another run from one of "
+        "the run's adapters with --adapter DIR --skip-sft."
+    )
 
 
 class CheckpointManager:

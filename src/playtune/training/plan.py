@@ -29,6 +29,7 @@ from playtune.games.rewards import OVERLONG, Reward, RewardSpec, load_rewards, r
 from playtune.games.types import SELF, Game, Messages, Split
 from playtune.training.trackers import require_trackers
 from playtune.utils.errors import ConfigError, FaultInUserCode, unknown
+from playtune.utils.records import listed
 from playtune.utils.seeds import seed_globals
 
 
@@ -168,6 +169,8 @@ def make_plan(settings: Settings) -> Plan:
             held_out = partial(held_out_questions, game, counts)
             traces, leaked = stage_traces(stage, own_game, settings.seed, held_out)
             stages.append(PlannedStage(stage, own_game, traces=traces, leaked=leaked))
+            if unused := listed(sorted({name for each in traces for name in each.unused})):
+                remarks.append(f"{stage.name} does not use these keys of its traces: {unused}.")
     plan = Plan(settings, game, stages, remarks)
     _check_imports(plan.imported_files())
     return plan

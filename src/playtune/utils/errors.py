@@ -20,6 +20,10 @@ class ConfigError(PlaytuneError):
     exit_status = 2
 
 
+class UnusableCheckpoint(ConfigError):
+    """Resuming would only meet it again."""
+
+
 class TrainingStopped(PlaytuneError):
     """Training cannot work. The message says what was seen and what to change."""
 

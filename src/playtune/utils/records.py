@@ -4,7 +4,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ MOST_CHARACTERS = 4_000_000
 _GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-order mark in the middle
 _DECODER = json.JSONDecoder()
 _HEADER_LINES = 20
+_FOOTER = re.compile(r"(grand )?totals?:?|```", re.I)
 
 
 class Record(NamedTuple):
@@ -101,7 +103,7 @@ def _table_records(
     path: Path, text: str, header: list[str], delimiter: str, first_line: int
 ) -> Iterator[Record]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = first_line
+    line, last = first_line, ("", "")
     try:
         for cells in reader:
             origin, line = f"{path}, line {line}", first_line + reader.line_num
@@ -110,7 +112,15 @@ def _table_records(
                     f"{origin} has too many cells. Quote any with {delimiter!r} in it."
                 )
             if "".join(cells).strip() and cells != header:
+                last = origin, next(filter(None, map(str.strip, cells)))
                 padded = [*cells, *[""] * len(header)]
                 yield Record(origin, dict(zip(header, padded, strict=False)), delimiter)
     except csv.Error as error:
         raise ConfigError(f"{path}, line {line}: {error}. Look for an unclosed quote.") from None
+    if _FOOTER.fullmatch(last[1]):
+        raise ConfigError(f"{last[0]} is a total or a footer, not a task. Remove it.")
+
+
+def listed(names: Iterable[object]) -> str:
+    """Each once, for a message."""
+    return textwrap.shorten(", ".join(dict.fromkeys(f"{each!s:.40}" for each in names)), 300)

@@ -198,3 +198,47 @@ def test_every_pass_uses_every_trace_once(tmp_path, chat):
     assert [len(rows) for rows in steps] == [2] * 5
     assert sorted(answers[:5]) == sorted(answers[5:]) == list("abcde")
     assert answers[:5] != answers[5:]
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [{"loss": False}, {"train": False}, {"Training": "false"}, {"loss_mask": 0}, {"weight": 0.0}],
+)
+def test_an_answer_that_is_flagged_gets_no_loss(samples_of, flag):
+    wrong = ASSISTANT | {"content": "Coffee."} | flag
+    taught = samples_of({"messages": [USER, wrong, USER, ASSISTANT | {"loss": True}]})
+    assert [answer for _, answer in taught] == [f"{ANSWER}<|im_end|>"]
+    assert "Coffee." in taught[0][0]
+
+
+@pytest.mark.parametrize("flag", [{"label": False}, {"weight": 0}])
+def test_a_bad_example_is_not_taught_as_a_good_one(samples_of, flag):
+    with pytest.raises(ConfigError, match="line 1: it is marked as an example not to learn"):
+        samples_of({"prompt": QUESTION, "completion": ANSWER, **flag})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"messages": [USER, ASSISTANT | {"reasoning_content": "It is late.\n"}]},
+        {"prompt": QUESTION, "reasoning": "It is late.", "completion": ANSWER},
+        {"prompt": PROMPT, "thinking": "It is late.", "completion": ANSWER},
+    ],
+)
+def test_without_thinking_the_reasoning_opens_the_answer(samples_of, content):
+    assert samples_of(content) == [(PROMPT, f"It is late.\n\n{ANSWER}<|im_end|>")]
+
+
+def test_reasoning_can_be_left_out(tmp_path, chat):
+    path = tmp_path / "traces.jsonl"
+    path.write_text(json.dumps([USER, ASSISTANT | {"reasoning": "It is late."}]))
+    stage = SFT(steps=1, batch_size=1, traces=str(path), keep_reasoning=False)
+    [trace], _ = stage_traces(stage, Colours(), 0, dict)
+    assert trace_samples(trace, chat, 200)[0].answer == chat.answer_ids(ANSWER)
+
+
+def test_a_trace_knows_the_keys_that_were_not_read(tmp_path):
+    messages = [USER | {"name": "ann"}, ASSISTANT | {"weight": 0.5, "loss": True}]
+    path = tmp_path / "traces.jsonl"
+    path.write_text(json.dumps({"messages": messages, "system": "Rules", "Hint": "Tea", "x": None}))
+    assert read_traces(path)[0].unused == ("hint", "a message's name", "a message's weight")
