@@ -1,15 +1,19 @@
 """Multiple choice: a row's options, labelled in the way that the file's answers name them."""
 
-import ast
+import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from string import ascii_uppercase
+from itertools import takewhile
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
+
+from playtune.utils.records import is_empty, literal
 
 from .answers import final_text, plain
 
+NO_CHOICES = "none"
 _LISTS = ("choices", "options", "endings")
-_IN_COLUMNS = ("{}", "option_{}", "option {}", "choice_{}", "choice {}", "op{}")
+_STEMS = ("option_", "option ", "option", "choice_", "choice ", "choice", "op")
+_OR_NONE = f"If they are no choices, set game.choices_column={NO_CHOICES}"
 
 
 class Choices(NamedTuple):
@@ -28,37 +32,56 @@ _LABELLINGS: dict[str, Labelling] = {
 }
 
 
-def choices_in(row: Mapping[str, Any]) -> tuple[Choices | None, list[str]]:
-    """And the columns that hold them. The names are in lower case."""
-    if name := next((each for each in _LISTS if row.get(each)), None):
-        return _listed(name, row[name]), [name]
-    for pattern in _IN_COLUMNS:
-        names = [pattern.format(letter) for letter in ascii_uppercase.lower()]
-        count = next((n for n, each in enumerate(names) if row.get(each) in (None, "")), len(names))
-        # Two columns called a and b are as often a sum's operands.
-        if count > 1 + (pattern == "{}"):
-            return _listed(names[0], [row[each] for each in names[:count]]), names[:count]
+def choices_in(
+    row: Mapping[str, Any], answer: str, wanted: str | None
+) -> tuple[Choices | str | None, list[str]]:
+    """And the columns that hold them, in lower case. A text that is no list is shown as it is."""
+    if wanted and wanted != NO_CHOICES and wanted not in row:
+        raise ValueError(f"it has no {wanted}. Add it, or mend game.choices_column")
+    for name in [wanted] if wanted else _LISTS:
+        if not is_empty(row.get(name)) and (found := _listed(name, row[name])) is not None:
+            return found or None, [name]
+    # Columns called a, b and c are as often a sum's operands.
+    stems = () if wanted else (*_STEMS, *[""] * bool(re.fullmatch(r"\(?[a-z]\)?", plain(answer))))
+    for stem in stems:
+        for ends in (ascii_lowercase, "123456789"):
+            names = list(takewhile(row.__contains__, (stem + end for end in ends)))
+            texts = [row[name] for name in names if not is_empty(row[name])]
+            if any(is_empty(row[name]) for name in names[: len(texts)]):
+                raise ValueError("one of its choices is empty, and a later one is not. Write it")
+            if len(texts) > 1:
+                return _listed(names[0], texts), names
     return None, []
 
 
-def _listed(name: str, value: Any) -> Choices:
-    if isinstance(value, str):  # as a table saves a list
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            value = ast.literal_eval(value.strip())
+def _listed(name: str, value: Any) -> Choices | str | None:
+    if isinstance(cell := value, str):
+        value = literal(cell.strip())
+        if isinstance(value, list) and len(value) == 1:  # NumPy writes no commas
+            value = literal(re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", cell.strip()))
     labels: Sequence[Any]
     match value:
+        case str() | []:
+            return value or ""
         case {"text": list(texts), "label": list(labels)} if len(texts) == len(labels):
             pass
         case [{"text": _, "label": _}, *_] if all(isinstance(each, dict) for each in value):
             texts, labels = ([each.get(key) for each in value] for key in ("text", "label"))
-        case dict():
-            labels = [label for label, text in value.items() if text is not None]
+        case dict() if all(len(str(label)) <= 2 for label in value):
+            labels = [label for label, text in value.items() if not is_empty(text)]
             texts = [value[label] for label in labels]
+        case list(texts):
+            labels = ()
         case _:
-            texts, labels = value, ()
-    if not isinstance(texts, list) or not all(isinstance(e, str | int | float) for e in texts):
-        raise ValueError(f'its {name} are {value!r:.100}. Write a list, such as ["oak", "elm"]')
-    return Choices(tuple(str(each).strip() for each in texts), tuple(map(str, labels)))
+            return None
+    if len(texts) < 2 or any(is_empty(e) or not isinstance(e, str | int | float) for e in texts):
+        raise ValueError(f"its {name} are {value!r:.100}. List two texts or more. {_OR_NONE}")
+    texts = [str(each).strip() for each in texts]
+    pairs = zip(ascii_uppercase, texts, strict=False)
+    lettered = [re.fullmatch(rf"\(?{own} ?[.):] *(.+)", text, re.I | re.S) for own, text in pairs]
+    if all(lettered) and len(lettered) == len(texts):
+        texts = [each[1] for each in lettered if each]
+    return Choices(tuple(texts), tuple(map(str, labels)))
 
 
 def labelling_of(rows: Sequence[tuple[str, Choices, str]]) -> Labelling:
@@ -67,7 +90,8 @@ def labelling_of(rows: Sequence[tuple[str, Choices, str]]) -> Labelling:
     def chosen(labelling: Labelling, choices: Choices, answer: str) -> int | None:
         labels = [plain(each) for each in labelling(choices)]
         wanted = plain(final_text(answer))
-        return next((labels.index(e) for e in (wanted, wanted.strip("()")) if e in labels), None)
+        forms = (wanted, wanted.strip("()"), wanted.removesuffix(".0"))
+        return next((labels.index(each) for each in forms if each in labels), None)
 
     picks = {
         name: [chosen(labelling, choices, answer) for _, choices, answer in rows]
@@ -78,13 +102,13 @@ def labelling_of(rows: Sequence[tuple[str, Choices, str]]) -> Labelling:
         origin, _, answer = rows[picks[best].index(None)]
         raise ValueError(
             f"{origin}: the answer {answer!r:.100} is none of its choices. Name one in every row "
-            "alike: by letter, by number or by its text"
+            f"alike: by letter, by number or by its text. {_OR_NONE}"
         )
     for name, own in picks.items():
         if None not in own and own != picks[best] and not all(e.labels for _, e, _ in rows):
             raise ValueError(
                 f"{rows[0][0]}: the answers may name their choices {best} or {name}. Write "
-                "them as letters"
+                "them as letters, or as numbers where the choices are letters"
             )
     return _LABELLINGS[best]
 

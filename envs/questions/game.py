@@ -44,6 +44,7 @@ class Questions(Game):
     test_data: str | None = None
     question_column: str | None = None
     answer_column: str | None = None
+    choices_column: str | None = None
     check: Check = "number"
     decimal: Literal[".", ","] | None = None
     instruction: str = "Work it out, then give the final answer on a last line, after ####."
@@ -98,5 +99,5 @@ class Questions(Game):
 
 @lru_cache
 def _bank(game: Questions) -> Bank:
-    columns = Columns(game.question_column, game.answer_column)
+    columns = Columns(game.question_column, game.answer_column, game.choices_column)
     return load_bank(game.data, game.test_data, columns, game.check, game.decimal)

@@ -1,6 +1,5 @@
 """Reads questions and answers from a file or a dataset. Nothing is dropped in silence."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,13 +7,13 @@ from typing import Any
 
 from playtune import Messages
 from playtune.games.rows import as_messages, with_ground_truth
-from playtune.utils.records import MOST_CHARACTERS, read_records
+from playtune.utils.records import MOST_CHARACTERS, chat_or_text, is_empty, read_records
 
 from .choices import Choices, choices_in
 
 _QUESTION = ("question", "problem", "prompt", "query", "input", "instruction")
 _ANSWER = ("answer", "solution", "target", "completion", "output", "answerkey", "ground_truth")
-_BEFORE, _AFTER = ("instruction", "context", "passage"), ("input",)
+_BEFORE, _AFTER = ("instruction", "context", "passage", "body"), ("input",)
 # As pandas, R, Excel and databases write an empty cell.
 _MISSING = ("nan", "NaN", "NA", "#N/A", "NULL")
 _NAME_THEM = "name them with game.question_column and game.answer_column"
@@ -45,6 +44,7 @@ class Item:
 class Columns:
     question: str | None
     answer: str | None
+    choices: str | None = None
 
     def among(self, names: Iterable[str]) -> tuple[str, str] | None:
         known = set(map(_lower, names))
@@ -63,16 +63,24 @@ class Columns:
                 "with game.question_column and game.answer_column"
             )
         row = {_lower(name): value for name, value in whole.items()}
+        if delimiter:  # a question such as NA is left to be one
+            row = {
+                n: None if e.strip() in _MISSING and n not in names else e for n, e in row.items()
+            }
+            row[names[0]] = chat_or_text(row[names[0]])
         try:
             answer = _cell(row, names[1], is_in_a_table=bool(delimiter))
             (*earlier, last), used = self._prompt(row, *names)
-            choices, listed = choices_in({n: each for n, each in row.items() if n not in used})
+            others = {name: each for name, each in row.items() if name not in used}
+            choices, listed = choices_in(others, answer, self.choices and _lower(self.choices))
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from None
+        question = last["content"]
+        if isinstance(choices, str):
+            question, choices = f"{question}\n\n{choices}", None
         used += [*listed, *["reward_model"] * (names[1] == "ground_truth")]
-        unused = tuple(e for e in record if _lower(e) not in used and not _is_empty(record[e]))
-        is_semicolon = delimiter == ";"
-        return Item(origin, last["content"], answer, is_semicolon, whole, earlier, choices, unused)
+        unused = tuple(e for e in record if _lower(e) not in used and not is_empty(row[_lower(e)]))
+        return Item(origin, question, answer, delimiter == ";", whole, earlier, choices, unused)
 
     def _prompt(
         self, row: dict[str, Any], question: str, answer: str
@@ -84,12 +92,12 @@ class Columns:
                 raise ValueError(f"its {question} does not end with a user's question. Add one")
         else:
             around = [question] if self.question else [*_BEFORE, question, *_AFTER]
-            parts = [e for e in dict.fromkeys(around) if e != answer and not _is_empty(row.get(e))]
+            parts = [e for e in dict.fromkeys(around) if e != answer and _is_text(row.get(e))]
             if question not in (*_BEFORE, *_AFTER) or not parts:
                 _cell(row, question)
             texts = dict.fromkeys(_cell(row, each) for each in parts)
             messages = [{"role": "user", "content": "\n\n".join(texts)}]
-        if messages[0]["role"] != "system" and not _is_empty(row.get("system")):
+        if messages[0]["role"] != "system" and _is_text(row.get("system")):
             messages.insert(0, {"role": "system", "content": _cell(row, "system")})
             parts.append("system")
         return messages, [*parts, answer]
@@ -99,13 +107,12 @@ def _lower(name: str) -> str:
     return name.strip().casefold()
 
 
-def _is_empty(value: Any) -> bool:
-    is_nan = isinstance(value, float) and not math.isfinite(value)
-    return is_nan or value is None or (isinstance(value, str) and not value.strip())
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str | int | float) and not is_empty(value)
 
 
 def _cell(row: Mapping[str, Any], name: str, is_in_a_table: bool = False) -> str:
-    if _is_empty(value := row[name]) or not isinstance(value, str | int | float):
+    if not _is_text(value := row[name]):
         raise ValueError(f"its {name} is {value!r:.100}. Write one")
     if len(text := str(value).strip()) > MOST_CHARACTERS:
         raise ValueError(f"its {name} is over {MOST_CHARACTERS:,} characters. Shorten it")

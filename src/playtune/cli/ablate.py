@@ -20,6 +20,7 @@ from playtune.ablation.arms import (
 from playtune.ablation.statistics import Scores, compare_arms, table, write_results
 from playtune.cli.options import add_assignments
 from playtune.cli.train import named_recipe, recipe_parser, request_from
+from playtune.config.defaults import LATEST
 from playtune.config.resolve import parse_assignment
 from playtune.evaluation.stored import final_scores
 from playtune.jobs.queue import JOBS, LocalPlaces, Places, run_all
@@ -56,13 +57,15 @@ def ablate(arguments: list[str]) -> None:
 
     out = common.out or _folder(name, arms_in)
     arms = arms_in(out)
+    # Only an earlier release's runs override the command, and so can name code of their own.
+    is_older = arms[0].settings.defaults_version < LATEST
     for arm in arms:
         if names := [text.partition("::")[2] for text in arm.settings.given]:
             raise ConfigError(
                 f"Each run is a process, and none could load {names[0]}. Put it in a file of its "
                 "own, or at the top level of the recipe's file under that name."
             )
-        with vetting(_runs_in(out), options.trust_code):
+        with vetting(_runs_in(out) if is_older else [], options.trust_code):
             plan = make_plan(arm.settings)
         is_scored_alike = arm.settings.scoring_rewards == arms[0].settings.scoring_rewards
         if plan.is_scored_by_rewards and not is_scored_alike:

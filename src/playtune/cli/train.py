@@ -152,6 +152,7 @@ def write_gold(arguments: list[str]) -> None:
         "The same command again writes only what is missing."
     )
     recipe, name, options = named_recipe("gold distill_heal --out DIR", arguments, parser)
+    options.resume = False  # it always goes on, and takes no flags from a run
     order = request_from(recipe, name, options)
     if not order.out or len(order.settings.distillations) != 1:
         raise ConfigError("gold needs --out DIR, and a recipe with one distillation stage.")

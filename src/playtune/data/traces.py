@@ -32,8 +32,11 @@ _ROLES = {
 }
 _CALLS = ("tool_calls", "function_call")
 # How OpenAI, ms-swift, Axolotl and others mark an answer that is not to be learned.
-_LOSS_FLAGS = ("weight", "loss", "loss_mask", "loss_weight", "train", "training")
-_OF_A_MESSAGE = {"role", "from", "content", "value", TOOLS, *_CALLS, *_REASONING_KEYS}
+_LOSS_FLAGS = ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train", "training")
+_LABELS = ("label", "kto_tag")
+# Some datasets say under `reasoning` whether to reason, or how hard.
+_MODES = ("", "on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
+_OF_A_MESSAGE = {"role", "from", "content", "value", *_CALLS}
 _OF_A_CALL = {"name", "id", "tool_call_id"}
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -68,11 +71,13 @@ def is_message(value: Any) -> bool:
 def parse_trace(origin: str, record: Any) -> Trace:
     fields = {"messages": record} if isinstance(record, list) else _fields(record)
     try:
-        if fields.get("label") is False or not _is_taught(fields):
+        if not _is_taught(fields, (*_LOSS_FLAGS, *_LABELS)):
             raise _Unusable("it is marked as an example not to learn from. Remove it.")
+        for name in (each for each in _LOSS_FLAGS if isinstance(fields.get(each), list)):
+            raise _Unusable(f'its {name} is a list. Put "loss": false on the answers to leave out.')
         if turns := _prompt_and_rest(fields):
             trace = _conversation(origin, fields, *turns)
-            trace = with_its_tools(trace, _described(fields.pop(TOOLS, None)))
+            trace = with_its_tools(trace, _take_tools(fields))
         elif "text" in fields:
             trace = Trace(origin, _text(fields.pop("text")))
         else:
@@ -121,7 +126,7 @@ def _prompt_and_rest(fields: dict[str, Any]) -> tuple[list[Any], list[Any]] | No
         case {"prompt": _, "completion": _}:
             return _listed(take("prompt"), "user"), _listed(take("completion"), "assistant")
         case {"instruction": _, "output": _}:
-            asked = (_text(take(each, "")) for each in ("instruction", "input"))
+            asked = (_text(take(each, "")) for each in ("instruction", "context", "input"))
             question, output = "\n\n".join(filter(str.strip, asked)), take("output")
             pairs = take("history", [])
             if not isinstance(pairs, list) or any(
@@ -141,8 +146,22 @@ def _listed(part: Any, role: str) -> list[Any]:
     return part if is_listed else [{"role": role, "content": part}]
 
 
-def _is_taught(fields: dict[str, Any]) -> bool:
-    return not any(_flag(fields.get(name)) is False for name in _LOSS_FLAGS)
+def _take_tools(fields: dict[str, Any]) -> str | None:
+    if described := _described(fields.get(TOOLS)):
+        del fields[TOOLS]
+    return described
+
+
+def _take_reasoning(fields: dict[str, Any], answer: str) -> str:
+    for name in _REASONING_KEYS:
+        if isinstance(text := fields.get(name), str) and text.strip().lower() not in _MODES:
+            del fields[name]
+            return "" if text.strip() in answer else _text(text)
+    return ""
+
+
+def _is_taught(fields: dict[str, Any], flags: tuple[str, ...] = _LOSS_FLAGS) -> bool:
+    return not any(_flag(fields.get(name)) is False for name in flags)
 
 
 def _flag(value: Any) -> bool | None:
@@ -153,27 +172,24 @@ def _flag(value: Any) -> bool | None:
 
 def _unread(fields: dict[str, Any]) -> list[str]:
     flags = [name for name in _LOSS_FLAGS if _flag(fields.get(name)) is not None]
-    return [name for name, value in fields.items() if name not in flags and value != ""]
+    return [name for name, value in fields.items() if name not in flags and value not in ("", [])]
 
 
 def _conversation(origin: str, fields: dict[str, Any], prompt: list[Any], rest: list[Any]) -> Trace:
     """Takes out of `fields` what it reads."""
-    messages, system = [_message(each) for each in prompt + rest], fields.pop("system", None)
-    is_taught = [False] * len(prompt) + [_is_taught(_fields(each)) for each in rest]
+    turns, system = [_fields(each) for each in prompt + rest], fields.pop("system", None)
+    messages = list(map(_message, turns))
+    is_taught = [index >= len(prompt) and _is_taught(each) for index, each in enumerate(turns)]
     unused = [
         f"a message's {name}"
-        for each, message in zip(prompt + rest, messages, strict=True)
-        for name in _unread(_fields(each))
+        for each, message in zip(turns, messages, strict=True)
+        for name in _unread(each)
         if name not in _OF_A_MESSAGE and not (message["role"] == "tool" and name in _OF_A_CALL)
     ]
-    reasons = [name for name in _REASONING_KEYS if isinstance(fields.get(name), str)]
-    if (
-        reasons
-        and messages
-        and messages[-1]["role"] == "assistant"
-        and REASONING not in messages[-1]
-    ):
-        messages[-1][REASONING] = _text(fields.pop(reasons[0]))
+    for last in messages[-1:]:
+        if last["role"] == "assistant" and REASONING not in last:
+            reasoning = _take_reasoning(fields, last["content"])
+            last |= {REASONING: reasoning} if reasoning else {}
     if system and messages[:1] != [opening := {"role": "system", "content": _text(system)}]:
         if messages and messages[0]["role"] == "system":
             raise _Unusable('"system" differs from its first message. Remove one of them.')
@@ -191,10 +207,10 @@ def _conversation(origin: str, fields: dict[str, Any], prompt: list[Any], rest: 
     return Trace(origin, messages, untaught, tuple(dict.fromkeys(unused)))
 
 
-def _message(value: Any) -> dict[str, str]:
-    fields = _fields(value)
+def _message(fields: dict[str, Any]) -> dict[str, str]:
+    """Takes the reasoning and the tools out of `fields`."""
     role = str(fields.get("role", fields.get("from"))).strip().lower()
-    if not is_message(value) or role not in _ROLES:
+    if not is_message(fields) or role not in _ROLES:
         raise _Unusable('each message needs a "role" (system, user or assistant) and "content".')
     message = {
         "role": _ROLES[role],
@@ -204,9 +220,11 @@ def _message(value: Any) -> dict[str, str]:
         message = with_written_calls(message | {name: fields.get(name) for name in _CALLS})
     except ValueError as error:
         raise _Unusable(f"{error}.") from None
-    if reasoning := next((e for e in map(fields.get, _REASONING_KEYS) if isinstance(e, str)), ""):
-        message[REASONING] = _text(reasoning)
-    return message | ({TOOLS: listed} if (listed := _described(fields.get(TOOLS))) else {})
+    if message["role"] == "assistant" and (
+        reasoning := _take_reasoning(fields, message["content"])
+    ):
+        message[REASONING] = reasoning
+    return message | ({TOOLS: listed} if (listed := _take_tools(fields)) else {})
 
 
 def _text(content: Any) -> str:

@@ -19,7 +19,14 @@ from typing import Any, get_args
 
 from playtune.games.types import PROMPT, Messages, Split
 from playtune.utils.errors import ConfigError, first_line
-from playtune.utils.records import MOST_CHARACTERS, SUFFIXES, is_parquet, listed, read_records
+from playtune.utils.records import (
+    MOST_CHARACTERS,
+    SUFFIXES,
+    chat_or_text,
+    is_parquet,
+    listed,
+    read_records,
+)
 
 Row = dict[str, Any]
 
@@ -137,7 +144,7 @@ def _file(path: Path, _version: object, column: str | None) -> Source:
         return Source(str(path), rows, file=path)
     records = list(read_records(path, lambda own: prompt_column(own, column), "a prompt", _NAME_IT))
     rows = [
-        {name.strip(): cell.strip() for name, cell in each.value.items() if name.strip()}
+        {name.strip(): chat_or_text(cell) for name, cell in each.value.items() if name.strip()}
         if each.delimiter
         else each.value
         for each in records

@@ -1,7 +1,7 @@
 """Runs get shared, and a run's config.json names Python files. This decides which may be run."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,14 +14,15 @@ from playtune.utils.terminal import show
 @contextmanager
 def vetting(runs: Sequence[Path | None], trust_code: bool) -> Iterator[None]:
     """Within it, a file that is not bundled is named before it is loaded, or is refused."""
-    recorded = {run: own["fingerprints"] for run in runs if run and (own := read_config(run))}
+    configs = {run: own for run in runs if run and (own := read_config(run))}
+    recorded = {path for each in configs.values() for path in each["fingerprints"]}
     named: set[Path] = set()
 
     def vet(kind: plugins.Kind, path: Path, as_written: Path) -> None:
-        if path in named or not recorded:
+        if path in named or not configs:
             return
-        for run, files in () if trust_code else recorded.items():
-            if came_with(run, path, as_written, files):
+        for run in () if trust_code else configs:
+            if came_with(run, path, as_written, recorded):
                 raise ConfigError(
                     f"The {kind} {path} seems to have come with the run {run}, and loading it "
                     "runs its code. Read it and the files that it imports, and pass --trust-code."
@@ -33,7 +34,7 @@ def vetting(runs: Sequence[Path | None], trust_code: bool) -> Iterator[None]:
         yield
 
 
-def came_with(run: Path, file: Path, as_written: Path, recorded: Mapping[str, str]) -> bool:
+def came_with(run: Path, file: Path, as_written: Path, recorded: Container[str]) -> bool:
     """It is in the run, or has moved along with it, in a folder other than the user's project."""
     link = as_written.absolute().parent.resolve() / as_written.name
     if any(each.is_relative_to(run.resolve()) for each in (file, link)):

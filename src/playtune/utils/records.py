@@ -1,11 +1,14 @@
 """The records of a JSON file or a table, each with its line. None is dropped in silence."""
 
+import ast
 import csv
 import io
 import json
+import math
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +20,8 @@ MOST_CHARACTERS = 4_000_000
 _GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-order mark in the middle
 _DECODER = json.JSONDecoder()
 _HEADER_LINES = 20
-_FOOTER = re.compile(r"(grand )?totals?:?|```", re.I)
+_FOOTER = re.compile(r"(grand )?totals?[\W\d]*|```", re.I)
+_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
 
 
 class Record(NamedTuple):
@@ -112,13 +116,29 @@ def _table_records(
                     f"{origin} has too many cells. Quote any with {delimiter!r} in it."
                 )
             if "".join(cells).strip() and cells != header:
-                last = origin, next(filter(None, map(str.strip, cells)))
+                last = origin, " ".join(cells).strip()
                 padded = [*cells, *[""] * len(header)]
                 yield Record(origin, dict(zip(header, padded, strict=False)), delimiter)
     except csv.Error as error:
         raise ConfigError(f"{path}, line {line}: {error}. Look for an unclosed quote.") from None
     if _FOOTER.fullmatch(last[1]):
         raise ConfigError(f"{last[0]} is a total or a footer, not a task. Remove it.")
+
+
+def is_empty(value: Any) -> bool:
+    is_nan = isinstance(value, float) and not math.isfinite(value)
+    return is_nan or value is None or (isinstance(value, str) and not value.strip())
+
+
+def literal(cell: str) -> Any:
+    """A list or a mapping as a table saves it, or else the text."""
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(cell) if cell.startswith(("[", "{")) else cell
+    return cell
+
+
+def chat_or_text(cell: str) -> Any:
+    return literal(text) if _CHAT.match(text := cell.strip()) else text
 
 
 def listed(names: Iterable[object]) -> str:

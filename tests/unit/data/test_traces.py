@@ -211,7 +211,7 @@ def test_an_answer_that_is_flagged_gets_no_loss(samples_of, flag):
     assert "Coffee." in taught[0][0]
 
 
-@pytest.mark.parametrize("flag", [{"label": False}, {"weight": 0}])
+@pytest.mark.parametrize("flag", [{"label": False}, {"kto_tag": "False"}, {"weight": 0}])
 def test_a_bad_example_is_not_taught_as_a_good_one(samples_of, flag):
     with pytest.raises(ConfigError, match="line 1: it is marked as an example not to learn"):
         samples_of({"prompt": QUESTION, "completion": ANSWER, **flag})
@@ -229,6 +229,12 @@ def test_without_thinking_the_reasoning_opens_the_answer(samples_of, content):
     assert samples_of(content) == [(PROMPT, f"It is late.\n\n{ANSWER}<|im_end|>")]
 
 
+@pytest.mark.parametrize("reasoning", ["off", ANSWER])
+def test_a_mode_or_a_repeat_is_not_taught_as_reasoning(samples_of, reasoning):
+    content = {"messages": [USER, ASSISTANT], "reasoning": reasoning}
+    assert samples_of(content) == [(PROMPT, f"{ANSWER}<|im_end|>")]
+
+
 def test_reasoning_can_be_left_out(tmp_path, chat):
     path = tmp_path / "traces.jsonl"
     path.write_text(json.dumps([USER, ASSISTANT | {"reasoning": "It is late."}]))
@@ -240,5 +246,14 @@ def test_reasoning_can_be_left_out(tmp_path, chat):
 def test_a_trace_knows_the_keys_that_were_not_read(tmp_path):
     messages = [USER | {"name": "ann"}, ASSISTANT | {"weight": 0.5, "loss": True}]
     path = tmp_path / "traces.jsonl"
-    path.write_text(json.dumps({"messages": messages, "system": "Rules", "Hint": "Tea", "x": None}))
-    assert read_traces(path)[0].unused == ("hint", "a message's name", "a message's weight")
+    path.write_text(
+        json.dumps(
+            {"messages": messages, "system": "Rules", "Hint": "Tea", "tools": "A kettle", "x": None}
+        )
+    )
+    assert read_traces(path)[0].unused == (
+        "hint",
+        "tools",
+        "a message's name",
+        "a message's weight",
+    )

@@ -66,6 +66,10 @@ LETTERS = "Answer with the letter of one of these:\nA. oak\nB. elm\nC. ash"
         ({"choices": TREES}, TREES, "Answer with one of these:\n- oak\n- elm\n- ash"),
         ({"choices": TREES}, "ABC", LETTERS),
         ({"choices": str(TREES)}, "abc", LETTERS),
+        ({"choices": "['oak' 'elm'\n 'ash']"}, "ABC", LETTERS),
+        ({"options": ["A)oak", "B)elm", "C)ash"]}, "ABC", LETTERS),
+        ({"options": "a ) oak , b ) elm , c ) ash"}, "abc", "a ) oak , b ) elm , c ) ash"),
+        ({"option1": "oak", "option2": "elm", "option3": "ash", "option4": ""}, "ABC", LETTERS),
         ({"choices": {"text": TREES, "label": list("ABC")}}, "ABC", LETTERS),
         (
             {"choices": [{"text": t, "label": k} for k, t in zip("ABC", TREES, strict=True)]},
@@ -97,13 +101,39 @@ def test_one_stem_with_other_choices_is_another_question(game_of):
         (TREES, [1, 2], "may name their choices by a number from 0 or by a number from 1"),
         (["1", "0"], [0, 1], "may name their choices by text or by a number from 0"),
         (TREES, ["A", "B", "A", "D"], "line 4: the answer 'D' is none of its choices"),
-        ("oak or elm", ["A"], "line 1: its choices are 'oak or elm'. Write a list"),
+        (["oak"], ["A"], "line 1: its choices are .* List two texts or more"),
     ],
 )
 def test_choices_that_are_unclear_are_refused(game_of, choices, answers, message):
     rows = [{"question": f"{n}?", "choices": choices, "answer": e} for n, e in enumerate(answers)]
     with pytest.raises(ConfigError, match=message):
         game_of(rows, check="text")
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        ({"a": 1, "b": 2, "c": 3}, {}),
+        ({"options": {"temperature": 0.2}}, {}),
+        ({"context": ["One.", "Two."]}, {}),
+        ({"choices": TREES}, {"choices_column": "none"}),
+    ],
+)
+def test_what_is_no_part_of_the_prompt_is_listed(game_of, columns, options):
+    game = game_of([{"question": f"{n}?", **columns, "answer": 6} for n in range(6)], **options)
+    assert "4?" in matches(game)
+    assert game.remarks()[1].endswith(f"do not: {', '.join(columns)}.")
+
+
+def test_a_tables_cells_may_be_missing_or_hold_a_chat(game_of):
+    rows = [f"Total,NA,Is it {n}?,yes,no,,B" for n in range(5)]
+    chat = "x,,\"[{'role': 'user', 'content': 'Say B.'}]\",,,,B"
+    found = matches(
+        game_of("\n".join(["kind,context,question,A,B,C,answer", chat, *rows]), check="text")
+    )
+    assert {"Say B.", "Is it 3?\n\nAnswer with the letter of one of these:\nA. yes\nB. no"} < {
+        *found
+    }
 
 
 def test_chat_prompts_and_verls_layout(game_of):
