@@ -1,10 +1,13 @@
 """Training with many turns and two seats, through whole runs and against plain gradients."""
 
+import random
 import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import seats
 from faulty_games import write_game
@@ -21,13 +24,15 @@ from helpers import (
     terminate,
     tokens_run,
 )
-from playtune import Turn
+from playtune import GRPO, Turn
 from playtune.games.conformance import check_conformance
 from playtune.games.loading import load_guarded_game
-from playtune.games.loop import Decision, play
+from playtune.games.loop import Decision, ScriptedPlayer, play, play_seated
 from playtune.games.rewards import compute_rewards, load_rewards
 from playtune.models.backends.cpu import CpuBackend
 from playtune.storage.directory import RunDirectory
+from playtune.training.advantages import compute_advantages, discounted
+from playtune.training.critic import Critic
 from playtune.utils.errors import TrainingStopped
 from robustness import outcome
 
@@ -144,8 +149,38 @@ def test_each_seat_samples_from_its_own_adapter_and_teaches_only_that(tiny_model
     assert len(found) == 9 and {name: each for name, each in found.items() if each > 1e-4} == {}
 
 
-def test_a_critic_learns_the_values_of_fixed_play(dilemma):
+def test_a_critic_learns_the_exact_values_of_fixed_play(tiny_model):
+    # Both seats toss a coin, then copy the other, so the second round swaps the payoffs.
+    exact = {"start": 2.25 + 0.9 * 2.25, "CC": 3, "CD": 5, "DC": 0, "DD": 1}
+    game, dice = load_guarded_game("ipd", {"rounds": 2}, 0), random.Random(0)
 
+    def move(messages):
+        news = messages[-1]["content"]
+        return dice.choice("AB") if news == "First round." else news[-2]
+
+    backend = shaken_backend(tiny_model)
+    stage = GRPO(name="rl", rewards=["payoffs"], groups=1, discount=0.9, critic=True)
+    head = {name: each.requires_grad_() for name, each in Critic.fresh_head(backend).items()}
+    critic = Critic(backend, backend.live, head)
+    optimizer = torch.optim.Adam([*backend.live.values(), *head.values()], 1e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 400)
+    for _ in range(400):
+        played = play_seated(game, "train", range(32), [[ScriptedPlayer(move)] * 2] * 32, 0)
+        rewards = 0.2 * np.array([[each.payoffs for each in match] for match in played])
+        values, prompts = critic.estimate(played, discounted(rewards, 0.9))
+        targets = compute_advantages(stage, rewards, [], [], values, {}).value_targets
+        optimizer.zero_grad()
+        sum(critic.losses([(own, targets[place]) for place, own in prompts.items()])).backward()
+        optimizer.step()
+        schedule.step()
+    prompts = {state: backend.chat.prompt_ids(own) for state, own in game.situations().items()}
+    found = critic.values(list(prompts.values()))
+    assert {state: found[own] / 0.2 for state, own in prompts.items()} == pytest.approx(
+        exact, abs=0.15
+    )
+
+
+def test_a_critic_learns_within_a_run_and_says_how_well(dilemma):
     start = ["--adapter", dilemma / "adapters/sft", "--skip-sft", "--steps", 30, *QUICK]
     flags = [
         "game.rounds=3",
@@ -156,10 +191,11 @@ def test_a_critic_learns_the_values_of_fixed_play(dilemma):
         "play.estimator=group",
     ]
     assert smoke("ipd_adalign", "run", *start, *sets(*flags)) == 0
-    losses = [
-        each["scalars"]["train/critic_loss"] for each in read_lines(Path("run/metrics.jsonl"))
-    ]
+    steps = [each["scalars"] for each in read_lines(Path("run/metrics.jsonl"))]
+    losses = [each["train/critic_loss"] for each in steps]
     assert sum(losses[-5:]) < 0.8 * sum(losses[:5])
+    explained = [each["train/critic_explained_variance"] for each in steps]
+    assert explained[0] == pytest.approx(0, abs=1e-6) and explained[-1] > 0.2
 
 
 def test_both_seats_share_a_sampler_call_and_repeats_cost_no_pass(tiny_model):

@@ -46,13 +46,19 @@ def compute_advantages(
     elif stage.estimator == "group":
         own = np.concatenate([centred(group) for group in np.split(returns, stage.groups)])
     elif stage.estimator == "aligned":
-        own = np.concatenate([leave_one_out(group) for group in np.split(returns, stage.groups)])
+        own = _against_other_matches(stage, returns)
     elif stage.estimator == "seat":
         own, moved = _against_seat_baselines(returns, learners, baselines)
     else:
         assert_never(stage.estimator)
     expected = returns - own if values is None else values
-    targets, theirs, shaping = own + expected, own[:, ::-1], (stage.discount, stage.alignment)
+    if values is not None and stage.estimator == "aligned":
+        # A critic may not see the round or the opponent. Alignment multiplies two advantages, so an
+        # error that a whole group shares would become a wish to help the opponent, come what may.
+        own = _against_other_matches(stage, own)
+        expected = returns - _against_other_matches(stage, returns - values)
+    targets = own + (expected if values is None else values)
+    theirs, shaping = own[:, ::-1], (stage.discount, stage.alignment)
     if stage.estimator != "aligned":
         return Advantages(own, moved, targets)
     if not stage.branches:
@@ -62,6 +68,23 @@ def compute_advantages(
         result = discounted(np.append(paid, 0)[branch.round :], stage.discount)[0]
         others[branch] = result - expected[branch]
     return Advantages(aligned_by_branches(own, theirs, others, *shaping), moved, targets)
+
+
+def explained_variance(
+    stage: GRPO, returns: Array, values: Array, places: Sequence[tuple[int, int, int]]
+) -> float | None:
+    """The share of the returns' variance that the values remove, of what is left to the critic."""
+    errors = returns - values
+    if stage.estimator == "aligned":
+        returns, errors = (_against_other_matches(stage, each) for each in (returns, errors))
+    valued = tuple(np.transpose(places))
+    if not places or flat_groups(returns[valued][None])[0]:
+        return None
+    return float(1 - errors[valued].var() / returns[valued].var())
+
+
+def _against_other_matches(stage: GRPO, values: Array) -> Array:
+    return np.concatenate([leave_one_out(group) for group in np.split(values, stage.groups)])
 
 
 def _against_seat_baselines(

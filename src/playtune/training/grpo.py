@@ -18,7 +18,7 @@ from playtune.games.trl_style import RewardLog
 from playtune.games.types import Game
 from playtune.models.backends.base import Backend, BySample, Seats, Weights
 from playtune.models.samples import Ids, Sample
-from playtune.training.advantages import compute_advantages, discounted
+from playtune.training.advantages import compute_advantages, discounted, explained_variance
 from playtune.training.auxiliary import AuxiliaryAdapters
 from playtune.training.critic import Critic, Place
 from playtune.training.loss import Batch, needed_samples, policy_loss, policy_scalars
@@ -43,16 +43,17 @@ def collect(
         log = RewardLog(number * stage.updates_per_rollout, stage.steps)
         matches = score_matches(game, matches, log)
         earned = reward_matches(matches, rewards, stage, backend.settings.max_answer_tokens, log)
-    values, prompts = None, dict[Place, Ids]()
+    values, explained, prompts = None, None, dict[Place, Ids]()
     if auxiliary.critic:
         with timed("reference"):
             returns = discounted(earned.total, stage.discount)
             values, prompts = auxiliary.critic.estimate(matches.episodes, returns)
+            explained = explained_variance(stage, returns, values, list(prompts))
     with timed("rewards"):
         advantages = compute_advantages(
             stage, earned.total, matches.learners, auxiliary.baselines, values, earned.of_branches
         )
-    return Rollout.of_learners(stage, number, matches, earned, advantages, prompts)
+    return Rollout.of_learners(stage, number, matches, earned, advantages, prompts, explained)
 
 
 class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]

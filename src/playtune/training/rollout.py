@@ -171,6 +171,7 @@ class Rollout:
     baselines: list[float] | None = None
     value_targets: list[tuple[Ids, float]] = field(default_factory=list)
     log: RewardLog = field(default_factory=RewardLog)
+    explained_variance: float | None = None
 
     @classmethod
     def of_learners(
@@ -181,6 +182,7 @@ class Rollout:
         rewards: Rewards,
         advantages: Advantages,
         valued: Mapping[Place, Ids],
+        explained_variance: float | None = None,
     ) -> Self:
         ours = [
             i for i, (match, seat) in enumerate(rewards.places) if seat in matches.learners[match]
@@ -206,6 +208,7 @@ class Rollout:
             advantages.baselines,
             [(prompt, float(advantages.value_targets[place])) for place, prompt in valued.items()],
             replace(rewards.log, extras=extras),
+            explained_variance,
         )
 
     @property
@@ -285,6 +288,8 @@ class Rollout:
             "data/truncated/episodes": np.mean([each.cut_off for each in self.episodes]),
             "data/chunks_per_record/episodes": np.mean(samples),
         }
+        if self.explained_variance is not None:
+            values["train/critic_explained_variance"] = self.explained_variance
         for name, table in self.rewards.items():
             if (given := table[~np.isnan(table)]).size:
                 values[f"rewards/{name}/mean"] = given.mean()

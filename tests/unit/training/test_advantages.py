@@ -10,7 +10,7 @@ from helpers import episode
 from playtune import GRPO
 from playtune.games.loading import load_guarded_game
 from playtune.games.loop import ScriptedPlayer, play, play_seated, scripted_players
-from playtune.training.advantages import compute_advantages, discounted
+from playtune.training.advantages import compute_advantages, discounted, explained_variance
 from playtune.training.branches import Branch, play_branches
 from playtune.training.critic import Critic
 from playtune.training.rollout import Rollout
@@ -83,6 +83,48 @@ def test_gae_on_a_worked_example():
     # Rewards 3, 0, 1 and values 4, 6, 2 give the errors 2, -5, -1.
     assert found.by_round[0, 0].tolist() == [2 - 5.25 / 4, -5 - 1 / 4, -1]
     assert found.value_targets[0, 0].tolist() == [4.6875, 0.75, 1]
+
+
+def aligned_stage(**settings):
+    return GRPO(name="rl", rewards=["payoffs"], estimator="aligned", discount=0.9, **settings)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("branches", [False, True])
+def test_an_error_that_a_whole_group_shares_does_not_reach_alignment(seed, branches):
+    dice = np.random.default_rng(seed)
+    rewards, values = dice.random((2, 8, 2, 5))
+    shared = np.repeat(dice.normal(0, 9, (2, 2, 5)), 4, axis=0)
+    copies = {Branch(*place): dice.random(5) for place in np.ndindex(rewards.shape)}
+
+    def found(values, **settings):
+        stage = aligned_stage(groups=2, branches=branches, **settings)
+        return compute_advantages(stage, rewards, [[0, 1]] * 8, [], values, copies).by_round
+
+    assert found(values + shared) == pytest.approx(found(values))
+    assert found(shared, gae_lambda=1) == pytest.approx(found(None))
+
+
+def test_a_critic_blind_to_the_round_gives_no_reason_to_cooperate_with_a_coin():
+    # Neither player reacts, so nothing can be shaped, and a defection is worth (2 + 1) / 2 more.
+    defects = np.random.default_rng(0).integers(2, size=(20_000, 2, 10))
+    rewards = np.array([3.0, 0, 5, 1])[2 * defects + defects[:, ::-1]]
+    values = np.full(rewards.shape, discounted(rewards, 0.9).mean())
+    stage = aligned_stage(groups=1, alignment=0.02, gae_lambda=0)
+    found = compute_advantages(stage, rewards, [[0, 1]] * len(rewards), [], values, {}).by_round
+    assert found[defects == 1].mean() - found[defects == 0].mean() == pytest.approx(1.5, abs=0.02)
+
+
+def test_explained_variance_on_a_worked_example():
+    # Two matches of two rounds. The critic knows half of their difference, and not the round.
+    returns, values = np.array([[[9.0, 3]], [[7, 1]]]), np.array([[[1.0, 1]], [[0, 0]]])
+    places, stage = list(np.ndindex(returns.shape)), aligned_stage(groups=1)
+    assert explained_variance(stage, returns, values, places) == pytest.approx(1 - 0.25 / 1)
+    assert explained_variance(stage, returns, 0 * values + 5, places) == pytest.approx(0)
+    plain = stage.model_copy(update={"estimator": "group"})
+    assert explained_variance(plain, returns, values, places) == pytest.approx(1 - 9.25 / 10)
+    assert explained_variance(plain, returns, values, [(0, 0, 0), (1, 0, 0)]) == pytest.approx(0.75)
+    assert explained_variance(stage, 0 * returns + 2, values, places) is None
 
 
 def test_alignment_by_branches_on_a_worked_example():
