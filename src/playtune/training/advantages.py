@@ -29,6 +29,7 @@ class Advantages(NamedTuple):
     baselines: list[float] | None
     """Each seat's moving average, after these matches."""
     value_targets: Array
+    """Read only where there is a critic."""
 
 
 def compute_advantages(
@@ -41,33 +42,37 @@ def compute_advantages(
 ) -> Advantages:
     """`rewards` and a critic's `values` are matches x seats x rounds, a group after a group."""
     returns, moved = discounted(rewards, stage.discount), None
+    own = returns if values is None else gae(rewards, values, stage.discount, stage.gae_lambda)
+    known = np.zeros_like(returns) if values is None else values
+    if stage.estimator == "aligned":
+        # With a critic too, which may not see the round or the opponent. Alignment multiplies two
+        # advantages, so an error that a group shares would become a wish to help the opponent.
+        own = _against_other_matches(stage, own)
+        expected = returns - _against_other_matches(stage, returns - known)
+        return Advantages(_shaped(stage, own, expected, branch_rewards), None, own + known)
     if values is not None:
-        own = gae(rewards, values, stage.discount, stage.gae_lambda)
-    elif stage.estimator == "group":
+        return Advantages(own, None, own + values)
+    if stage.estimator == "group":
         own = np.concatenate([centred(group) for group in np.split(returns, stage.groups)])
-    elif stage.estimator == "aligned":
-        own = _against_other_matches(stage, returns)
     elif stage.estimator == "seat":
         own, moved = _against_seat_baselines(returns, learners, baselines)
     else:
         assert_never(stage.estimator)
-    expected = returns - own if values is None else values
-    if values is not None and stage.estimator == "aligned":
-        # A critic may not see the round or the opponent. Alignment multiplies two advantages, so an
-        # error that a whole group shares would become a wish to help the opponent, come what may.
-        own = _against_other_matches(stage, own)
-        expected = returns - _against_other_matches(stage, returns - values)
-    targets = own + (expected if values is None else values)
-    theirs, shaping = own[:, ::-1], (stage.discount, stage.alignment)
-    if stage.estimator != "aligned":
-        return Advantages(own, moved, targets)
+    return Advantages(own, moved, returns)
+
+
+def _shaped(
+    stage: GRPO, own: Array, expected: Array, branch_rewards: Mapping[Branch, Array]
+) -> Array:
+    """With alignment's term. A branch's result is held against the `expected` return."""
+    theirs = own[:, ::-1]
     if not stage.branches:
-        return Advantages(aligned(own, theirs, *shaping), moved, targets)
+        return aligned(own, theirs, stage.discount, stage.alignment)
     others = np.zeros_like(own)
     for branch, paid in branch_rewards.items():
         result = discounted(np.append(paid, 0)[branch.round :], stage.discount)[0]
         others[branch] = result - expected[branch]
-    return Advantages(aligned_by_branches(own, theirs, others, *shaping), moved, targets)
+    return aligned_by_branches(own, theirs, others, stage.discount, stage.alignment)
 
 
 def explained_variance(
