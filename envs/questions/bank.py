@@ -44,11 +44,11 @@ def load_bank(
     remarks = []
     if repeats := len(train) + len(test) - len(pool) - len(final):
         remarks.append(f"{repeats} repeated questions count once.")
-    if disputed := [*_disputed(train, pool), *_disputed(test, final)]:
-        remarks.append(
-            f"{len(disputed)} of them come with another answer, such as {disputed[0].origin}. "
-            "The first answer counts."
-        )
+        if disputed := [*_disputed(train, pool), *_disputed(test, final)]:
+            remarks.append(
+                f"{len(disputed)} of them come with another answer, such as {disputed[0].origin}. "
+                "The first answer counts."
+            )
     if unused := listed(name for each in (*train, *test) for name in each.unused):
         remarks.append(f"Rewards get these columns, and prompts do not: {unused}.")
     if leaked := sorted(pool.keys() & final.keys()):

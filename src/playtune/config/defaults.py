@@ -43,7 +43,7 @@ SUCCESSORS = {
         "9a0c8ce31f78585ed9500e34c9dffa2e6493c2299c6dad5662c2bd26dcea8a79", scores_alike=True
     ),
     "12ab4c01a6b6b1dc27a69b7b2410efe2103e1c75e3e6f7a81c1d5b1991449ca2": Successor(  # questions
-        "73584b190b2045fe6c4c5d5d25a79b47a781a5a74e32dd25fab9ec2c317e882c", scores_alike=False
+        "1b7bbf4ec8bd9853142258dbf8de09765b6df86e54d3a700285e9cec7e31f2d1", scores_alike=False
     ),
 }
 
