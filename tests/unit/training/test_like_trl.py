@@ -51,8 +51,8 @@ def by_trl(model, tokenizer, rows, turns, rewards, scale, folder, **options):
     return batch["advantages"].numpy(), trainer._metrics["train"]
 
 
-def by_us(tokenizer, data, turns, rewards, scale, **options):
-    stage = GRPO(name="rl", rewards=rewards, advantage_scale=scale)
+def by_us(tokenizer, data, turns, rewards, scale, cap=2000, stage=None, **options):
+    stage = GRPO(name="rl", rewards=rewards, advantage_scale=scale, **stage or {})
     recipe = Recipe(game=DatasetGame(data, **options), stages=[stage])
     flags = [("rl.groups", 3), ("rl.group_size", SIZE)]
     [planned] = make_plan(resolve(recipe, "recipe", "smoke", flags)).stages
@@ -63,7 +63,7 @@ def by_us(tokenizer, data, turns, rewards, scale, **options):
     seeds = [seed for seed in range(3) for _ in range(SIZE)]
     played = play_seated(planned.game, "train", seeds, [[player]] * len(seeds), 0)
     matches = Matches(played, [[0]] * len(seeds), {})
-    earned = reward_matches(matches, planned.rewards, planned.stage, 2000)
+    earned = reward_matches(matches, planned.rewards, planned.stage, cap)
     found = compute_advantages(planned.stage, earned.total, matches.learners, [], None, {})
     rollout = Rollout.of_learners(planned.stage, 0, matches, earned, found, {})
     firsts = np.cumsum([0, *(len(each.turns) for each in rollout.episodes[:-1])])
@@ -115,6 +115,17 @@ def test_rewards_and_advantages(tiny_model, tmp_path, kind, ours, scale):
         assert scalars[name] == pytest.approx(metrics[name][-1], abs=1e-5), name
     if kind == "chat":
         assert rollout.log.extras["solution"] == calls[1]["solution"]
+
+
+def test_the_overlong_setting_is_trls_punishment_with_its_weight(tiny_model, tmp_path):
+    tokenizer, turns = AutoTokenizer.from_pretrained(tiny_model), [ANSWERS * 3]
+    cap = max(len(tokenizer.encode(each)) for each in ANSWERS) + 3
+    stage = {"overlong_tokens": 10, "overlong_penalty": 0.3}
+    advantages, rollout, rows = by_us(tokenizer, ROWS, turns, [(choosy, 1)], "none", cap, stage)
+    rewards = [(choosy, 1), (theirs.get_soft_overlong_punishment(cap, 10), 0.3)]
+    expected, _ = by_trl(tiny_model, tokenizer, rows, turns, rewards, "none", tmp_path)
+    assert rollout.rewards["overlong"].min() == pytest.approx(-0.8)  # two tokens to spare
+    assert advantages == pytest.approx(expected, abs=1e-5)
 
 
 def test_tools_and_environments(tiny_model, tmp_path, monkeypatch):
