@@ -1,9 +1,8 @@
 """The CPU backend: transformers and PEFT, sampling and training on prefix trees."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,15 +13,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from playtune.config.settings import Settings
 from playtune.models.backends.base import PROJECTIONS, Backend, BySample, Scorer, Weights, loading
-from playtune.models.prefix_tree.decoding import Decoder, Memo
+from playtune.models.prefix_tree.decoding import Decoder, Decoding
 from playtune.models.prefix_tree.head import predictors
-from playtune.models.prefix_tree.projections import folded_for_sampling
+from playtune.models.prefix_tree.network import MODEL_TYPES, Network
 from playtune.models.prefix_tree.scoring import run_passes, score
 from playtune.models.samples import Completion, Request, Sample
 from playtune.utils.errors import ConfigError
 
-# Those with plain attention, a gated MLP and a bare linear head. A test runs each one.
-MODEL_TYPES = ("llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -34,8 +31,8 @@ class CpuBackend(Backend):
         super().__init__(settings, model, tokenizer)
         # TRL gives a tokenizer a pad token if it has none; the export should not inherit that.
         self._published_tokenizer = copy.deepcopy(tokenizer)
-        self._folding = ExitStack()
-        self._memos: dict[int, Memo] = defaultdict(dict)
+        self._network = Network(model)
+        self._decoders: dict[int, Decoder] = {}
         self._slot = 0
 
     @property
@@ -48,19 +45,18 @@ class CpuBackend(Backend):
     @contextmanager
     def sampling(self) -> Iterator[None]:
         self.model.eval()
-        self._memos, self._slot = defaultdict(dict), 0
-        with self._folding:
-            self._folding.enter_context(folded_for_sampling(self.model))
+        try:
             yield
+        finally:
+            self._decoders, self._slot = {}, 0
 
     def switch(self, slot: int, weights: Weights) -> None:
-        self._folding.close()
         self.restore(weights)
-        self._folding.enter_context(folded_for_sampling(self.model))
         self._slot = slot
 
     def answer_states(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], torch.Tensor]]:
-        for indices, tree, hidden in run_passes(self.model, samples, self.settings.token_budget):
+        budget = self.settings.token_budget
+        for indices, tree, hidden in run_passes(self._network, samples, budget):
             yield indices, hidden[predictors(hidden, tree, [samples[index] for index in indices])]
 
     def train_mode(self) -> None:
@@ -69,12 +65,13 @@ class CpuBackend(Backend):
     def sample(
         self, requests: Sequence[Request], temperature: float, max_tokens: int
     ) -> list[Completion]:
-        budget, memo = self.settings.token_budget, self._memos[self._slot]
-        decoder = Decoder(self.model, max_tokens, self.chat.stop_ids, budget, memo)
-        return decoder.sample(requests, temperature)
+        if self._slot not in self._decoders:
+            self._decoders[self._slot] = Decoder(self._network, self.settings.token_budget)
+        how = Decoding(temperature, max_tokens, self.chat.stop_ids)
+        return self._decoders[self._slot].sample(requests, how)
 
     def scorer(self, trainer: Any) -> Scorer:
-        return _CpuScorer(self.model, self.settings.token_budget)
+        return _CpuScorer(self._network, self.settings.token_budget)
 
     def _save_merged(self, folder: Path, dtype: torch.dtype) -> None:
         # A fresh copy, since merging is destructive and TRL has altered the live configuration.
@@ -86,11 +83,11 @@ class CpuBackend(Backend):
 
 @dataclass(frozen=True)
 class _CpuScorer(Scorer):
-    model: Any
+    network: Network
     budget: int
 
     def passes(self, samples: Sequence[Sample], temperature: float) -> Iterator[BySample]:
-        return score(self.model, samples, temperature, self.budget)
+        return score(self.network, samples, temperature, self.budget)
 
 
 def load_with_lora(settings: Settings) -> Any:

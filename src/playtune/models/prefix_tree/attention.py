@@ -1,137 +1,130 @@
-"""Runs an unchanged transformers model with attention of our own, over a prefix tree on a CPU.
+"""Attention over a prefix tree on a CPU. It goes in blocks, so that no mask spans the tree.
 
-It goes in blocks, so that no mask spans the tree.
+The products are plain ones: torch's fused kernel gains nothing from bf16 instructions.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from transformers import AttentionInterface
 
-from playtune.models.prefix_tree.tree import PrefixTree, sees
+from playtune.models.prefix_tree.network import Network
 
-Attention = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tensor]
-"""(layer, queries, keys, values, scale), each heads x tokens x width, to tokens x heads x width."""
-
-KeysAndValues = Sequence[tuple[torch.Tensor, torch.Tensor]]
-"""For each layer."""
-
-# The kernels behind `scaled_dot_product_attention`. They also give the log of the softmax's sum.
-flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _BLOCK = 128
-_Block = tuple[torch.Tensor, torch.Tensor]
+_SCORES_A_BLOCK = 10_000  # of one head take as long as setting up a further block
 
 
-def hidden_states(
-    model: Any, tokens: torch.Tensor, positions: torch.Tensor, attention: Attention
-) -> torch.Tensor:
-    decoder = model.get_decoder()
-    usual, decoder.config._attn_implementation = decoder.config._attn_implementation, "playtune"
-    try:
-        output = decoder(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attention
-        )
-    finally:
-        decoder.config._attn_implementation = usual
-    hidden: torch.Tensor = output.last_hidden_state[0]
-    return hidden
+class Stretch(NamedTuple):
+    """Nodes to compute: those of a path from the root, beginning at `first`."""
+
+    path: Sequence[int]
+    first: int
+
+    @property
+    def nodes(self) -> Sequence[int]:
+        return self.path[self.first :]
 
 
-def _attend(
-    module: Any,
-    queries: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    mask: None,
-    scaling: float,
-    attend: Attention,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    return attend(module.layer_idx, queries[0], keys[0], values[0], scaling)[None], None
+class Block(NamedTuple):
+    rows: slice
+    visible: torch.Tensor
+    """The nodes that any of its rows can see."""
+    mask: torch.Tensor
+    """Additive, with a line for each row and query head of one key head."""
 
 
-AttentionInterface.register("playtune", _attend)
+def plan_blocks(network: Network, stretches: Iterable[Stretch]) -> list[Block]:
+    """The cost of a token grows with its depth, and not with the size of the tree."""
+    blocks, start = [], 0
+    for members in _neighbours(cut(stretches, _BLOCK)):
+        paths = [torch.tensor(each.path) for each in members]
+        visible, columns = torch.cat(paths).unique(return_inverse=True)
+        lines = []
+        for stretch, own in zip(members, columns.split(list(map(len, paths))), strict=True):
+            depths = torch.full([len(visible)], len(own)).scatter_(0, own, torch.arange(len(own)))
+            lines.append(depths <= torch.arange(stretch.first, len(own))[:, None])
+        mask = additive_mask(network, torch.cat(lines))
+        blocks.append(Block(slice(start, start := start + sum(map(len, lines))), visible, mask))
+    return blocks
 
 
-def additive_mask(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return torch.where(allowed, 0.0, -torch.inf).to(dtype)
+def cut(stretches: Iterable[Stretch], most: int) -> Iterator[Stretch]:
+    for path, first in stretches:
+        yield from (Stretch(path[: at + most], at) for at in range(first, len(path), most))
 
 
-def run_tree(
-    model: Any, tree: PrefixTree, earlier: KeysAndValues, stop: int | None = None
-) -> tuple[torch.Tensor, KeysAndValues]:
-    """Runs the nodes that follow the `earlier` ones, up to `stop`.
-
-    Returns their hidden states, and the keys and values of all nodes so far.
-    """
-    first, stop = earlier[0][0].shape[1] if earlier else 0, min(stop or len(tree), len(tree))
-    blocks = [_block(tree, nodes, model.dtype) for nodes in torch.arange(first, stop).split(_BLOCK)]
-    so_far = []
-
-    def attention(
-        layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
-    ) -> torch.Tensor:
-        if earlier:
-            keys = torch.cat([earlier[layer][0], keys], dim=1)
-            values = torch.cat([earlier[layer][1], values], dim=1)
-        so_far.append((keys, values))
-        return _block_attention(queries, keys, values, blocks, scale)
-
-    return hidden_states(model, tree.tokens[first:stop], tree.depths[first:stop], attention), so_far
+def _neighbours(stretches: Iterable[Stretch]) -> Iterator[list[Stretch]]:
+    """A stretch joins the last block unless too many of their scores would be masked."""
+    members: list[Stretch] = []
+    rows, seen = 0, set[int]()
+    for stretch in stretches:
+        own, unseen = len(stretch.nodes), set(stretch.path) - seen
+        masked = rows * len(unseen) + own * (len(seen) + len(unseen) - len(stretch.path))
+        if members and (rows + own > _BLOCK or masked > _SCORES_A_BLOCK):
+            yield members
+            members, rows, seen = [], 0, set()
+        members.append(stretch)
+        rows += own
+        seen.update(stretch.path)
+    yield members
 
 
-def _block(tree: PrefixTree, nodes: torch.Tensor, dtype: torch.dtype) -> _Block:
-    """The nodes that a run of nodes can see, and its mask over them.
+def additive_mask(network: Network, allowed: torch.Tensor) -> torch.Tensor:
+    mask = torch.where(allowed, 0.0, -torch.inf).to(network.dtype)
+    return mask.repeat_interleave(network.heads // network.key_heads, dim=0)
 
-    In depth-first order these are the run itself and the ancestors of its first node. So the cost
-    of a token grows with its depth, and not with the size of the tree.
-    """
-    [visible] = torch.where(tree.ends[: nodes[-1] + 1] > nodes[0])
-    return visible, additive_mask(sees(nodes[:, None], visible, tree.ends), dtype)
+
+def attend(queries: torch.Tensor, entries: torch.Tensor, blocks: Sequence[Block]) -> torch.Tensor:
+    """`entries` are by node."""
+    apply: Callable[..., torch.Tensor] = _BlockAttention.apply
+    return apply(queries, entries, blocks)
+
+
+def by_key_head(heads: torch.Tensor, key_heads: int) -> torch.Tensor:
+    """The query heads that share a key head count as further tokens of it."""
+    return heads.unflatten(1, (key_heads, -1)).transpose(0, 1).flatten(1, 2)
+
+
+def by_token(grouped: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Tokens x key heads x its query heads x width."""
+    return grouped.unflatten(1, (tokens, -1)).transpose(0, 1)
+
+
+def keys_and_values(entries: torch.Tensor, nodes: torch.Tensor) -> torch.Tensor:
+    """Keys, values x key heads x nodes x width."""
+    return entries.index_select(0, nodes).permute(1, 2, 0, 3).contiguous()
 
 
 class _BlockAttention(torch.autograd.Function):
-    """By hand, since autograd would keep every block's copy of the keys and values it sees."""
+    """By hand, since autograd would keep every block's weights and its copy of the entries."""
 
     @staticmethod
     def forward(
-        context: Any,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        blocks: Sequence[_Block],
-        scale: float,
+        context: Any, queries: torch.Tensor, entries: torch.Tensor, blocks: Sequence[Block]
     ) -> torch.Tensor:
-        outputs, totals = [], []
-        for own, (visible, mask) in zip(queries.split(_BLOCK, dim=1), blocks, strict=True):
-            seen = keys.index_select(1, visible)[None], values.index_select(1, visible)[None]
-            output, total = flash(own[None], *seen, attn_mask=mask, scale=scale)
-            outputs.append(output[0].transpose(0, 1))
-            totals.append(total)
-        output = torch.cat(outputs)
-        context.save_for_backward(queries, keys, values, output, *totals)
-        context.blocks, context.scale = blocks, scale
-        return output
+        context.save_for_backward(queries, entries)
+        context.blocks, outputs = blocks, []
+        for rows, visible, mask in blocks:
+            keys, values = keys_and_values(entries, visible)
+            weights = _weights(by_key_head(queries[rows], len(keys)), keys, mask)
+            outputs.append(by_token(weights @ values, rows.stop - rows.start))
+        return torch.cat(outputs).view(queries.shape)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        queries, keys, values, output, *totals = context.saved_tensors
-        by_head = gradient.transpose(0, 1), queries, output.transpose(0, 1)
-        by_block = zip(*(each[None].split(_BLOCK, dim=2) for each in by_head), strict=True)
-        for_queries, for_keys, for_values = [], torch.zeros_like(keys), torch.zeros_like(values)
-        for (incoming, own, result), total, (visible, mask) in zip(
-            by_block, totals, context.blocks, strict=True
-        ):
-            seen = keys.index_select(1, visible)[None], values.index_select(1, visible)[None]
-            found = flash_backward(
-                incoming, own, *seen, result, total, 0.0, False, attn_mask=mask, scale=context.scale
-            )
-            for_queries.append(found[0][0])
-            for_keys.index_add_(1, visible, found[1][0])
-            for_values.index_add_(1, visible, found[2][0])
-        return torch.cat(for_queries, dim=1), for_keys, for_values, None, None
+        queries, entries = context.saved_tensors
+        for_queries, for_entries = [], torch.zeros_like(entries)
+        for rows, visible, mask in context.blocks:
+            keys, values = keys_and_values(entries, visible)
+            own, incoming = (by_key_head(each[rows], len(keys)) for each in (queries, gradient))
+            weights = _weights(own, keys, mask)
+            for_scores = torch._softmax_backward_data(incoming @ values.mT, weights, 2, own.dtype)
+            for_queries.append(by_token(for_scores @ keys, rows.stop - rows.start))
+            found = [(for_scores.mT @ own).transpose(0, 1), (weights.mT @ incoming).transpose(0, 1)]
+            found_here = torch.stack(found, dim=1).add_(for_entries.index_select(0, visible))
+            for_entries.index_copy_(0, visible, found_here)
+        return torch.cat(for_queries).view(queries.shape), for_entries, None
 
 
-_block_attention: Callable[..., torch.Tensor] = _BlockAttention.apply
+def _weights(queries: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return (queries @ keys.mT).add_(mask).softmax(dim=2)

@@ -2,90 +2,24 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
 
 import torch
 
-from playtune.models.prefix_tree.attention import (
-    KeysAndValues,
-    additive_mask,
-    flash,
-    hidden_states,
-    run_tree,
-)
-from playtune.models.prefix_tree.tree import PrefixTree, sees
+from playtune.models.prefix_tree.cache import Lanes, PromptCache
+from playtune.models.prefix_tree.network import Network
 from playtune.models.samples import Completion, Ids, Request, common_length
 from playtune.utils.errors import TrainingStopped
 
-# More requests at once are hardly faster, and each must look past the others' prompts.
-_WAVE_REQUESTS = 64
-_WAVE_BUDGETS = 4
+_WAVE_REQUESTS = 64  # more at once are hardly faster
+_WAVE_TOKENS = 16_384  # of prompts
 _WAVE_ANSWER_TOKENS = 1024  # short answers mostly agree, so a wave can take more of them
 _REMEMBERED_TOKENS, _MEMO_SIZE = 4, 256
 
 _TOKENS_A_PAGE = 512
-
-
-class KVCache:
-    """Of the answers that are being decoded together. Each distinct answer has a lane.
-
-    A lane holds only its answer's keys and values. All read the one copy of the prompts'.
-    """
-
-    def __init__(
-        self, tree: PrefixTree, prompts: KeysAndValues, ends: torch.Tensor, shape: tuple[int, int]
-    ) -> None:
-        """Starts with a lane at each of the nodes `ends`. `shape` is the most lanes and tokens."""
-        heads, _, width = prompts[0][0].shape
-        self._prompts = prompts
-        self._answers = [keys.new_empty(2, shape[0], heads, shape[1], width) for keys, _ in prompts]
-        visible = sees(ends[:, None], torch.arange(len(tree)), tree.ends)
-        self._masks = additive_mask(visible, prompts[0][0].dtype)
-        self._depths = tree.depths[ends]
-        self._length = 0
-
-    def advance(
-        self, model: Any, steps: Sequence[tuple[int, int]]
-    ) -> tuple[list[int], torch.Tensor]:
-        """Each step is a lane and its next token. A lane forks with two steps, and ends with none.
-
-        Returns each step's new lane, and the hidden states by lane.
-        """
-        places = _places([lane for lane, _ in steps])
-        by_place = [step for _, step in sorted(zip(places, steps, strict=True))]
-        parents, tokens = torch.tensor(by_place).T
-        [moved] = torch.where(parents != torch.arange(len(parents)))
-        if len(moved) and self._length:
-            for cache in self._answers:
-                cache[:, moved, :, : self._length] = cache[:, parents[moved], :, : self._length]
-        self._masks, self._depths = self._masks[parents], self._depths[parents] + 1
-        self._length += 1
-        return places, hidden_states(model, tokens, self._depths, self._attention)
-
-    def _attention(
-        self,
-        layer: int,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        scale: float,
-    ) -> torch.Tensor:
-        heads, lanes, width = keys.shape
-        own_keys, own_values = self._answers[layer][:, :lanes, :, : self._length]
-        own_keys[:, :, -1], own_values[:, :, -1] = keys.transpose(0, 1), values.transpose(0, 1)
-        prompt = [each[None] for each in self._prompts[layer]]
-        on_prompt, prompt_total = flash(queries[None], *prompt, attn_mask=self._masks, scale=scale)
-        # The query heads that share a key head take the place of a lane's tokens.
-        by_lane = queries.transpose(0, 1).reshape(lanes, heads, -1, width)
-        on_own, own_total = flash(by_lane, own_keys, own_values, scale=scale)
-        # The two softmaxes become one when each is weighted by its sum.
-        own_share = (own_total.flatten(1) - prompt_total[0].T).sigmoid()[..., None]
-        return torch.lerp(
-            on_prompt[0].transpose(0, 1), on_own.flatten(1, 2), own_share.to(keys.dtype)
-        )
 
 
 @dataclass(frozen=True)
@@ -121,8 +55,15 @@ class NextToken:
         return replace(self, probs=self.probs.clone())
 
 
-Memo = dict[tuple[Ids, Ids, float], NextToken]
-"""By prompt, start of an answer and temperature. It holds only while the weights do."""
+@dataclass(frozen=True)
+class Decoding:
+    temperature: float
+    """0 is greedy."""
+    max_tokens: int
+    stop_ids: Collection[int]
+
+    def has_ended(self, ids: list[int]) -> bool:
+        return ids[-1] in self.stop_ids or len(ids) == self.max_tokens
 
 
 @dataclass
@@ -143,126 +84,92 @@ class _Draft:
         return Completion(tuple(self.ids), tuple(self.logprobs))
 
 
-@dataclass(frozen=True)
 class Decoder:
-    model: Any
-    max_tokens: int
-    stop_ids: Collection[int]
-    token_budget: int
-    memo: Memo = field(default_factory=dict)
+    """For one set of weights, since it keeps what they have read and predicted."""
 
     @torch.inference_mode()
-    def sample(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
-        """Temperature 0 is greedy."""
-        recalled = [self._recall(request, temperature) for request in requests]
-        rest = [each for each, answer in zip(requests, recalled, strict=True) if answer is None]
-        decoded = iter(self._decode_all(rest, temperature))
-        return [answer or next(decoded) for answer in recalled]
+    def __init__(self, network: Network, token_budget: int) -> None:
+        self.cache, self._budget = PromptCache(network), token_budget
+        self._memo: dict[tuple[Ids, Ids, float], NextToken] = {}
+        """By prompt, start of an answer and temperature."""
+        self._is_first_turn = True
 
-    def _recall(self, request: Request, temperature: float) -> Completion | None:
+    @torch.inference_mode()
+    def sample(self, requests: Sequence[Request], how: Decoding) -> list[Completion]:
+        answers = [self._recall(request, how) for request in requests]
+        rest = {index: requests[index].prompt for index, each in enumerate(answers) if not each}
+        for wave in _waves(rest, how.max_tokens):
+            # Most games have one turn, and would fill the cache for nothing.
+            if self._is_first_turn or len(self.cache) > self.cache.room:
+                self.cache.keep_only({rest[index]: None for index in wave})
+            decoded = self._decode([requests[index] for index in wave], how)
+            for index, answer in zip(wave, decoded, strict=True):
+                answers[index] = answer
+        self._is_first_turn = False
+        return [each for each in answers if each]
+
+    def _recall(self, request: Request, how: Decoding) -> Completion | None:
         """A game's later turns often ask what an earlier one did. The seed still decides."""
-        if (request.prompt, (), temperature) not in self.memo:
+        if (request.prompt, (), how.temperature) not in self._memo:
             return None
         draft = _Draft(random.Random(request.seed), request.prompt)
-        while probs := self.memo.get((request.prompt, tuple(draft.ids), temperature)):
+        while probs := self._memo.get((request.prompt, tuple(draft.ids), how.temperature)):
             draft.extend(probs)
-            if self._has_ended(draft.ids):
+            if how.has_ended(draft.ids):
                 return draft.answer()
         return None
 
-    def _decode_all(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
-        answers: dict[int, Completion] = {}
-        last_prompt: Ids = ()
-        last_path: list[int] = []
-        cache: KeysAndValues = ()
-        for wave in self._waves([request.prompt for request in requests]):
-            own = [requests[index] for index in wave]
-            tree = PrefixTree([request.prompt for request in own])
-            # Whatever this wave shares with earlier ones, it shares with the last prompt.
-            kept = last_path[: common_length(last_prompt, own[0].prompt[:-1])]
-            cache = [(keys[:, kept], values[:, kept]) for keys, values in cache] if kept else ()
-            ends, lane_of = torch.tensor([path[-1] for path in tree.paths]).unique(
-                return_inverse=True
-            )
-            hidden, cache = self._prefill(tree, cache, len(kept), ends)
-            drafts = [
-                _Draft(random.Random(request.seed), request.prompt, lane)
-                for request, lane in zip(own, lane_of.tolist(), strict=True)
-            ]
-            lanes = KVCache(tree, cache, ends, shape=(len(wave), self.max_tokens - 1))
-            self._decode(drafts, lanes, hidden, temperature)
-            del lanes  # before the next wave's prefill
-            for index, draft in zip(wave, drafts, strict=True):
-                answers[index] = draft.answer()
-            last_prompt, last_path = own[-1].prompt, tree.paths[-1]
-        return [answers[index] for index in range(len(requests))]
-
-    def _waves(self, prompts: Sequence[Ids]) -> Iterator[list[int]]:
-        """Indices in the order of their prompts, in batches whose cache stays small."""
-        wave: list[int] = []
-        size, most = 0, max(_WAVE_REQUESTS, _WAVE_ANSWER_TOKENS // self.max_tokens)
-        for index in sorted(range(len(prompts)), key=prompts.__getitem__):
-            if wave:
-                size += len(prompts[index]) - common_length(prompts[wave[-1]], prompts[index])
-            if len(wave) == most or size > _WAVE_BUDGETS * self.token_budget:
-                yield wave
-                wave, size = [], 0
-            wave.append(index)
-        if wave:
-            yield wave
-
-    def _prefill(
-        self, tree: PrefixTree, cache: KeysAndValues, known: int, ends: torch.Tensor
-    ) -> tuple[torch.Tensor, KeysAndValues]:
-        """The hidden states at `ends`, and the cache of the whole tree."""
-        states = []
-        for first in range(known, len(tree), self.token_budget):
-            hidden, cache = run_tree(self.model, tree, cache, stop=first + self.token_budget)
-            states.append(hidden[ends[(first <= ends) & (ends < first + len(hidden))] - first])
-        return torch.cat(states), cache
-
-    def _decode(
-        self, drafts: list[_Draft], lanes: KVCache, hidden: torch.Tensor, temperature: float
-    ) -> None:
-        head = self.model.get_output_embeddings().weight
-        while True:
-            by_lane = next_tokens((head @ hidden.T).float(), temperature)
-            for draft in drafts:
-                if len(draft.ids) < _REMEMBERED_TOKENS and len(self.memo) < _MEMO_SIZE:
-                    key = draft.prompt, tuple(draft.ids), temperature
-                    self.memo[key] = self.memo.get(key) or by_lane[draft.lane].alone()
-                draft.extend(by_lane[draft.lane])
-            drafts = [draft for draft in drafts if not self._has_ended(draft.ids)]
-            if not drafts:
-                return
-            steps = sorted({(draft.lane, draft.ids[-1]) for draft in drafts})
-            places, hidden = lanes.advance(self.model, steps)
+    def _decode(self, requests: Sequence[Request], how: Decoding) -> list[Completion]:
+        counts = Counter(request.prompt for request in requests)
+        paths, hidden = self.cache.read(list(counts), self._budget)
+        lane_of = {prompt: lane for lane, prompt in enumerate(counts)}
+        drafts = [_Draft(random.Random(e.seed), e.prompt, lane_of[e.prompt]) for e in requests]
+        running, lanes = drafts, None
+        while running := self._extend(running, hidden, how):
+            lanes = lanes or Lanes(self.cache, paths, list(counts.values()), how.max_tokens - 1)
+            steps = sorted({(draft.lane, draft.ids[-1]) for draft in running})
+            places, hidden = lanes.advance(steps)
             new_lanes = dict(zip(steps, places, strict=True))
-            for draft in drafts:
+            for draft in running:
                 draft.lane = new_lanes[draft.lane, draft.ids[-1]]
+        return [draft.answer() for draft in drafts]
 
-    def _has_ended(self, ids: list[int]) -> bool:
-        return ids[-1] in self.stop_ids or len(ids) == self.max_tokens
+    def _extend(self, drafts: list[_Draft], hidden: torch.Tensor, how: Decoding) -> list[_Draft]:
+        """By a token. Returns those that go on."""
+        by_lane = next_tokens(self.cache.network.logits(hidden).float(), how.temperature)
+        for draft in drafts:
+            if len(draft.ids) < _REMEMBERED_TOKENS and len(self._memo) < _MEMO_SIZE:
+                key = draft.prompt, tuple(draft.ids), how.temperature
+                self._memo[key] = self._memo.get(key) or by_lane[draft.lane].alone()
+            draft.extend(by_lane[draft.lane])
+        return [draft for draft in drafts if not how.has_ended(draft.ids)]
 
 
-def _places(parents: Sequence[int]) -> list[int]:
-    """A different lane below `len(parents)` for each. It is the parent's own wherever possible."""
-    staying = {parent: index for index, parent in enumerate(parents) if parent < len(parents)}
-    free = (lane for lane in range(len(parents)) if lane not in staying)
-    return [
-        parent if staying.get(parent) == index else next(free)
-        for index, parent in enumerate(parents)
-    ]
+def _waves(prompts: dict[int, Ids], max_tokens: int) -> Iterator[list[int]]:
+    """Indices in the order of their prompts, in batches whose lanes stay small."""
+    wave: list[int] = []
+    size, most = 0, max(_WAVE_REQUESTS, _WAVE_ANSWER_TOKENS // max_tokens)
+    for index in sorted(prompts, key=prompts.__getitem__):
+        if wave:
+            size += len(prompts[index]) - common_length(prompts[wave[-1]], prompts[index])
+        if len(wave) == most or size > _WAVE_TOKENS:
+            yield wave
+            wave, size = [], 0
+        wave.append(index)
+    if wave:
+        yield wave
 
 
 def next_tokens(logits: torch.Tensor, temperature: float) -> list[NextToken]:
-    """One for each column of the logits, which it overwrites."""
-    probs = logits.sub_(logits.amax(dim=0)).div_(temperature or 1).exp_()
-    pages = torch.stack([page.sum(dim=0) for page in probs.split(_TOKENS_A_PAGE)]).T.tolist()
-    favourites = [None] * len(pages) if temperature else probs.argmax(dim=0).tolist()
+    """One for each row of the logits, which it overwrites."""
+    probs = (logits if temperature in (0, 1) else logits.div_(temperature)).softmax(dim=1)
+    whole = probs.shape[1] // _TOKENS_A_PAGE * _TOKENS_A_PAGE
+    full_pages = probs[:, :whole].view(len(probs), whole // _TOKENS_A_PAGE, _TOKENS_A_PAGE)
+    pages = torch.cat([full_pages.sum(dim=2), probs[:, whole:].sum(dim=1, keepdim=True)], dim=1)
+    favourites = [None] * len(pages) if temperature else probs.numpy().argmax(axis=1).tolist()
     return [
-        NextToken(probs[:, lane], list(accumulate(own)), favourites[lane])
-        for lane, own in enumerate(pages)
+        NextToken(*own)
+        for own in zip(probs, pages.double().cumsum(dim=1).tolist(), favourites, strict=True)
     ]
 
 

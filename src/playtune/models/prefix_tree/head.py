@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from playtune.models.prefix_tree.projections import product
 from playtune.models.prefix_tree.tree import PrefixTree
 from playtune.models.samples import Sample
 
@@ -71,7 +72,7 @@ class _TokenLogprobs(torch.autograd.Function):
         tiles = -(-len(states) * len(head) // LOGITS_AT_ONCE[states.device.type])
         first = 0
         for tile in states.tensor_split(min(tiles, len(states))):
-            logits = (tile @ head.T).float()
+            logits = product(tile, head).float()
             largest, favourite = logits.max(dim=1, keepdim=True)
             logits.sub_(largest).div_(temperature)
             [inside] = torch.where((first <= positions) & (positions < first + len(tile)))
@@ -84,7 +85,7 @@ class _TokenLogprobs(torch.autograd.Function):
             if needs_gradient:
                 # Measured from the favourite's row, or 16 bits would lose a sure token's gradient.
                 weights = probs.scatter_(1, favourite, -others).div_(1 + others)
-                offsets.append(weights.to(head.dtype) @ head)
+                offsets.append(product(weights.to(head.dtype), head.T))
                 favourites.append(favourite[:, 0])
         if needs_gradient:
             saved = torch.cat(favourites), torch.cat(offsets)

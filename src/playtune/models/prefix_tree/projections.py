@@ -1,95 +1,148 @@
-"""Faster forward passes for PEFT's LoRA layers on a CPU. The layers themselves stay as they are."""
+"""A model's linear layers on a CPU: those that read the same input are one product, with LoRA's.
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+The products go to oneDNN, since torch's usual library leaves half of an AMD processor idle.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch.nn.functional import linear
-from torch.utils.checkpoint import checkpoint
 
-Forward = Callable[[torch.Tensor], torch.Tensor]
+Project = Callable[..., torch.Tensor]
+"""From rows of inputs, and optionally a residual to add, to rows of outputs."""
 
-_FEW_ROWS = 128
+_FEW_ROWS = 64
+_HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
-def lean_for_training(model: Any) -> AbstractContextManager[None]:
-    layers = model.get_decoder().layers
-    mlps = [layer.mlp for layer in layers if isinstance(layer.mlp.down_proj, LoraLayer)]
-    return _replacing(
-        {layer: partial(_lean, layer) for layer in lora_layers(model)}
-        | {mlp: partial(_lean_mlp, mlp) for mlp in mlps}
+def product(
+    rows: torch.Tensor, weight: torch.Tensor, plus: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`rows @ weight.T + plus`, without a gradient."""
+    if not has_fast_products(rows):
+        return linear(rows, weight) if plus is None else torch.addmm(plus, rows, weight.T)
+    onednn: Any = torch.ops.mkldnn._linear_pointwise
+    if plus is None:
+        return onednn(rows, weight, None, "none", [], "")  # type: ignore[no-any-return]
+    return onednn.binary(rows, plus, weight, None, "add")  # type: ignore[no-any-return]
+
+
+def has_fast_products(like: torch.Tensor) -> bool:
+    return (
+        _HAS_ONEDNN
+        and like.device.type == "cpu"
+        and (like.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
     )
 
 
-def folded_for_sampling(model: Any) -> AbstractContextManager[None]:
-    """The adapter must not change inside."""
-    return _replacing({layer: _folded(layer) for layer in lora_layers(model)})
+class FrozenWeight:
+    def __init__(self, weight: torch.Tensor) -> None:
+        self.plain = weight.detach()
+
+    @cached_property
+    def _packed(self) -> torch.Tensor:
+        """A copy in the order that the kernel reads it, which decoding has no time to make."""
+        packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(self.plain, _FEW_ROWS)
+        return packed
+
+    def times(self, rows: torch.Tensor, plus: torch.Tensor | None = None) -> torch.Tensor:
+        is_decoding = len(rows) <= _FEW_ROWS and torch.is_inference_mode_enabled()
+        packs = is_decoding and has_fast_products(rows)
+        return product(rows, self._packed if packs else self.plain, plus)
 
 
-@contextmanager
-def _replacing(forwards: Mapping[Any, Forward]) -> Iterator[None]:
-    for module, forward in forwards.items():
-        module.forward = forward
-    try:
-        yield
-    finally:
-        for module in forwards:
-            del module.forward
+class Fused:
+    """Linear layers side by side. Their frozen weights become views of one matrix."""
+
+    def __init__(self, *layers: Any) -> None:
+        self._adapted = [each for each in layers if isinstance(each, LoraLayer)]
+        self._bases = [getattr(each, "base_layer", each) for each in layers]
+        self.widths: list[int] = [base.out_features for base in self._bases]
+
+    @cached_property
+    def _frozen(self) -> FrozenWeight:
+        weights = [base.weight for base in self._bases]
+        with torch.inference_mode(False):
+            joined = _joined([each.detach() for each in weights])
+            for weight, own in zip(weights, joined.split(self.widths), strict=True):
+                weight.data = own
+            return FrozenWeight(joined)
+
+    def as_it_is(self) -> Project:
+        """It holds until the weights next change."""
+        if self._bases[0].weight.requires_grad:
+            project = _trained(_joined([base.weight for base in self._bases]))
+        else:
+            project = self._with_lora() if self._adapted else self._frozen.times
+        if self._bases[0].bias is None:
+            return project
+        bias = _joined([base.bias for base in self._bases])
+        return lambda *inputs: project(*inputs) + bias
+
+    def _with_lora(self) -> Project:
+        """LoRA is never folded into the weights, since 16 bits would round a young one away."""
+        frozen, parts = self._frozen, [lora_parts(layer) for layer in self._adapted]
+        down = _joined([down for down, _, _ in parts]).to(frozen.plain.dtype)
+        up = torch.block_diag(*((up * scale).to(down.dtype) for _, up, scale in parts))  # type: ignore[no-untyped-call]
+        if torch.is_grad_enabled():
+            apply: Project = _Adapted.apply
+            return lambda rows, plus=None: apply(rows, plus, frozen, down, up)
+        return lambda rows, plus=None: frozen.times(rows, product(product(rows, down), up, plus))
 
 
-def _lean(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    return _widen(layer, inputs, _narrow(layer, inputs))
+def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
 
 
-def _lean_mlp(mlp: Any, inputs: torch.Tensor) -> torch.Tensor:
-    """Keeps two of its four wide tensors for the backward pass; the others are quickly remade."""
-
-    def activate(gate: torch.Tensor, up: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        product = mlp.act_fn(gate) * up
-        return product, _narrow(mlp.down_proj, product)
-
-    wide = mlp.gate_proj(inputs), mlp.up_proj(inputs)
-    product, narrow = checkpoint(activate, *wide, use_reentrant=False, preserve_rng_state=False)
-    return _widen(mlp.down_proj, product, narrow)
+def _trained(weight: torch.Tensor) -> Project:
+    apply: Project = _Trained.apply
+    return lambda rows, plus=None: apply(rows, plus, weight)
 
 
-def _narrow(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    down, _, scale = lora_parts(layer)
-    return linear(inputs.flatten(0, -2), down.to(inputs.dtype)) * scale
+class _Trained(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, rows: torch.Tensor, plus: torch.Tensor | None, weight: torch.Tensor
+    ) -> torch.Tensor:
+        context.save_for_backward(rows, weight)
+        return product(rows, weight, plus)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rows, weight = context.saved_tensors
+        for_plus = gradient if context.needs_input_grad[1] else None
+        return product(gradient, weight.T), for_plus, product(gradient.T, rows.T)
 
 
-def _widen(layer: Any, inputs: torch.Tensor, narrow: torch.Tensor) -> torch.Tensor:
-    """Adds LoRA's part in place, where PEFT makes three more tensors of the output's size."""
-    base, (_, up, _) = layer.base_layer, lora_parts(layer)
-    outputs = linear(inputs.flatten(0, -2), base.weight, base.bias)
-    return outputs.addmm_(narrow, up.to(narrow.dtype).T).view(*inputs.shape[:-1], -1)
+class _Adapted(torch.autograd.Function):
+    """Every sum is taken inside a product, so no wide tensor is read a second time."""
 
+    @staticmethod
+    def forward(
+        context: Any,
+        rows: torch.Tensor,
+        plus: torch.Tensor | None,
+        frozen: FrozenWeight,
+        down: torch.Tensor,
+        up: torch.Tensor,
+    ) -> torch.Tensor:
+        narrow = product(rows, down)
+        context.save_for_backward(rows, narrow, down, up)
+        context.frozen = frozen
+        return frozen.times(rows, product(narrow, up, plus))
 
-def _folded(layer: Any) -> Forward:
-    """Adds LoRA to a copy of the weights, since taking it out again would leave rounding."""
-    base = layer.base_layer
-    if base.weight.dtype != torch.float32:  # 16 bits would round a young adapter away
-        return partial(_lean, layer)
-
-    @cache  # on first use: a turn whose answers are all remembered runs no layer
-    @torch.no_grad()
-    def weight() -> torch.Tensor:
-        down, up, scale = lora_parts(layer)
-        return torch.addmm(base.weight, up, down, alpha=scale)
-
-    return lambda inputs: _project(weight(), base.bias, inputs)
-
-
-def _project(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
-    rows = inputs.flatten(0, -2)
-    if len(rows) > _FEW_ROWS:
-        return linear(inputs, weight, bias)
-    # With few rows, BLAS is up to twice as fast when the weights come first.
-    outputs = (weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
-    return outputs if bias is None else outputs + bias
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rows, narrow, down, up = context.saved_tensors
+        for_narrow, for_rows = product(gradient, up.T), None
+        if context.needs_input_grad[0]:
+            for_rows = product(gradient, context.frozen.plain.T, product(for_narrow, down.T))
+        for_plus = gradient if context.needs_input_grad[1] else None
+        for_down, for_up = product(for_narrow.T, rows.T), product(narrow.T, gradient.T).T
+        return for_rows, for_plus, None, for_down, for_up
 
 
 def lora_layers(model: Any) -> list[Any]:

@@ -1,0 +1,183 @@
+"""The CPU sampler's keys and values: of the prompts it has read, and of the answers in progress."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import torch
+
+from playtune.models.prefix_tree.attention import (
+    Stretch,
+    additive_mask,
+    attend,
+    by_key_head,
+    by_token,
+    cut,
+    keys_and_values,
+    plan_blocks,
+)
+from playtune.models.prefix_tree.network import Forward, Network
+from playtune.models.samples import Ids
+
+KEPT_BYTES = 2**30
+_ROOT = -1
+
+Path = list[int]
+"""The nodes of a prompt's tokens."""
+
+
+class PromptCache:
+    """A tree of the prompts that one set of weights has read. It must not outlive them."""
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.forward = network, network.as_it_is()
+        self._children: dict[tuple[int, int], int] = {}
+        """By parent and token. Nodes are numbered as they come."""
+        shape = network.layers, 0, 2, network.key_heads, network.width
+        self.entries = torch.empty(shape, dtype=network.dtype)
+        self.computed = 0
+        """Tokens, ever."""
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    @property
+    def room(self) -> int:
+        layers, _, *entry = self.entries.shape
+        return KEPT_BYTES // (layers * torch.Size(entry).numel() * self.entries.element_size())
+
+    def keep_only(self, prompts: Iterable[Ids]) -> None:
+        """What is known of these."""
+        known, self._children, old = self._children, {}, list[int]()
+        for prompt in prompts:
+            before = now = _ROOT
+            for token in prompt:
+                if (before := known.get((before, token), _ROOT)) == _ROOT:
+                    break
+                if (now := self._children.setdefault((now, token), len(self))) == len(old):
+                    old.append(before)
+        self.entries[:, : len(old)] = self.entries[:, old]
+
+    def read(self, prompts: Sequence[Ids], budget: int) -> tuple[list[Path], torch.Tensor]:
+        """The paths of distinct prompts, and the hidden states at their ends."""
+        before, stretches, tokens = len(self), [], {}
+        for prompt in prompts:
+            known, node = len(self), _ROOT
+            path = [node := self._children.setdefault((node, e), len(self)) for e in prompt]
+            # A known prompt's last token is computed again, for its hidden state.
+            first = len(path) - max(len(self) - known, 1)
+            tokens |= zip(path[first:], prompt[first:], strict=True)
+            stretches.append(Stretch(path, first))
+        self._make_room(before)
+        ends = dict.fromkeys((path[-1] for path, _ in stretches), torch.empty(0))
+        for own in _within(budget, stretches):
+            nodes = [node for stretch in own for node in stretch.nodes]
+            hidden = self._run(own, torch.tensor(nodes), torch.tensor([tokens[e] for e in nodes]))
+            ends |= {node: hidden[row].clone() for row, node in enumerate(nodes) if node in ends}
+        return [list(path) for path, _ in stretches], torch.stack(list(ends.values()))
+
+    def _make_room(self, used: int) -> None:
+        layers, size, *entry = self.entries.shape
+        if len(self) > size:  # memory is taken only as it is written
+            grown = self.entries.new_empty(layers, 4 * len(self), *entry)
+            grown[:, :used], self.entries = self.entries[:, :used], grown
+
+    def _run(
+        self, stretches: Sequence[Stretch], nodes: torch.Tensor, tokens: torch.Tensor
+    ) -> torch.Tensor:
+        blocks = plan_blocks(self.network, stretches)
+        depths = [depth for path, first in stretches for depth in range(first, len(path))]
+        self.computed += len(nodes)
+
+        def attention(layer: int, queries: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+            return attend(queries, self.entries[layer].index_copy_(0, nodes, entries), blocks)
+
+        return self.forward(tokens, torch.tensor(depths), attention)
+
+
+def _within(budget: int, stretches: Iterable[Stretch]) -> Iterator[list[Stretch]]:
+    members: list[Stretch] = []
+    for stretch in cut(stretches, budget):
+        if sum(len(each.nodes) for each in (*members, stretch)) > budget:
+            yield members
+            members = []
+        members.append(stretch)
+    yield members
+
+
+class Lanes:
+    """The answers that are being decoded together. Each distinct answer has a lane.
+
+    All read one copy of the prompt tokens that several requests have. A lane holds its answer, and
+    before it the end of a prompt that is its alone, so that the others need not look past that.
+    """
+
+    def __init__(
+        self, cache: PromptCache, paths: Sequence[Path], requests: Sequence[int], tokens: int
+    ) -> None:
+        """Starts with a lane for each path, which that many requests have."""
+        self._forward: Forward = cache.forward
+        network, readers = cache.network, Counter(chain.from_iterable(paths))
+        alone = [
+            sum(readers[node] == 1 for node in path) if count == 1 else 0
+            for path, count in zip(paths, requests, strict=True)
+        ]
+        # Lanes are equally long, so one long prompt must not set the length of all.
+        self._length = length = min(max(alone), 2 * sum(alone) // sum(requests))
+        splits = [len(path) - min(own, length) for path, own in zip(paths, alone, strict=True)]
+        shared = sorted({e for path, at in zip(paths, splits, strict=True) for e in path[:at]})
+        columns = {node: column for column, node in enumerate(shared)}
+        allowed = torch.zeros(len(paths), len(shared) + length + tokens, dtype=torch.bool)
+        own = torch.zeros(len(paths), length, dtype=torch.long)
+        for lane, (path, at) in enumerate(zip(paths, splits, strict=True)):
+            padding = length - len(path[at:])
+            allowed[lane, [columns[node] for node in path[:at]]] = True
+            allowed[lane, len(shared) + padding :] = True
+            own[lane, padding:] = torch.tensor(path[at:], dtype=torch.long)
+        nodes = torch.tensor(shared, dtype=torch.long)
+        self._shared = [keys_and_values(entries, nodes) for entries in cache.entries]
+        shape = network.layers, 2, sum(requests), network.key_heads, length + tokens, network.width
+        self._own = cache.entries.new_empty(shape)
+        for target, entries in zip(self._own, cache.entries, strict=True):
+            target[:, : len(paths), :, :length] = entries[own].permute(2, 0, 3, 1, 4)
+        self._masks = additive_mask(network, allowed).unflatten(0, (len(paths), -1))
+        self._depths = torch.tensor([len(path) - 1 for path in paths])
+
+    def advance(self, steps: Sequence[tuple[int, int]]) -> tuple[list[int], torch.Tensor]:
+        """Each step is a lane and its next token. A lane forks with two steps, and ends with none.
+
+        Returns each step's new lane, and the hidden states by lane.
+        """
+        places = _places([lane for lane, _ in steps])
+        by_place = [step for _, step in sorted(zip(places, steps, strict=True))]
+        parents, tokens = torch.tensor(by_place).T
+        filled = self._own[..., : self._length, :]
+        for lane, (parent, _) in enumerate(by_place):
+            if parent != lane:
+                filled[:, :, lane] = filled[:, :, parent]
+        self._masks, self._depths = self._masks[parents], self._depths[parents] + 1
+        self._length += 1
+        return places, self._forward(tokens, self._depths, self._attention)
+
+    def _attention(self, layer: int, queries: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+        lanes, _, key_heads, width = entries.shape
+        own = self._own[layer, :, :lanes, :, : self._length]
+        own[..., -1, :] = entries.transpose(0, 1)
+        keys, values = self._shared[layer]
+        on_shared = by_token(by_key_head(queries, key_heads) @ keys.mT, lanes)
+        on_own = queries.view(lanes, key_heads, -1, width) @ own[0].mT
+        scores = torch.cat([on_shared, on_own], dim=3)
+        weights = scores.add_(self._masks[:, None, :, : scores.shape[3]]).softmax(dim=3)
+        on_shared, on_own = weights.split([keys.shape[1], self._length], dim=3)
+        result = by_token(on_shared.transpose(0, 1).flatten(1, 2) @ values, lanes)
+        return (on_own @ own[1]).add_(result).view(queries.shape)
+
+
+def _places(parents: Sequence[int]) -> list[int]:
+    """A different lane below `len(parents)` for each. It is the parent's own wherever possible."""
+    staying = {parent: index for index, parent in enumerate(parents) if parent < len(parents)}
+    free = (lane for lane in range(len(parents)) if lane not in staying)
+    return [
+        parent if staying.get(parent) == index else next(free)
+        for index, parent in enumerate(parents)
+    ]
