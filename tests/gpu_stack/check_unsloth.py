@@ -4,7 +4,6 @@ import inspect
 import os
 import shutil
 import sys
-from functools import partial
 
 import numpy as np
 import pytest
@@ -33,7 +32,7 @@ def score_as(way, backend, monkeypatch, budget):
     update = {"token_budget": budget, "prefix_sharing": False, "unsloth_loss": way == "unsloth"}
     backend.settings = backend.settings.model_copy(update=update)
     if way == "trees":
-        monkeypatch.setattr(backend, "scorer", partial(UnslothTreeScorer, budget=budget))
+        monkeypatch.setattr(backend, "scorer", lambda _: UnslothTreeScorer(backend.model, budget))
 
 
 def error_of(case, backend, folder, rows):

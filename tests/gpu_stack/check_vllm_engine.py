@@ -86,9 +86,7 @@ def test_the_engine_samples_from_weights_that_keep_a_young_adapter(
     before, true = own.weight.detach().float(), layer.get_delta_weight("default").detach()
     with own.register_forward_pre_hook(lambda *_: seen.append(own.weight.float() - before)):
         sample(backend, REQUESTS[:1], 1)
-        monkeypatch.setattr(
-            "playtune.models.backends.gpu_samplers.FoldingGains.applied", nullcontext
-        )
+        monkeypatch.setattr("playtune.models.backends.folding.FoldingGains.applied", nullcontext)
         sample(backend, REQUESTS[:1], 1)
     ours, plain = (float((each * true).sum() / true.square().sum()) for each in seen)
     record_property("young_adapter_kept", ours)

@@ -51,14 +51,14 @@ MUTATIONS = {
         "healed",
     ),
     "base_model_sampled": (
-        "models/backends/gpu_samplers.py",
+        "models/backends/vllm_sampler.py",
         "lora_request=adapter",
         "lora_request=None",
         "vllm_engine",
         "follow_each_adapter",
     ),
     "no_seed": (
-        "models/backends/gpu_samplers.py",
+        "models/backends/vllm_sampler.py",
         "seed=request.seed",
         "seed=None",
         "vllm_engine",
@@ -79,7 +79,7 @@ MUTATIONS = {
         "had_started",
     ),
     "never_asleep": (
-        "models/backends/gpu_samplers.py",
+        "models/backends/vllm_sampler.py",
         "self._engine.sleep(level=1)",
         "pass",
         "vllm_recipe",

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 from helpers import prefixes, read_json, run_cli
 from playtune.config.profiles import RANDOM_MODELS
 from playtune.diagnostics.bench import ours, runner
-from playtune.diagnostics.bench.results import Measurement, compare, growth
+from playtune.diagnostics.bench.results import Measurement, PeerSettings, compare, growth
 from playtune.diagnostics.bench.workloads import WORDS, WORKLOADS, group_prompts
 from playtune.models.chat import Chat
 from playtune.models.random_qwen3 import build_random_model
@@ -64,7 +64,7 @@ def measured(seconds, gib, rate=100):
 def test_the_figures_of_a_worked_example():
     own = [measured([1], 2), measured([2], 2, rate=200), measured([9], 5)]
     stock = [measured([10], 4), measured([30], 8), measured([18], 8)]
-    result = compare(WORKLOADS["matrix"], own, stock, micro_batch=4)
+    result = compare(WORKLOADS["matrix"], own, stock, PeerSettings(4))
     assert (result["speedup"], result["memory_ratio"]) == (9, 0.25)
     assert result["speedup_by_round"] == [10, 15, 2]
     assert result["playtune"]["seconds"] == {"median": 2, "min": 1, "max": 9}

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from playtune import load_recipe
 from playtune.config.resolve import resolve
 from playtune.models.backends.cpu import load_with_lora
-from playtune.models.backends.gpu_samplers import FoldingGains
+from playtune.models.backends.folding import FoldingGains
 from playtune.models.prefix_tree.projections import lora_layers
 
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from playtune.config.settings import GRPO, Settings
 from playtune.diagnostics.bench import runner
 from playtune.diagnostics.bench.results import growth_table, race_table
 from playtune.diagnostics.bench.workloads import WORKLOADS
+from playtune.models.backends.precision import with_precision
 from playtune.storage.directory import package_versions
 from playtune.utils.errors import ConfigError, unknown
 from playtune.utils.terminal import show
@@ -28,21 +30,28 @@ _SETTINGS = (
 
 def bench(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
-    if not 1 <= options.rounds <= _MOST_ROUNDS:
-        raise ConfigError(f"--rounds takes 1 to {_MOST_ROUNDS}, not {options.rounds}.")
+    rounds = (1 if options.quick else 3) if options.rounds is None else options.rounds
+    if not 1 <= rounds <= _MOST_ROUNDS:
+        raise ConfigError(f"--rounds takes 1 to {_MOST_ROUNDS}, not {rounds}.")
     settings = _settings(options)
     if options.json is not None:
         require_writable(options.json)
+    settings = with_precision(settings)
     key, measure, table = (
         ("scaling", runner.scale, growth_table)
         if options.scaling
-        else ("workloads", runner.race, race_table)
+        else ("workloads", partial(runner.race, tunes_peer=not options.quick), race_table)
     )
     peer = "Unsloth's GRPOTrainer" if settings.backend == "gpu" else "TRL's GRPOTrainer"
-    show(f"playtune {'alone' if options.scaling else f'against {peer}'}, with {settings.model}")
+    precision = f" in {settings.cpu_precision}" if settings.backend == "cpu" else ""
+    against = "alone" if options.scaling else f"against {peer}"
+    show(f"playtune {against}, with {settings.model}{precision}")
+    if options.quick:
+        show("A quarter of the rollouts share less, so the speedups are below the full ones.")
     document: dict[str, Any] = {
         "format": FORMAT,
         "settings": settings.model_dump(include={"profile", "backend", *_SETTINGS}),
+        "quick": options.quick,
         "versions": package_versions(),
         key: {},
     }
@@ -50,7 +59,8 @@ def bench(arguments: list[str]) -> None:
         settings = runner.with_model_at_hand(settings, Path(scratch))
         for name in dict.fromkeys(options.workload or WORKLOADS):
             show(f"\n{name}")
-            document[key][name] = measure(settings, WORKLOADS[name], options.rounds, Path(scratch))
+            workload = WORKLOADS[name].quarter() if options.quick else WORKLOADS[name]
+            document[key][name] = measure(settings, workload, rounds, Path(scratch))
             show(table(document[key][name]))
             if options.json:  # after each, so that an interruption loses one workload at most
                 options.json.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
@@ -74,14 +84,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="playtune bench",
         description="Times whole GRPO steps of playtune and of the stock trainer, in alternation. "
-        "All three workloads take about 25 minutes on two cores.",
+        "All four workloads take half an hour on two cores.",
         allow_abbrev=False,
     )
     parser.add_argument(
         "--workload", action="append", choices=list(WORKLOADS), help="this one only; default all"
     )
     add_json(parser)
-    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="turns each (default 3)")
+    parser.add_argument("--rounds", type=int, metavar="N", help="turns each (default 3)")
+    parser.add_argument(
+        "--quick", action="store_true", help="one round with a quarter of the rollouts, in minutes"
+    )
     parser.add_argument(
         "--scaling", action="store_true", help="time playtune alone, and at ten times the rollouts"
     )

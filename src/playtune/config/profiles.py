@@ -64,6 +64,7 @@ PROFILES: dict[str, dict[str, Any]] = {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "max_answer_tokens": 64,
         "token_budget": 512,
+        "cpu_precision": "auto",
         "validation_games": 64,
         "final_games": 256,
         "sft.learning_rate": 1e-3,

@@ -206,7 +206,7 @@ def _check_distillation(settings: Settings, flags: dict[str, Any]) -> None:
         return
     if others := [e.name for e in settings.stages if e.steps and not isinstance(e, Distill)]:
         raise ConfigError(f"full_training is for distillation only, and {others[0]} is none.")
-    if settings.adapter or settings.load_in_4bit or settings.cpu_precision != "fp32":
+    if settings.adapter or settings.load_in_4bit or settings.cpu_precision == "bf16":
         raise ConfigError(
             "full_training needs weights in full precision, and no adapter. Leave out --adapter, "
             "load_in_4bit and cpu_precision; a merged export can be the --model."

@@ -231,7 +231,7 @@ class Settings(_Frozen):
     full_training: bool = False
     prune_channels: float = Field(default=0, ge=0, lt=1)
     prune_layers: CountOrZero = 0
-    cpu_precision: Literal["fp32", "bf16"] = "fp32"
+    cpu_precision: Literal["auto", "fp32", "bf16"] = "fp32"
     load_in_4bit: bool = False
     prefix_sharing: bool = True
     unsloth_loss: bool = False

@@ -11,7 +11,7 @@ import torch
 
 from playtune.config.settings import Distill
 from playtune.distillation.tiles import Predictions, Reading, tiled_loss
-from playtune.models.backends.base import Backend
+from playtune.models.backends.base import Scorer
 from playtune.models.samples import Sample
 
 _NOTHING = -1e4  # a log-probability; minus infinity would make 0 * log 0 a NaN
@@ -38,17 +38,17 @@ class OnPolicyLoss:
         self.logprobs: list[torch.Tensor] = []
         """The student's, of the answers of `samples`, end to end."""
 
-    def parts(self, backend: Backend, samples: Sequence[Sample]) -> Iterator[torch.Tensor]:
+    def parts(self, scorer: Scorer, samples: Sequence[Sample]) -> Iterator[torch.Tensor]:
         # Models of one family may pad their vocabulary to different sizes.
-        size = min(len(backend.head), *(len(each.head) for _, each in self._targets.values()))
-        for indices, states in backend.answer_states(samples):
+        size = min(len(scorer.head), *(len(each.head) for _, each in self._targets.values()))
+        for indices, states in scorer.answer_states(samples):
             own = [samples[index] for index in indices]
             self.samples += own
             others = {name: each.of(indices, size) for name, (_, each) in self._targets.items()}
             tokens = torch.tensor([[token] for sample in own for token in sample.answer])
             copies = torch.tensor([sample.copies for sample in own for _ in sample.answer])
             loss = partial(self._tile, others, tokens.to(states.device), copies.to(states.device))
-            yield tiled_loss(Predictions(states, backend.head[:size]), loss)
+            yield tiled_loss(Predictions(states, scorer.head[:size]), loss)
 
     def _tile(
         self,
@@ -74,13 +74,13 @@ class OnPolicyLoss:
 
 
 def gold_parts(
-    backend: Backend, samples: Sequence[Sample], tops: Sequence[TopK]
+    scorer: Scorer, samples: Sequence[Sample], tops: Sequence[TopK]
 ) -> Iterator[torch.Tensor]:
     """The forward KL along the teacher's own answers, summed over tokens."""
-    for indices, states in backend.answer_states(samples):
+    for indices, states in scorer.answer_states(samples):
         columns = zip(*(tops[index] for index in indices), strict=True)
         top = TopK(*(torch.cat(each).to(states.device) for each in columns))
-        yield tiled_loss(Predictions(states, backend.head), partial(_gold_tile, top))
+        yield tiled_loss(Predictions(states, scorer.head), partial(_gold_tile, top))
 
 
 def _gold_tile(top: TopK, tile: slice, student: torch.Tensor) -> torch.Tensor:

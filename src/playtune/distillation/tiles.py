@@ -11,6 +11,7 @@ import torch
 
 from playtune.models.backends.base import Backend, Weights
 from playtune.models.prefix_tree.head import LOGITS_AT_ONCE
+from playtune.models.prefix_tree.projections import product
 from playtune.models.samples import Sample
 
 _TABLES = 2  # a loss holds several tables of a tile's size
@@ -32,7 +33,7 @@ class Predictions:
 
     @torch.no_grad()
     def logits(self, tile: slice) -> torch.Tensor:
-        return (self.states[tile].to(self.head.dtype) @ self.head.T).float()
+        return product(self.states[tile].to(self.head.dtype), self.head).float()
 
     def logprobs(self, tile: slice) -> torch.Tensor:
         return self.logits(tile).log_softmax(dim=-1)
@@ -59,7 +60,7 @@ class _TiledLoss(torch.autograd.Function):
                 loss = tile_loss(tile, logits.log_softmax(dim=-1))
             [slopes] = torch.autograd.grad(loss, logits)
             total += loss
-            for_states[tile] = slopes.to(head.dtype) @ head
+            for_states[tile] = product(slopes.to(head.dtype), head.T)
             if for_head is not None:
                 for_head.addmm_(slopes.T, states[tile].float())
         context.save_for_backward(for_states, for_head)
@@ -84,11 +85,8 @@ class Reading:
 @torch.no_grad()
 def read(backend: Backend, weights: Weights | None, samples: Sequence[Sample]) -> Reading:
     backend.train_mode()
-    states: dict[int, torch.Tensor] = {}
     with backend.using(weights):
-        for indices, joined in backend.answer_states(samples):
-            lengths = [len(samples[index].answer) for index in indices]
-            states |= dict(zip(indices, joined.split(lengths), strict=True))
+        states = backend.reader.states_by_sample(samples)
         # In full training the head is among the weights that are about to be swapped back.
         head = backend.head.detach().clone() if backend.head.requires_grad else backend.head
     return Reading(states, head)

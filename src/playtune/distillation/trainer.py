@@ -72,7 +72,7 @@ class DistillTrainer(SupervisedTrainer):
             anchor = read(self.backend, self._anchor, samples) if self._anchor else None
             loss = OnPolicyLoss(self._stage, self._teacher.read(distinct), anchor)
         self.backend.train_mode()
-        for part in loss.parts(self.backend, samples):
+        for part in loss.parts(self.scorer, samples):
             yield part * share / tokens
         self.scalars |= {name: float(total) / tokens for name, total in loss.sums.items()}
         if samples[0].sampler_logprobs:
@@ -84,7 +84,7 @@ class DistillTrainer(SupervisedTrainer):
         tokens, total = sum(len(sample.answer) for sample in samples), 0.0
         self.step_size += len(samples)
         self.backend.train_mode()
-        for part in gold_parts(self.backend, samples, tops):
+        for part in gold_parts(self.scorer, samples, tops):
             total += float(part.detach())
             yield part * share / tokens
         self.scalars |= {"gold_loss": total / tokens, "gold_tokens": tokens}

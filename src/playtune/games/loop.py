@@ -1,8 +1,8 @@
 """The one loop that plays every game, for training and evaluation alike, and who meets whom."""
 
 import random
-from abc import abstractmethod
-from collections import defaultdict
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -48,6 +48,14 @@ class Decision:
 class Player(Protocol):
     def answer(self, decisions: Sequence[Decision]) -> Sequence[Turn | None]:
         """None for a decision that has outgrown the player's context."""
+
+
+class Exchanging(ABC):
+    """A player that may answer some decisions before others, so that their matches go on."""
+
+    @abstractmethod
+    def exchange(self, decisions: Sequence[Decision]) -> Sequence[tuple[Decision, Turn | None]]:
+        """Takes further decisions, and answers at least one of all that are open."""
 
 
 @dataclass(frozen=True)
@@ -122,27 +130,43 @@ def play_seated(
     seating: Sequence[Sequence[Player]],
     sampling_seed: int,
 ) -> list[list[Episode]]:
-    """Plays a match for each seed, side by side. A player gets one call a turn, for all its seats.
+    """Plays a match for each seed, side by side. Each goes on once its own seats have answered.
 
     A repeated seed repeats the match, with fresh randomness for the players. The caller has yet to
     apply `with_scores`.
     """
     pairs = enumerate(zip(seeds, seating, strict=True))
-    tables = [Table(index, game.match(split, seed), players) for index, (seed, players) in pairs]
-    while running := [table for table in tables if table.step.observations]:
-        asked: dict[int, list[tuple[Table, int]]] = defaultdict(list)
-        for table in running:
-            for seat in sorted(table.step.observations):
-                asked[id(table.players[seat])].append((table, seat))
-        answers: dict[int, dict[int, Turn | None]] = defaultdict(dict)
-        for places in asked.values():
-            player = places[0][0].players[places[0][1]]
-            decisions = [_decision(table, seat, sampling_seed) for table, seat in places]
-            for (table, seat), turn in zip(places, player.answer(decisions), strict=True):
-                answers[table.index][seat] = turn
-        for table in running:
-            table.advance(answers[table.index])
+    ready = tables = [Table(i, game.match(split, seed), players) for i, (seed, players) in pairs]
+    players = {id(player): player for own in seating for player in own}
+    answers: dict[int, dict[int, Turn | None]] = defaultdict(dict)
+    owed: Counter[int] = Counter()
+    while (asked := _asked(ready, sampling_seed)) or +owed:
+        for key in [*asked, *(key for key in +owed if key not in asked)]:
+            answered = _exchange(players[key], asked[key])
+            owed[key] += len(asked[key]) - len(answered)
+            for decision, turn in answered:
+                assert decision.table
+                answers[decision.table.index][decision.seat] = turn
+        begun = (tables[index] for index in sorted(answers))
+        ready = [each for each in begun if len(answers[each.index]) == len(each.step.observations)]
+        for table in ready:
+            table.advance(answers.pop(table.index))
     return [_episodes(table, split, seed) for table, seed in zip(tables, seeds, strict=True)]
+
+
+def _asked(tables: Sequence[Table], sampling_seed: int) -> dict[int, list[Decision]]:
+    """By the `id` of the player, who gets one call for all its seats."""
+    asked = defaultdict(list)
+    for table in tables:
+        for seat in sorted(table.step.observations):
+            asked[id(table.players[seat])].append(_decision(table, seat, sampling_seed))
+    return asked
+
+
+def _exchange(player: Player, decisions: list[Decision]) -> Sequence[tuple[Decision, Turn | None]]:
+    if isinstance(player, Exchanging):
+        return player.exchange(decisions)
+    return list(zip(decisions, player.answer(decisions), strict=True))
 
 
 def _decision(table: Table, seat: int, sampling_seed: int) -> Decision:

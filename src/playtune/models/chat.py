@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from playtune.games import tools
-from playtune.games.loop import Decision
+from playtune.games.loop import Decision, Exchanging
 from playtune.games.types import Messages, Turn
 from playtune.models.samples import Completion, Ids, Request
 from playtune.utils.errors import ConfigError
@@ -158,30 +158,55 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class ModelPlayer:
+class ModelPlayer(Exchanging):
     chat: Chat
     sample: Callable[[Sequence[Request]], list[Completion]]
     longest_prompt: int
     greedy_answers: dict[Ids, Completion] | None
     """Where decoding is greedy, a prompt is answered once and remembered here."""
+    stream: Callable[[Mapping[int, Request]], dict[int, Completion]] | None = None
+    """For a sampler that takes further requests while earlier ones are under way."""
     _prompts: dict[str, Ids] = field(default_factory=dict)
+    _under_way: dict[int, tuple[Decision, Request]] = field(default_factory=dict)
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn | None]:
-        requests = [Request(self._prompt(each.messages), each.seed) for each in decisions]
-        fitting = [i for i, each in enumerate(requests) if self._fits(each.prompt, decisions[i])]
-        answers = self._answers([requests[index] for index in fitting]) if fitting else []
+        requests = self._requests(decisions)
+        answers = self._answers(list(requests.values())) if requests else []
         turns: list[Turn | None] = [None] * len(decisions)
-        for index, (ids, logprobs) in zip(fitting, answers, strict=True):
-            turns[index] = Turn(
-                decisions[index].messages,
-                text := self.chat.answer_text(ids),
-                requests[index].prompt,
-                ids,
-                truncated=ids[-1] not in self.chat.stop_ids,
-                sampler_logprobs=logprobs,
-                conclusion=self.chat.conclusion(text),
-            )
+        for (index, request), answer in zip(requests.items(), answers, strict=True):
+            turns[index] = self._turn(decisions[index], request, answer)
         return turns
+
+    def exchange(self, decisions: Sequence[Decision]) -> list[tuple[Decision, Turn | None]]:
+        if not self.stream:
+            return list(zip(decisions, self.answer(decisions), strict=True))
+        requests = self._requests(decisions)
+        new = {id(decisions[i]): (decisions[i], request) for i, request in requests.items()}
+        self._under_way.update(new)
+        answers = self.stream({key: request for key, (_, request) in new.items()})
+        turns: list[tuple[Decision, Turn | None]] = [
+            (e, None) for e in decisions if id(e) not in new
+        ]
+        for key, answer in answers.items():
+            decision, request = self._under_way.pop(key)
+            turns.append((decision, self._turn(decision, request, answer)))
+        return turns
+
+    def _requests(self, decisions: Sequence[Decision]) -> dict[int, Request]:
+        """By the index of each decision that fits the context."""
+        requests = [Request(self._prompt(each.messages), each.seed) for each in decisions]
+        return {i: each for i, each in enumerate(requests) if self._fits(each.prompt, decisions[i])}
+
+    def _turn(self, decision: Decision, request: Request, answer: Completion) -> Turn:
+        return Turn(
+            decision.messages,
+            text := self.chat.answer_text(answer.ids),
+            request.prompt,
+            answer.ids,
+            truncated=answer.ids[-1] not in self.chat.stop_ids,
+            sampler_logprobs=answer.logprobs,
+            conclusion=self.chat.conclusion(text),
+        )
 
     def _prompt(self, messages: Messages) -> Ids:
         if (key := repr(messages)) not in self._prompts:

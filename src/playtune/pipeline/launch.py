@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,9 @@ from playtune.config.settings import LOADED, seat_name
 from playtune.evaluation.seen import Seen
 from playtune.games.types import MOST_SEATS
 from playtune.models.backends import import_stack
+from playtune.models.backends.precision import with_precision
 from playtune.pipeline.models import forget_models, with_model_in_place
-from playtune.pipeline.request import RunRequest, fork
+from playtune.pipeline.request import RunRequest, fork, with_precision_of
 from playtune.pipeline.targets import run_of, warm_start_of
 from playtune.report.page import write_report
 from playtune.storage.directory import (
@@ -30,6 +32,7 @@ from playtune.storage.resume import (
     has_more_steps,
     is_finished,
     reopened,
+    require_config,
 )
 from playtune.training.plan import Plan, make_plan
 from playtune.training.trackers import tracking
@@ -46,7 +49,11 @@ if TYPE_CHECKING:
 def launch(request: RunRequest) -> Path:
     """Returns the run directory."""
     began, plan = time.monotonic(), make_plan(request.settings)
-    fingerprints = plan.fingerprints()
+    fingerprints, settings = plan.fingerprints(), request.settings
+    if request.parent_run:
+        settings = with_precision_of(require_config(request.parent_run), settings)
+    settings = with_precision(settings)
+    request, plan = replace(request, settings=settings), replace(plan, settings=settings)
     if request.parent_run and request.out and not request.out.exists():
         fork(request, fingerprints)
     changes = []

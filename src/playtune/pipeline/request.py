@@ -88,7 +88,19 @@ def resolver(
     for config in begun if version < LATEST else ():
         if (config["settings"]["recipe"], config["settings"]["profile"]) == (name, profile):
             former |= as_released(config, resolved(with_earlier_flags(config, [])))
-    return partial(resolved, as_released=former)
+
+    def settings_of(flags: Flags) -> Settings:
+        settings = resolved(flags, as_released=former)
+        return with_precision_of(begun[0], settings) if begun else settings
+
+    return settings_of
+
+
+def with_precision_of(config: Mapping[str, Any], settings: Settings) -> Settings:
+    """A run keeps what `auto` chose at its start, or resuming would not be exact."""
+    if settings.cpu_precision != "auto":
+        return settings
+    return settings.model_copy(update={"cpu_precision": config["settings"]["cpu_precision"]})
 
 
 _NOT_INHERITED = shutil.ignore_patterns(LOCK, "summary.json", "report.html")

@@ -78,9 +78,8 @@ class Critic:
 
     def _passes(self, prompts: list[Ids]) -> Iterator[tuple[list[Ids], torch.Tensor]]:
         self._backend.train_mode()
-        for indices, states in self._backend.answer_states(
-            [Sample(each, (0,)) for each in prompts]
-        ):
+        samples = [Sample(each, (0,)) for each in prompts]
+        for indices, states in self._backend.plain_scorer.answer_states(samples):
             # Of unit length, so that one learning rate suits the head of any model.
             features = torch.nn.functional.normalize(states.float(), dim=-1)
             values = HEAD_GAIN * (features @ self.head["weight"] + self.head["bias"])

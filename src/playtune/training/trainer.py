@@ -28,6 +28,7 @@ from playtune.training.unsloth_loss import UnslothLoss
 Scalars = dict[str, float]
 
 _ROLLOUT_PARTS = ("sampling", "games", "rewards")
+_ENGINE_PARTS = ("wake", "handover", "sleep")
 
 
 def _ignore(*_: object) -> None:
@@ -143,6 +144,7 @@ class StepMixin:
     ) -> torch.Tensor:
         self._calls["training_step"] += 1
         waited = sum(self.backend.stopwatch.lap().values())
+        self.backend.prompt_tokens.clear()
         total = torch.zeros((), device=self.accelerator.device)
         with self.backend.stopwatch.part("gradient"):
             for loss in self.chunk_losses(self.state.global_step):
@@ -161,6 +163,7 @@ class StepMixin:
             "learning_rate": float(logs["learning_rate"]),
             "train/accepted": float(not self.accelerator.optimizer_step_was_skipped),
             "memory/peak_gib": peak_memory(self.accelerator.device) / 2**30,
+            **{f"sampler/{kind}_tokens": n for kind, n in self.backend.prompt_tokens.items()},
             **self._times(),
         }
         self.hooks.after_update(self.state.global_step, scalars)
@@ -173,11 +176,12 @@ class StepMixin:
     def _times(self) -> Scalars:
         seconds = self.backend.stopwatch.lap()
         seconds["optimizer"] = seconds.pop("other")  # all that TRL does after `training_step`
-        parts = (*_ROLLOUT_PARTS, "reference", "gradient", "optimizer")
+        rollout = _ROLLOUT_PARTS + _ENGINE_PARTS * (self.backend.settings.backend == "gpu")
+        parts = (*rollout, "reference", "gradient", "optimizer")
         return {
             "step_time_ms": 1000 * sum(seconds.values()),
             "samples_per_sec": self.step_size / sum(seconds.values()),
-            "rollout_seconds": sum(seconds.get(part, 0.0) for part in _ROLLOUT_PARTS),
+            "rollout_seconds": sum(seconds.get(part, 0.0) for part in rollout),
             **{f"time/{part}_ms": 1000 * seconds.get(part, 0.0) for part in parts},
         }
 

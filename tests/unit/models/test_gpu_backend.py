@@ -12,7 +12,7 @@ from helpers import run_cli, settings_for, shake_adapter, shaken_backend
 from playtune import SFT
 from playtune.config.profiles import RANDOM_MODELS
 from playtune.models.backends import device, gpu_loading, unsloth_import
-from playtune.models.backends.gpu_samplers import FoldingGains
+from playtune.models.backends.folding import FoldingGains
 from playtune.models.backends.upstream import internal
 from playtune.models.prefix_tree.projections import lora_layers
 from playtune.models.samples import Sample

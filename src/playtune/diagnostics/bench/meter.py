@@ -1,5 +1,6 @@
 """Watches a trainer from outside, in the same way for playtune's and for the stock one."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from transformers import TrainerCallback
 from playtune.diagnostics.bench.results import Job, Measurement
 from playtune.diagnostics.bench.workloads import reward_of
 from playtune.models.backends.device import memory_in_use, peak_memory
-from playtune.models.prefix_tree.projections import lora_layers
+from playtune.models.prefix_tree.projections import lora_layers, product
 
 
 class Meter(TrainerCallback):  # type: ignore[misc]
@@ -23,14 +24,17 @@ class Meter(TrainerCallback):  # type: ignore[misc]
         self._generated = self._distinct = self._forward = self._backward = 0
 
     def reward(
-        self, completions: Any, completion_ids: Sequence[Sequence[int]], **_: Any
+        self, completions: Any, completion_ids: Sequence[Sequence[int]], **others: Any
     ) -> list[float]:
         """In TRL's style, so that both trainers call the same function."""
+        answers = others.get("sampled_ids", completion_ids)  # without a conversation's replies
+        if "episodes" in others:
+            answers = [[t for turn in e.turns for t in turn.answer_ids] for e in others["episodes"]]
         if self._timing:
             size = self._job.workload.group_size
-            self._generated += sum(map(len, completion_ids))
-            self._distinct += len({(i // size, *ids) for i, ids in enumerate(completion_ids)})
-        return [reward_of(ids) for ids in completion_ids]
+            self._generated += sum(map(len, answers))
+            self._distinct += len({(i // size, *ids) for i, ids in enumerate(answers)})
+        return [reward_of(ids) for ids in answers]
 
     def measure(self, trainer: Any) -> Measurement:
         device, embeddings = self._model.device, self._model.get_input_embeddings()
@@ -83,24 +87,25 @@ def now(device: torch.device) -> float:
 
 
 def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of several large square products, in the layouts of both passes."""
+    """The best of several large square products, by torch and by oneDNN, in both layouts."""
 
     def seconds(size: int, repeats: int) -> list[float]:
         square = torch.randn(size, size, device=device, dtype=dtype)
-        product, times = torch.empty_like(square), []
-        for other in (square, square.T) * repeats:
+        times = []
+        for multiply, other in itertools.product((torch.mm, product), (square, square.T) * repeats):
             began = now(device)
-            torch.mm(square, other, out=product)
+            multiply(square, other)
             times.append(now(device) - began)
         return times
 
     size = 1536 if device.type == "cpu" else 8192
-    if sum(seconds(256, repeats=2)) > 0.02:  # as for bf16 without its instructions
+    if sum(seconds(256, repeats=1)) > 0.02:  # as for bf16 without its instructions
         size = 256
-    return 2 * size**3 / min(seconds(size, repeats=10))
+    return 2 * size**3 / min(seconds(size, repeats=5))
 
 
 def _describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
+    name = torch.cpu.get_capabilities()["cpu_name"]
+    return f"{name}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"

@@ -18,7 +18,7 @@ def measure(job: Job, backend: Backend | None = None) -> Measurement:
     backend = backend or load_backend(job.settings, job.scratch)
     backend.chat.stop_ids = frozenset()
     meter = Meter(job, backend.model)
-    game = PromptGame(prompts=group_prompts(job.workload, backend.chat))
+    game = PromptGame(prompts=group_prompts(job.workload, backend.chat), turns=job.workload.turns)
     reward = Reward("varied", 1.0, UserCode("reward", Path(__file__)), meter.reward)
     rollouts = partial(
         collect, backend, game, [reward], job.stage, AuxiliaryAdapters(backend, job.stage)

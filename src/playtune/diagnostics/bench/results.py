@@ -36,6 +36,13 @@ class Job:
 
 
 @dataclass(frozen=True)
+class PeerSettings:
+    micro_batch: int
+    attention: str | None = None
+    """transformers' name for it. Unsloth has its own."""
+
+
+@dataclass(frozen=True)
 class Measurement:
     """One process's timed steps. Counts are for one step."""
 
@@ -53,7 +60,7 @@ class Measurement:
 
 
 def compare(
-    workload: Workload, ours: Sequence[Measurement], stock: Sequence[Measurement], micro_batch: int
+    workload: Workload, ours: Sequence[Measurement], stock: Sequence[Measurement], how: PeerSettings
 ) -> dict[str, Any]:
     """`ours` and `stock` have one measurement for each round."""
     rate = max(each.machine_flops_per_sec for each in (*ours, *stock))
@@ -64,7 +71,7 @@ def compare(
         "speedup_by_round": by_round,
         "memory_ratio": own["peak_gib"] / peer["peak_gib"],
         "playtune": own,
-        "stock": peer | {"micro_batch": micro_batch},
+        "stock": peer | asdict(how),
         "shape": asdict(workload),
         "device": ours[0].device,
         "machine_gflops": rate / 1e9,

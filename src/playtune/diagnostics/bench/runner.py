@@ -1,5 +1,6 @@
 """Runs the contenders in turn, each time in a fresh process, so that its peak memory is its own."""
 
+import math
 import multiprocessing
 import os
 import pkgutil
@@ -10,7 +11,7 @@ from typing import Any
 
 from playtune.config.profiles import RANDOM_MODELS
 from playtune.config.settings import MOST_SEQUENCES, Settings
-from playtune.diagnostics.bench.results import Job, Measurement, compare, growth
+from playtune.diagnostics.bench.results import Job, Measurement, PeerSettings, compare, growth
 from playtune.diagnostics.bench.workloads import WORDS, Workload
 from playtune.models.backends import import_stack
 from playtune.utils.errors import ConfigError
@@ -22,7 +23,7 @@ _NO_MEMORY = "To need less memory, pass a smaller --model or lower token_budget.
 _BUILD_MODEL = "playtune.models.random_qwen3:build_random_model"
 _OURS = "playtune.diagnostics.bench.ours:measure"
 _STOCK = "playtune.diagnostics.bench.stock:measure"
-_MICRO_BATCH = "playtune.diagnostics.bench.stock:fastest_micro_batch"
+_PEER_SETTINGS = "playtune.diagnostics.bench.stock:fastest_settings"
 
 
 def with_model_at_hand(settings: Settings, scratch: Path) -> Settings:
@@ -34,15 +35,27 @@ def with_model_at_hand(settings: Settings, scratch: Path) -> Settings:
     return settings.model_copy(update={"model": str(folder)})
 
 
-def race(settings: Settings, workload: Workload, rounds: int, scratch: Path) -> dict[str, Any]:
+def race(
+    settings: Settings, workload: Workload, rounds: int, scratch: Path, tunes_peer: bool = True
+) -> dict[str, Any]:
     job = _job(settings, workload, scratch)
-    micro_batch = _apart(settings, scratch, _MICRO_BATCH, job)
-    show(f"  The stock trainer is fastest with micro-batches of {micro_batch}.")
+    how = _apart(settings, scratch, _PEER_SETTINGS, job) if tunes_peer else _untuned(job)
+    attention = f" and {how.attention} attention" if how.attention else ""
+    verb = "is fastest with" if tunes_peer else "has"
+    show(f"  The stock trainer {verb} micro-batches of {how.micro_batch}{attention}.")
     ours, stock = [], []
     for number in range(1, rounds + 1):
         ours.append(_measure(f"round {number}, playtune", _OURS, job))
-        stock.append(_measure(f"round {number}, stock", _STOCK, job, micro_batch))
-    return compare(workload, ours, stock, micro_batch)
+        stock.append(_measure(f"round {number}, stock", _STOCK, job, how))
+    return compare(workload, ours, stock, how)
+
+
+def _untuned(job: Job) -> PeerSettings:
+    if job.settings.backend == "gpu":
+        return PeerSettings(job.workload.rollouts)
+    # torch's fused attention gains nothing from bf16 instructions.
+    attention = "eager" if job.settings.cpu_precision == "bf16" else "sdpa"
+    return PeerSettings(math.gcd(job.workload.rollouts, 4), attention)
 
 
 def scale(settings: Settings, workload: Workload, rounds: int, scratch: Path) -> dict[str, Any]:
@@ -65,7 +78,7 @@ def _job(settings: Settings, workload: Workload, scratch: Path) -> Job:
 
 def _measure(label: str, function: str, job: Job, *more: Any) -> Measurement:
     measured: Measurement = _apart(job.settings, job.scratch, function, job, *more)
-    if measured.tokens_generated != (wanted := job.workload.rollouts * job.workload.answer_tokens):
+    if measured.tokens_generated != (wanted := job.workload.tokens_generated):
         raise ConfigError(
             f"In {label}, a step generated {measured.tokens_generated:g} tokens and not {wanted}, "
             "so the times cannot be compared. Reinstall the pinned packages."

@@ -1,6 +1,9 @@
 """The peer in the benchmark: TRL's own GRPO trainer on a CPU, and Unsloth's on a GPU."""
 
+import os
 import random
+from functools import partial
+from itertools import compress, product
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +14,9 @@ from transformers import AutoTokenizer, PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from playtune.diagnostics.bench.meter import Meter, now
-from playtune.diagnostics.bench.results import Job, Measurement
-from playtune.diagnostics.bench.workloads import WORDS, group_prompts
+from playtune.diagnostics.bench.results import Job, Measurement, PeerSettings
+from playtune.diagnostics.bench.workloads import WORDS, group_prompts, reply_ids
+from playtune.games.types import Messages
 from playtune.models.backends import cpu, gpu_loading
 from playtune.models.backends.base import loading
 from playtune.models.backends.upstream import internal
@@ -25,48 +29,53 @@ from playtune.training.unsloth_loss import policy_inputs
 # The sizes of micro-batch that are worth a try, in tokens.
 _FEWEST_TOKENS = 250
 _MOST_TOKENS = {"cpu": 2500, "gpu": 65_536}
-_TIE = 1.03  # a larger micro-batch must win by more, since it takes more memory
+_ATTENTIONS: dict[str, list[str | None]] = {"cpu": ["sdpa", "eager"], "gpu": [None]}
+_TIE = 1.03  # a later choice must win by more, since it takes more memory
 
 Loaded = tuple[Any, Any]
 """A model and its tokenizer."""
 
 
-def measure(job: Job, micro_batch: int, loaded: Loaded | None = None) -> Measurement:
-    trainer, meter = _trainer(job, micro_batch, loaded)
+def measure(job: Job, how: PeerSettings, loaded: Loaded | None = None) -> Measurement:
+    trainer, meter = _trainer(job, how, loaded)
     return meter.measure(trainer)
 
 
-def fastest_micro_batch(job: Job, loaded: Loaded | None = None) -> int:
-    """The samples in a forward and backward pass that take the least time for each sample."""
-    workload = job.workload
-    trainer, _ = _trainer(job, 1, loaded)
+def fastest_settings(job: Job, loaded: Loaded | None = None) -> PeerSettings:
+    """Those with which a forward and backward pass takes the least time for each sample."""
+    trainer, _ = _trainer(job, PeerSettings(1), loaded)
     trainer.current_gradient_accumulation_steps = 1
     getattr(trainer.model, "for_training", trainer.model.train)()
-    row_tokens, limit = (
-        workload.prompt_tokens + workload.answer_tokens,
-        _MOST_TOKENS[job.settings.backend],
-    )
-    pace: dict[int, float] = {}
-    for size in range(1, workload.rollouts + 1):
-        if workload.rollouts % size == 0 and _FEWEST_TOKENS <= size * row_tokens <= limit:
+    workload, pace = job.workload, dict[PeerSettings, float]()
+    replies = (workload.turns - 1) * len(reply_ids(Chat(trainer.processing_class)))
+    shape = workload.prompt_tokens, workload.turns * workload.answer_tokens + replies
+    limit = _MOST_TOKENS[job.settings.backend]
+    sizes = [size for size in range(1, workload.rollouts + 1) if workload.rollouts % size == 0]
+    for size, attention in product(sizes, _ATTENTIONS[job.settings.backend]):
+        if _FEWEST_TOKENS <= size * sum(shape) <= limit:
+            _set_attention(trainer.model, attention)
             try:
-                pace[size] = min(_pass_seconds(trainer, job, size) for _ in range(2)) / size
+                seconds = min(_pass_seconds(trainer, shape, size) for _ in range(2))
             except torch.OutOfMemoryError:
                 break
-    return next((size for size in pace if pace[size] <= _TIE * min(pace.values())), 1)
+            pace[PeerSettings(size, attention)] = seconds / size
+    return next((how for how in pace if pace[how] <= _TIE * min(pace.values())), PeerSettings(1))
 
 
-def _pass_seconds(trainer: Any, job: Job, size: int) -> float:
+def _set_attention(model: Any, attention: str | None) -> None:
+    if attention:
+        model.set_attn_implementation(attention)
+
+
+def _pass_seconds(trainer: Any, shape: tuple[int, int], size: int) -> float:
     tokenizer, device = trainer.processing_class, trainer.model.device
-    workload, words = job.workload, tokenizer.encode(WORDS)[1:]
+    words = tokenizer.encode(WORDS)[1:]
 
     def tokens(count: int) -> Ids:
         return tuple(random.choices(words, k=count))
 
     # Unrelated samples, as in a real micro-batch, which TRL has shuffled.
-    samples = [
-        Sample(tokens(workload.prompt_tokens), tokens(workload.answer_tokens)) for _ in range(size)
-    ]
+    samples = [Sample(tokens(shape[0]), tokens(shape[1])) for _ in range(size)]
     inputs = policy_inputs(samples, tokenizer.pad_token_id)
     inputs["num_items_in_batch"] = inputs["completion_mask"].sum()
     began = now(device)
@@ -75,9 +84,10 @@ def _pass_seconds(trainer: Any, job: Job, size: int) -> float:
     return now(device) - began
 
 
-def _trainer(job: Job, micro_batch: int, loaded: Loaded | None) -> tuple[Any, Meter]:
-    workload, stage = job.workload, job.stage
+def _trainer(job: Job, how: PeerSettings, loaded: Loaded | None) -> tuple[Any, Meter]:
+    workload, stage, micro_batch = job.workload, job.stage, how.micro_batch
     model, tokenizer = loaded or _load(job)
+    _set_attention(model, how.attention)
     if job.settings.backend == "cpu":
         internal("trl.trainer.utils:_ChunkedLogProbFunction")
         trl.trainer.utils._ChunkedLogProbFunction = SimpleNamespace(apply=_logprob_step)
@@ -102,15 +112,39 @@ def _trainer(job: Job, micro_batch: int, loaded: Loaded | None) -> tuple[Any, Me
         gradient_accumulation_steps=workload.rollouts // micro_batch,
     )
     prompts = [{"prompt": each} for each in group_prompts(workload, Chat(tokenizer))]
+    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"  # about `rollout_func`
     trainer = GRPOTrainer(
         model=model,
         processing_class=tokenizer,
         reward_funcs=meter.reward,
         args=config,
         train_dataset=Dataset.from_list(prompts),
+        rollout_func=partial(_converse, workload.turns) if workload.turns > 1 else None,
     )
     trainer.remove_callback(PrinterCallback)
     return trainer, meter
+
+
+def _converse(turns: int, prompts: list[Messages], trainer: Any) -> dict[str, Any]:
+    """As TRL's own loop of tool calls: one row a conversation, with the replies masked."""
+    chat = Chat(trainer.processing_class)
+    openings, reply = [list(chat.prompt_ids(each)) for each in prompts], reply_ids(chat)
+    rows: list[list[int]] = [[] for _ in prompts]
+    masks: list[list[int]] = [[] for _ in prompts]
+    for turn in range(turns):
+        so_far = [opening + row for opening, row in zip(openings, rows, strict=True)]
+        answers, _ = trainer._generate_single_turn(so_far, None, {}, num_generations=1)
+        after = reply if turn < turns - 1 else ()
+        for row, mask, answer in zip(rows, masks, answers, strict=True):
+            row += [*answer, *after]
+            mask += [1] * len(answer) + [0] * len(after)
+    return {
+        "prompt_ids": openings,
+        "completion_ids": rows,
+        "logprobs": None,
+        "env_mask": masks,
+        "sampled_ids": [list(compress(*pair)) for pair in zip(rows, masks, strict=True)],
+    }
 
 
 def _load(job: Job) -> Loaded:

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 from playtune.games.types import Game, Match, Messages, Outcome, Split, Step
 from playtune.models.chat import Chat
-from playtune.models.samples import common_length
+from playtune.models.samples import Ids, common_length
 from playtune.utils.errors import ConfigError
 
 WORDS = (
     "the of and to in is that for it as with was on be by at this have from or one had not but "
     "what all were when we there can an your which their said if do will each about how up out"
 )
+REPLY = {"role": "user", "content": "and what do we do about that"}
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,22 @@ class Workload:
     common_tokens: int
     """At the start of every prompt. With none, they still share the template's first few."""
     answer_tokens: int
+    turns: int = 1
+    """Each after the first adds the last answer, and `REPLY`."""
 
     @property
     def rollouts(self) -> int:
         return self.groups * self.group_size
+
+    @property
+    def tokens_generated(self) -> int:
+        return self.rollouts * self.turns * self.answer_tokens
+
+    def quarter(self) -> "Workload":
+        """Of the rollouts. Fewer share each prompt or its start, so the gain is smaller."""
+        groups = max(self.groups // 4, 1)
+        size = self.rollouts // 4 // groups
+        return replace(self, groups=groups, group_size=size, prompts=max(self.prompts // 4, 1))
 
     def times(self, factor: int) -> "Workload":
         return replace(self, groups=factor * self.groups, prompts=factor * self.prompts)
@@ -42,6 +55,7 @@ WORKLOADS = {
         Workload("portfolio", 4, 8, 4, prompt_tokens=500, common_tokens=400, answer_tokens=48),
         Workload("matrix", 8, 8, 5, prompt_tokens=150, common_tokens=0, answer_tokens=1),
         Workload("unshared", 8, 2, 8, prompt_tokens=64, common_tokens=0, answer_tokens=64),
+        Workload("conversation", 2, 8, 2, 500, common_tokens=400, answer_tokens=8, turns=10),
     )
 }
 
@@ -84,19 +98,31 @@ def reward_of(answer_ids: Sequence[int]) -> float:
     return zlib.crc32(str(list(answer_ids)).encode()) / 2**32
 
 
+def reply_ids(chat: Chat) -> Ids:
+    """All that stands between one answer and the next."""
+    answered = [*_messages([]), {"role": "assistant", "content": "ANSWER"}, REPLY]
+    return chat.encode(chat.render(answered, add_generation_prompt=True).partition("ANSWER")[2])
+
+
 class PromptGame(Game):
     prompts: list[Messages]
+    turns: int = 1
 
     def match(self, split: Split, seed: int) -> Match:
-        return _OneAnswer(self.prompts[seed % len(self.prompts)])
+        return _Conversation(self.prompts[seed % len(self.prompts)], self.turns)
 
 
 @dataclass
-class _OneAnswer(Match):
-    prompt: Messages
+class _Conversation(Match):
+    messages: Messages
+    turns_left: int
 
     def begin(self) -> Step:
-        return Step(observations={0: self.prompt})
+        return Step(observations={0: self.messages})
 
     def step(self, moves: Mapping[int, str]) -> Step:
-        return Step(outcomes={0: Outcome(score=0.0)})
+        self.turns_left -= 1
+        if not self.turns_left:
+            return Step(outcomes={0: Outcome(score=0.0)})
+        self.messages = [*self.messages, {"role": "assistant", "content": moves[0]}, REPLY]
+        return self.begin()

@@ -174,11 +174,11 @@ class ModelChecks:
         job, loaded = Job(settings, workload, self.folder), (backend.model, backend.chat.tokenizer)
         with backend.using(backend.snapshot()), patch.object(backend, "settings", settings):
             own = ours.measure(job, backend)
-        micro_batch = stock.fastest_micro_batch(job, loaded)
-        peer = stock.measure(job, micro_batch, loaded)
+        how = stock.fastest_settings(job, loaded)
+        peer = stock.measure(job, how, loaded)
         if own.tokens_generated != peer.tokens_generated:
             return Check(False, "the two trainers generated different numbers of tokens")
-        found = compare(workload, [own], [peer], micro_batch)
+        found = compare(workload, [own], [peer], how)
         seconds = {f"{n}_seconds": found[n]["seconds"]["median"] for n in ("playtune", "stock")}
         return Check(
             found["speedup"] > _SLOWEST,

@@ -1,9 +1,10 @@
 """What the stages need of a backend, and the adapter handling that both backends share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from playtune.config.settings import Settings
 from playtune.models.chat import Chat, ModelPlayer, template_as_trained
+from playtune.models.prefix_tree.head import Pass
 from playtune.models.samples import Completion, Request, Sample
 from playtune.utils.errors import ConfigError, first_line
 from playtune.utils.stopwatch import Stopwatch
@@ -29,11 +31,31 @@ BySample = dict[int, torch.Tensor]
 
 
 class Scorer(ABC):
-    """How a backend gives the log-probabilities of answers. It knows no loss."""
+    """How a backend reads answers, a pass at a time. It knows no loss.
+
+    Backpropagate through each pass before asking for the next, so that one is in memory at a time.
+    """
+
+    head: torch.Tensor
 
     @abstractmethod
+    def run(self, samples: Sequence[Sample]) -> Iterator[Pass]: ...
+
     def passes(self, samples: Sequence[Sample], temperature: float) -> Iterator[BySample]:
-        """Backpropagate each before asking for the next, so that one is in memory at a time."""
+        return (each.logprobs(self.head, samples, temperature) for each in self.run(samples))
+
+    def answer_states(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """Indices of samples, and the hidden state that predicts each token of their answers."""
+        return ((indices, states[positions]) for indices, states, positions in self.run(samples))
+
+    @torch.no_grad()
+    def states_by_sample(self, samples: Sequence[Sample]) -> dict[int, torch.Tensor]:
+        found: dict[int, torch.Tensor] = {}
+        for indices, joined in self.answer_states(samples):
+            found |= zip(
+                indices, joined.split([len(samples[i].answer) for i in indices]), strict=True
+            )
+        return found
 
     @torch.no_grad()
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> BySample:
@@ -59,6 +81,8 @@ class Backend(ABC):
         self.settings = settings
         self.model = model
         self.stopwatch = Stopwatch()
+        self.prompt_tokens: Counter[str] = Counter()
+        """How many the sampler has `computed`, and how many it found `cached`."""
         self.say: Callable[[str], None] = show
         self.chat = Chat(tokenizer, model.generation_config.eos_token_id, settings.thinking)
         if settings.has_lora:
@@ -93,7 +117,23 @@ class Backend(ABC):
 
     @abstractmethod
     def scorer(self, trainer: Any) -> Scorer:
-        """For one stage."""
+        """For one stage's trainer, or with None for reading without a gradient."""
+
+    @cached_property
+    def reader(self) -> Scorer:
+        return self.scorer(None)
+
+    @property
+    def plain_scorer(self) -> Scorer:
+        """It gives gradients without a trial."""
+        return self.reader
+
+    def exchange(
+        self, requests: Mapping[int, Request], temperature: float, max_tokens: int
+    ) -> dict[int, Completion]:
+        """Takes these beside those under way, and returns as soon as any is answered."""
+        answers = self.sample(list(requests.values()), temperature, max_tokens)
+        return dict(zip(requests, answers, strict=True))
 
     @property
     def samples_with_vllm(self) -> bool:
@@ -123,13 +163,6 @@ class Backend(ABC):
         """Leaves another process what can be spared."""
         torch.cuda.empty_cache()
 
-    @abstractmethod
-    def answer_states(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """A pass at a time: indices of samples, and the hidden states that predict their answers.
-
-        Backpropagate through each before asking for the next.
-        """
-
     @property
     def head(self) -> torch.Tensor:
         weight: torch.Tensor = self.model.get_output_embeddings().weight
@@ -153,14 +186,21 @@ class Backend(ABC):
         """One for each adapter, where None is the live one. Each swaps its own in to sample."""
         settings, playing = self.settings, 0
         live = self.snapshot() if len(adapters) > 1 else {}
+        limit = max_tokens or settings.max_answer_tokens
 
         @self.stopwatch.part("sampling")
         def sample(slot: int, requests: Sequence[Request]) -> list[Completion]:
             nonlocal playing
             if slot != playing:
                 self.switch(playing := slot, adapters[slot] or live)
-            return self.sample(requests, temperature, max_tokens or settings.max_answer_tokens)
+            return self.sample(requests, temperature, limit)
 
+        @self.stopwatch.part("sampling")
+        def exchange(requests: Mapping[int, Request]) -> dict[int, Completion]:
+            return self.exchange(requests, temperature, limit)
+
+        # Several adapters take turns in the weights, and greedy answers are shared between matches.
+        streams = self.samples_with_vllm and len(adapters) == 1 and temperature > 0
         with self.using(adapters[0] or live or None), self.sampling():
             yield [
                 ModelPlayer(
@@ -168,6 +208,7 @@ class Backend(ABC):
                     partial(sample, slot),
                     longest_prompt=settings.context - settings.max_answer_tokens,
                     greedy_answers=None if temperature else {},
+                    stream=exchange if streams else None,
                 )
                 for slot in range(len(adapters))
             ]

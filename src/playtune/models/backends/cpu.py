@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from playtune.config.settings import Settings
-from playtune.models.backends.base import PROJECTIONS, Backend, BySample, Scorer, Weights, loading
+from playtune.models.backends.base import PROJECTIONS, Backend, Scorer, Weights, loading
+from playtune.models.backends.precision import bf16_gain, with_precision
 from playtune.models.prefix_tree.decoding import Decoder, Decoding
-from playtune.models.prefix_tree.head import predictors
+from playtune.models.prefix_tree.head import Pass
 from playtune.models.prefix_tree.network import MODEL_TYPES, Network
-from playtune.models.prefix_tree.scoring import run_passes, score
+from playtune.models.prefix_tree.scoring import run_passes
 from playtune.models.samples import Completion, Request, Sample
 from playtune.utils.errors import ConfigError
 
@@ -25,6 +25,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 class CpuBackend(Backend):
     def __init__(self, settings: Settings) -> None:
+        settings = with_precision(settings)
         with loading(settings.model):
             tokenizer = AutoTokenizer.from_pretrained(settings.model)
             model = load_with_lora(settings)
@@ -38,8 +39,8 @@ class CpuBackend(Backend):
     @property
     def description(self) -> str:
         precision: str = self.settings.cpu_precision
-        if precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            precision += " (this processor lacks it, so fp32 would be many times faster)"
+        if precision == "bf16" and bf16_gain() < 1:
+            precision += " (this processor lacks it, so fp32 would be faster)"
         return f"CPU, {torch.get_num_threads()} threads, {precision}"
 
     @contextmanager
@@ -54,11 +55,6 @@ class CpuBackend(Backend):
         self.restore(weights)
         self._slot = slot
 
-    def answer_states(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], torch.Tensor]]:
-        budget = self.settings.token_budget
-        for indices, tree, hidden in run_passes(self._network, samples, budget):
-            yield indices, hidden[predictors(hidden, tree, [samples[index] for index in indices])]
-
     def train_mode(self) -> None:
         self.model.train()
 
@@ -68,7 +64,12 @@ class CpuBackend(Backend):
         if self._slot not in self._decoders:
             self._decoders[self._slot] = Decoder(self._network, self.settings.token_budget)
         how = Decoding(temperature, max_tokens, self.chat.stop_ids)
-        return self._decoders[self._slot].sample(requests, how)
+        decoder = self._decoders[self._slot]
+        before = decoder.cache.computed
+        answers = decoder.sample(requests, how)
+        computed, asked = decoder.cache.computed - before, sum(len(e.prompt) for e in requests)
+        self.prompt_tokens.update(computed=computed, cached=asked - computed)
+        return answers
 
     def scorer(self, trainer: Any) -> Scorer:
         return _CpuScorer(self._network, self.settings.token_budget)
@@ -81,13 +82,12 @@ class CpuBackend(Backend):
         self._published_tokenizer.save_pretrained(folder)
 
 
-@dataclass(frozen=True)
 class _CpuScorer(Scorer):
-    network: Network
-    budget: int
+    def __init__(self, network: Network, budget: int) -> None:
+        self._network, self._budget, self.head = network, budget, network.head
 
-    def passes(self, samples: Sequence[Sample], temperature: float) -> Iterator[BySample]:
-        return score(self.network, samples, temperature, self.budget)
+    def run(self, samples: Sequence[Sample]) -> Iterator[Pass]:
+        return run_passes(self._network, samples, self._budget)
 
 
 def load_with_lora(settings: Settings) -> Any:
@@ -97,7 +97,7 @@ def load_with_lora(settings: Settings) -> Any:
         settings.model, dtype=DTYPES[settings.cpu_precision], attn_implementation="sdpa"
     )
     if not settings.has_lora:
-        return model
+        return model.requires_grad_(bool(settings.full_training and settings.lora_rank))
     lora = LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
@@ -114,6 +114,11 @@ def _require_plain_model(config: Any, settings: Settings) -> None:
         raise ConfigError(
             f"{settings.model} is a {config.model_type} model, which the CPU backend cannot run. "
             f"Use one of these kinds: {', '.join(MODEL_TYPES)}."
+        )
+    if config.hidden_act != "silu":
+        raise ConfigError(
+            f"{settings.model} has {config.hidden_act} in its MLPs, and the CPU backend runs only "
+            "silu. Pass another --model."
         )
     if (window := getattr(config, "sliding_window", None)) and window < settings.context:
         raise ConfigError(

@@ -36,6 +36,11 @@ def compute_dtype(model: Any) -> torch.dtype:
     return dtype
 
 
+def in_compute_dtype(model: Any) -> torch.autocast:
+    dtype = compute_dtype(model)
+    return torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32)
+
+
 def peak_memory(device: torch.device) -> int:
     """In bytes, since the process began: resident on a CPU, and allocated by torch on a GPU.
 

@@ -1,9 +1,8 @@
 """The GPU backend: Unsloth loads, scores and merges, and its colocated vLLM samples."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -11,13 +10,14 @@ from unittest.mock import patch
 import torch
 
 from playtune.config.settings import Settings
-from playtune.models.backends.base import Backend, BySample, Scorer
-from playtune.models.backends.device import compute_dtype
+from playtune.models.backends.base import Backend, Scorer, Weights
+from playtune.models.backends.device import in_compute_dtype
 from playtune.models.backends.gpu_loading import load_for_sampler, original_weights
-from playtune.models.backends.gpu_samplers import ModelSampler, VllmSampler
-from playtune.models.backends.gpu_trees import SharingOnTrial, UnslothTreeScorer
+from playtune.models.backends.gpu_trees import CheckedSharing, SharingOnTrial, UnslothTreeScorer
+from playtune.models.backends.model_sampler import ModelSampler
 from playtune.models.backends.padding import pad_right, split_padded
-from playtune.models.prefix_tree.head import token_logprobs
+from playtune.models.backends.vllm_sampler import VllmSampler
+from playtune.models.prefix_tree.head import Pass
 from playtune.models.samples import Completion, Request, Sample
 from playtune.utils.errors import ConfigError
 
@@ -37,7 +37,7 @@ class GpuBackend(Backend):
                 "leaves every pad token out of the loss. Set one in its tokenizer."
             )
         self._sampler = (
-            VllmSampler(model, self.chat, scratch, settings.context)
+            VllmSampler(self, scratch)
             if self.samples_with_vllm
             else ModelSampler(model, self.chat, settings.token_budget)
         )
@@ -72,23 +72,43 @@ class GpuBackend(Backend):
     ) -> list[Completion]:
         return self._sampler.sample(requests, temperature, max_tokens)
 
-    def scorer(self, trainer: Any) -> Scorer:
-        budget = self.settings.token_budget
-        plain = _PaddedScorer(self)
-        if not self.settings.prefix_sharing:
-            return plain
-        return SharingOnTrial(trainer, plain, UnslothTreeScorer(trainer, budget), budget, self.say)
+    def exchange(
+        self, requests: Mapping[int, Request], temperature: float, max_tokens: int
+    ) -> dict[int, Completion]:
+        assert isinstance(self._sampler, VllmSampler)
+        return self._sampler.exchange(requests, temperature, max_tokens)
 
-    def answer_states(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], torch.Tensor]]:
-        device, dtype = self.model.device, compute_dtype(self.model)
+    def switch(self, slot: int, weights: Weights) -> None:
+        if isinstance(self._sampler, VllmSampler):
+            self._sampler.leave_for(slot)
+        with self.stopwatch.part("handover"):
+            self.restore(weights)
+
+    @property
+    def plain_scorer(self) -> Scorer:
+        return _PaddedScorer(self)
+
+    def scorer(self, trainer: Any) -> Scorer:
+        budget, plain = self.settings.token_budget, self.plain_scorer
+        # Without LoRA, Unsloth trains transformers' own model, whose attention has no hook.
+        if not self.settings.prefix_sharing or self.settings.full_training:
+            return plain
+        shared = UnslothTreeScorer(self.model, budget)
+        if trainer is None:
+            return CheckedSharing(plain, shared, budget)
+        return SharingOnTrial(trainer, plain, shared, budget, self.say)
+
+    def padded_passes(self, samples: Sequence[Sample]) -> Iterator[Pass]:
+        device = self.model.device
         for indices in split_padded(samples, self.settings.token_budget):
             own = [samples[index] for index in indices]
             ids, mask = (each.to(device) for each in pad_right([r.inputs for r in own], self._pad))
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            with in_compute_dtype(self.model):
                 hidden = self._hidden_states(input_ids=ids, attention_mask=mask, use_cache=False)
             firsts = torch.tensor([[len(sample.prompt) - 1] for sample in own], device=device)
             is_past_prompt = torch.arange(ids.shape[1], device=device) >= firsts
-            yield indices, hidden[is_past_prompt & mask.bool()]
+            states = hidden[is_past_prompt & mask.bool()]
+            yield Pass(indices, states, torch.arange(len(states), device=device))
 
     def _hidden_states(self, **inputs: Any) -> torch.Tensor:
         if self.settings.full_training:  # its model knows the switch below only once compiled
@@ -117,14 +137,9 @@ class GpuBackend(Backend):
             )
 
 
-@dataclass(frozen=True)
 class _PaddedScorer(Scorer):
-    backend: Backend
+    def __init__(self, backend: GpuBackend) -> None:
+        self._backend, self.head = backend, backend.head
 
-    def passes(self, samples: Sequence[Sample], temperature: float) -> Iterator[BySample]:
-        for indices, states in self.backend.answer_states(samples):
-            answers, device = [samples[index].answer for index in indices], states.device
-            targets = torch.tensor([token for each in answers for token in each], device=device)
-            positions = torch.arange(len(targets), device=device)
-            logprobs = token_logprobs(self.backend.head, states, positions, targets, temperature)
-            yield dict(zip(indices, logprobs.split(list(map(len, answers))), strict=True))
+    def run(self, samples: Sequence[Sample]) -> Iterator[Pass]:
+        return self._backend.padded_passes(samples)

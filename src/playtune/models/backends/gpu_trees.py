@@ -8,6 +8,7 @@ import gc
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,38 +18,42 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from playtune.models.backends.base import BySample, Scorer
+from playtune.models.backends.device import in_compute_dtype
 from playtune.models.backends.upstream import internal
-from playtune.models.prefix_tree.head import answer_logprobs
-from playtune.models.prefix_tree.tree import PrefixTree, plan_whole_trees, sees, tree_size
+from playtune.models.prefix_tree.head import Pass
+from playtune.models.prefix_tree.tree import (
+    PrefixTree,
+    plan_whole_trees,
+    predictors,
+    sees,
+    tree_size,
+)
 from playtune.models.samples import Sample
 from playtune.utils.errors import first_line
 
 _BLOCK = 128  # the compiled backward pass needs a multiple
 GRADIENT_TOLERANCE = 0.1  # two 16-bit kernels against each other
+_STATE_TOLERANCE = 0.05
 _LARGEST_USEFUL_TREE = 0.8  # of the samples' tokens
 _FP16_HEADROOM = 64  # the loss scaler starts high enough to overflow
 
 
 class UnslothTreeScorer(Scorer):
-    def __init__(self, trainer: Any, budget: int) -> None:
-        self._trainer, self._budget = trainer, budget
+    def __init__(self, model: Any, budget: int) -> None:
+        self._model, self._budget, self.head = model, budget, model.get_output_embeddings().weight
 
-    def passes(self, samples: Sequence[Sample], temperature: float) -> Iterator[BySample]:
-        head = self._trainer.model.get_output_embeddings().weight
+    def run(self, samples: Sequence[Sample]) -> Iterator[Pass]:
         for indices in plan_whole_trees(samples, self._budget):
             own = [samples[index] for index in indices]
             tree = PrefixTree([sample.inputs for sample in own])
-            logprobs = answer_logprobs(head, self._hidden_states(tree), tree, own, temperature)
-            yield dict(zip(indices, logprobs, strict=True))
+            wanted, positions = (each.to(self._model.device) for each in predictors(tree, own))
+            yield Pass(indices, self._hidden_states(tree)[wanted], positions)
 
     def _hidden_states(self, tree: PrefixTree) -> torch.Tensor:
         _teach_unsloth_trees()
-        model = self._trainer.model
+        model = self._model
         layout = _TreeLayout(tree, model.device)
-        with (
-            patch.dict(os.environ, UNSLOTH_RETURN_HIDDEN_STATES="1"),
-            self._trainer.accelerator.autocast(),
-        ):
+        with patch.dict(os.environ, UNSLOTH_RETURN_HIDDEN_STATES="1"), in_compute_dtype(model):
             hidden: torch.Tensor = model(
                 input_ids=tree.tokens[None].to(model.device),
                 position_ids=tree.depths[None].to(model.device),
@@ -96,6 +101,48 @@ def _teach_unsloth_trees() -> None:
     kernel.get_block_mask = get_block_mask
 
 
+def _is_worth_a_tree(samples: Sequence[Sample]) -> bool:
+    inputs = [sample.inputs for sample in samples]
+    return tree_size(inputs) <= _LARGEST_USEFUL_TREE * sum(map(len, inputs))
+
+
+def _fullest_tree(samples: Sequence[Sample], budget: int) -> list[Sample]:
+    return [samples[index] for index in max(plan_whole_trees(samples, budget), key=len)]
+
+
+def _loudly() -> Any:
+    """Unsloth hides a failed compilation, and attention would then be quadratic."""
+    return torch._dynamo.config.patch(suppress_errors=False)
+
+
+class CheckedSharing(Scorer):
+    """For reading without a gradient, as a teacher does. Trees must give the plain states once.
+
+    It times nothing, so that a resumed run chooses alike.
+    """
+
+    def __init__(self, plain: Scorer, shared: Scorer, budget: int) -> None:
+        self._plain, self._shared, self._budget, self.head = plain, shared, budget, plain.head
+        self.passed: bool | None = None
+
+    def run(self, samples: Sequence[Sample]) -> Iterator[Pass]:
+        if not _is_worth_a_tree(samples):
+            return self._plain.run(samples)
+        if self.passed is None:
+            self.passed = self._agree(_fullest_tree(samples, self._budget))
+        return (self._shared if self.passed else self._plain).run(samples)
+
+    def _agree(self, samples: Sequence[Sample]) -> bool:
+        def states(scorer: Scorer) -> torch.Tensor:
+            found = scorer.states_by_sample(samples)
+            return torch.cat([found[index] for index in sorted(found)]).float()
+
+        plain = states(self._plain)
+        with suppress(Exception), _loudly():  # the stage's own trial reports the cause
+            return bool((states(self._shared) - plain).norm() < _STATE_TOLERANCE * plain.norm())
+        return False
+
+
 class _Result(NamedTuple):
     gradient: torch.Tensor
     seconds: float
@@ -121,6 +168,13 @@ class SharingOnTrial(Scorer):
         """A resumed stage keeps to its way. The card may be another, so trees must still work."""
         self.passed, self._has_won_before = (None, True) if passed else (passed, False)
 
+    @property
+    def head(self) -> torch.Tensor:  # type: ignore[override]
+        return self.plain.head
+
+    def run(self, samples: Sequence[Sample]) -> Iterator[Pass]:
+        return self._choose(samples, 1.0).run(samples)
+
     def passes(self, samples: Sequence[Sample], temperature: float) -> Iterator[BySample]:
         return self._choose(samples, temperature).passes(samples, temperature)
 
@@ -128,8 +182,7 @@ class SharingOnTrial(Scorer):
         return self._choose(samples, temperature).logprobs(samples, temperature)
 
     def _choose(self, samples: Sequence[Sample], temperature: float) -> Scorer:
-        inputs = [sample.inputs for sample in samples]
-        if tree_size(inputs) > _LARGEST_USEFUL_TREE * sum(map(len, inputs)):
+        if not _is_worth_a_tree(samples):
             return self.plain
         if self.passed is None:
             self.passed, seen = self._trial(samples, temperature)
@@ -138,12 +191,10 @@ class SharingOnTrial(Scorer):
         return self.shared if self.passed else self.plain
 
     def _trial(self, samples: Sequence[Sample], temperature: float) -> tuple[bool, str]:
-        indices = max(plan_whole_trees(samples, self.budget), key=len)
-        fullest = [samples[index] for index in indices]
+        fullest = _fullest_tree(samples, self.budget)
         plain = self._measure(self.plain, fullest, temperature)
         try:
-            # Unsloth hides a failed compilation, and attention would then be quadratic.
-            with torch._dynamo.config.patch(suppress_errors=False):
+            with _loudly():
                 shared = self._measure(self.shared, fullest, temperature)
         except Exception as error:
             return False, f"it failed ({type(error).__name__}: {first_line(error)})"
@@ -161,16 +212,16 @@ class SharingOnTrial(Scorer):
         self, scorer: Scorer, samples: Sequence[Sample], temperature: float
     ) -> torch.Tensor:
         """Of the log-likelihood. Advantages would cancel, and leave mostly rounding to compare."""
-        model, scale = (
-            self.trainer.model,
-            _FP16_HEADROOM * sum(len(sample.answer) for sample in samples),
-        )
+        scale = _FP16_HEADROOM * sum(len(sample.answer) for sample in samples)
+        # A step's earlier losses may have left their gradient there.
+        trained = [(e, e.grad) for e in self.trainer.model.parameters() if e.requires_grad]
+        self.trainer.model.zero_grad()
         try:
             for scored in scorer.passes(samples, temperature):
                 self.trainer.accelerator.backward(torch.cat(list(scored.values())).sum() / scale)
-            found = [each.grad.flatten() for each in model.parameters() if each.requires_grad]
-            gradient = torch.cat(found).float()
+            gradient = torch.cat([each.grad.flatten() for each, _ in trained]).float()
             gradient[0].item()  # waits for the GPU
             return gradient
         finally:
-            model.zero_grad()
+            for each, earlier in trained:
+                each.grad = earlier

@@ -59,7 +59,7 @@ class PromptCache:
         self.entries[:, : len(old)] = self.entries[:, old]
 
     def read(self, prompts: Sequence[Ids], budget: int) -> tuple[list[Path], torch.Tensor]:
-        """The paths of distinct prompts, and the hidden states at their ends."""
+        """The paths of distinct prompts in sorted order, and the hidden states at their ends."""
         before, stretches, tokens = len(self), [], {}
         for prompt in prompts:
             known, node = len(self), _ROOT
@@ -69,12 +69,10 @@ class PromptCache:
             tokens |= zip(path[first:], prompt[first:], strict=True)
             stretches.append(Stretch(path, first))
         self._make_room(before)
-        ends = dict.fromkeys((path[-1] for path, _ in stretches), torch.empty(0))
+        ends, states = {path[-1] for path, _ in stretches}, []
         for own in _within(budget, stretches):
-            nodes = [node for stretch in own for node in stretch.nodes]
-            hidden = self._run(own, torch.tensor(nodes), torch.tensor([tokens[e] for e in nodes]))
-            ends |= {node: hidden[row].clone() for row, node in enumerate(nodes) if node in ends}
-        return [list(path) for path, _ in stretches], torch.stack(list(ends.values()))
+            states.append(self._run(own, tokens, ends))
+        return [list(path) for path, _ in stretches], torch.cat(states)
 
     def _make_room(self, used: int) -> None:
         layers, size, *entry = self.entries.shape
@@ -83,16 +81,19 @@ class PromptCache:
             grown[:, :used], self.entries = self.entries[:, :used], grown
 
     def _run(
-        self, stretches: Sequence[Stretch], nodes: torch.Tensor, tokens: torch.Tensor
+        self, stretches: Sequence[Stretch], tokens: dict[int, int], ends: set[int]
     ) -> torch.Tensor:
         blocks = plan_blocks(self.network, stretches)
+        nodes = [node for stretch in stretches for node in stretch.nodes]
         depths = [depth for path, first in stretches for depth in range(first, len(path))]
+        wanted, places = torch.tensor([node in ends for node in nodes]), torch.tensor(nodes)
         self.computed += len(nodes)
 
         def attention(layer: int, queries: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
-            return attend(queries, self.entries[layer].index_copy_(0, nodes, entries), blocks)
+            return attend(queries, self.entries[layer].index_copy_(0, places, entries), blocks)
 
-        return self.forward(tokens, torch.tensor(depths), attention)
+        ids = torch.tensor([tokens[node] for node in nodes])
+        return self.forward(ids, torch.tensor(depths), attention, wanted)
 
 
 def _within(budget: int, stretches: Iterable[Stretch]) -> Iterator[list[Stretch]]:

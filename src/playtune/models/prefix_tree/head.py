@@ -1,12 +1,11 @@
 """From hidden states to the log-probabilities of answers, without ever holding all the logits."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from playtune.models.prefix_tree.projections import product
-from playtune.models.prefix_tree.tree import PrefixTree
 from playtune.models.samples import Sample
 
 LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
@@ -14,29 +13,24 @@ LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 _LOWEST_LOGIT = -60.0
 
 
-def answer_logprobs(
-    head: torch.Tensor,
-    hidden: torch.Tensor,
-    tree: PrefixTree,
-    samples: Sequence[Sample],
-    temperature: float,
-) -> list[torch.Tensor]:
-    """For each sample. `tree` is that of their inputs, and `hidden` belongs to its last nodes."""
-    needed, positions = predictors(hidden, tree, samples).unique(return_inverse=True)
-    targets = torch.tensor(
-        [token for sample in samples for token in sample.answer], device=hidden.device
-    )
-    logprobs = token_logprobs(head, hidden[needed], positions, targets, temperature)
-    return list(logprobs.split([len(sample.answer) for sample in samples]))
+class Pass(NamedTuple):
+    """What one forward pass gives."""
 
+    indices: list[int]
+    """Of its samples."""
+    states: torch.Tensor
+    """The hidden states that predict their answers."""
+    positions: torch.Tensor
+    """For each answer token in turn, the index of its state."""
 
-def predictors(hidden: torch.Tensor, tree: PrefixTree, samples: Sequence[Sample]) -> torch.Tensor:
-    """For each answer token in turn, the index of the hidden state that predicts it."""
-    paths = zip(samples, tree.paths, strict=True)
-    nodes = torch.tensor(
-        [node for sample, path in paths for node in path[len(sample.prompt) - 1 :]]
-    )
-    return nodes.to(hidden.device) - (len(tree) - len(hidden))
+    def logprobs(
+        self, head: torch.Tensor, samples: Sequence[Sample], temperature: float
+    ) -> dict[int, torch.Tensor]:
+        """Of the answers, by the index of their sample."""
+        answers = [samples[index].answer for index in self.indices]
+        targets = self.positions.new_tensor([token for each in answers for token in each])
+        found = token_logprobs(head, self.states, self.positions, targets, temperature)
+        return dict(zip(self.indices, found.split(list(map(len, answers))), strict=True))
 
 
 def token_logprobs(
@@ -74,7 +68,9 @@ class _TokenLogprobs(torch.autograd.Function):
         for tile in states.tensor_split(min(tiles, len(states))):
             logits = product(tile, head).float()
             largest, favourite = logits.max(dim=1, keepdim=True)
-            logits.sub_(largest).div_(temperature)
+            logits.sub_(largest)
+            if temperature != 1:
+                logits.div_(temperature)
             [inside] = torch.where((first <= positions) & (positions < first + len(tile)))
             own = positions[inside] - first
             chosen = logits[own, targets[inside]]
@@ -84,8 +80,8 @@ class _TokenLogprobs(torch.autograd.Function):
             first += len(tile)
             if needs_gradient:
                 # Measured from the favourite's row, or 16 bits would lose a sure token's gradient.
-                weights = probs.scatter_(1, favourite, -others).div_(1 + others)
-                offsets.append(product(weights.to(head.dtype), head.T))
+                weights = probs.scatter_(1, favourite, -others).to(head.dtype)
+                offsets.append(product(weights, head.T) / (1 + others))
                 favourites.append(favourite[:, 0])
         if needs_gradient:
             saved = torch.cat(favourites), torch.cat(offsets)

@@ -1,22 +1,33 @@
 """The forward pass on a CPU, over a transformers model's own weights, with any attention."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import silu
 
-from playtune.models.prefix_tree.projections import FrozenWeight, Fused, Project, product
+from playtune.models.prefix_tree.projections import FrozenWeight, Fused, Project
 
 # Those with plain attention, a gated MLP and a bare linear head. A test runs each one.
 MODEL_TYPES = ("llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
+_MOST_BYTES_TO_COPY = 2**31
 
 Attention = Callable[[int, torch.Tensor, torch.Tensor], torch.Tensor]
 """From a layer's number, its scaled queries (tokens x heads x width) and its entries (tokens x
 keys, values x key heads x width) to the result, shaped as the queries."""
 
-Forward = Callable[[torch.Tensor, torch.Tensor, Attention], torch.Tensor]
-"""From tokens and their positions to the last hidden states."""
+Forward = Callable[..., torch.Tensor]
+"""From tokens, their positions and an attention to the last hidden states: of the rows `wanted`,
+or else of all."""
+
+
+class _Rotation(NamedTuple):
+    """For queries and keys side by side, with the queries' scale."""
+
+    cos: torch.Tensor
+    sin: torch.Tensor
+    """With its signs, so that a roll by half a head does the rest."""
+    scales: torch.Tensor
 
 
 class _Projections(NamedTuple):
@@ -29,57 +40,61 @@ class _Projections(NamedTuple):
 class Network:
     def __init__(self, model: Any) -> None:
         self._decoder, self.head = model.get_decoder(), model.get_output_embeddings().weight
+        packs = sum(each.nbytes for each in model.parameters()) <= _MOST_BYTES_TO_COPY
         self._fused = [
             (
-                Fused(attention.q_proj, attention.k_proj, attention.v_proj),
-                Fused(attention.o_proj),
-                Fused(mlp.gate_proj, mlp.up_proj),
-                Fused(mlp.down_proj),
+                Fused(attention.q_proj, attention.k_proj, attention.v_proj, packs=packs),
+                Fused(attention.o_proj, packs=packs),
+                Fused(mlp.gate_proj, mlp.up_proj, packs=packs),
+                Fused(mlp.down_proj, packs=packs),
             )
             for attention, mlp in ((each.self_attn, each.mlp) for each in self._decoder.layers)
         ]
+        self.logits = FrozenWeight(self.head, packs and not self.head.requires_grad).times
         self.layers, self.dtype = len(self._fused), model.dtype
         self.heads: int = model.config.num_attention_heads
         self.key_heads: int = model.config.num_key_value_heads
         self.width: int = self._decoder.layers[0].self_attn.head_dim
         self._norms_come_last = model.config.model_type == "olmo2"
 
-    @cached_property
-    def _frozen_head(self) -> FrozenWeight:
-        return FrozenWeight(self.head)
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Without a gradient."""
-        is_trained = self.head.requires_grad
-        return product(hidden, self.head) if is_trained else self._frozen_head.times(hidden)
-
     def as_it_is(self) -> Forward:
         """It holds until the weights next change, or for one backward pass."""
-        projections = [_Projections(*(each.as_it_is() for each in own)) for own in self._fused]
+        layers = [
+            (layer, _Projections(*(each.as_it_is() for each in own)))
+            for layer, own in zip(self._decoder.layers, self._fused, strict=True)
+        ]
 
         def forward(
-            tokens: torch.Tensor, positions: torch.Tensor, attention: Attention
+            tokens: torch.Tensor,
+            positions: torch.Tensor,
+            attention: Attention,
+            wanted: torch.Tensor | None = None,
         ) -> torch.Tensor:
             hidden = self._decoder.embed_tokens(tokens)
             rotation = self._rotation(hidden, positions)
-            for number, (layer, own) in enumerate(zip(self._decoder.layers, projections)):  # noqa: B905
+            for number, (layer, own) in enumerate(layers):
                 first = hidden if self._norms_come_last else _norm(layer.input_layernorm, hidden)
-                queries, entries = self._heads(layer.self_attn, own.qkv(first), rotation)
-                hidden = self._rest(layer, own, hidden, attention(number, queries, entries))
+                attended = attention(
+                    number, *self._heads(layer.self_attn, own.qkv(first), rotation)
+                )
+                if wanted is not None and number == self.layers - 1:
+                    hidden, attended = hidden[wanted], attended[wanted]
+                if len(hidden):
+                    hidden = self._rest(layer, own, hidden, attended)
             return _norm(self._decoder.norm, hidden)
 
         return forward
 
-    def _rotation(
-        self, hidden: torch.Tensor, positions: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The sines carry the sign, so that a roll by half a head does the rest."""
-        cos, sin = (e[0, :, None] for e in self._decoder.rotary_emb(hidden, positions[None]))
+    def _rotation(self, hidden: torch.Tensor, positions: torch.Tensor) -> _Rotation:
+        cos, sin = (
+            e[0, :, None] for e in self._decoder.rotary_emb(hidden.float(), positions[None])
+        )
         signs = torch.tensor([-1, 1]).repeat_interleave(self.width // 2)
-        return cos.to(self.dtype), (sin * signs).to(self.dtype)
+        scales = torch.tensor([[self.width**-0.5]] * self.heads + [[1.0]] * self.key_heads)
+        return _Rotation(*(e.to(self.dtype) for e in (cos * scales, sin * signs * scales, scales)))
 
     def _heads(
-        self, module: Any, qkv: torch.Tensor, rotation: tuple[torch.Tensor, torch.Tensor]
+        self, module: Any, qkv: torch.Tensor, rotation: _Rotation
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Queries and entries."""
         by_head, sizes = qkv.view(len(qkv), -1, self.width), [self.heads, self.key_heads]
@@ -88,25 +103,24 @@ class Network:
             pairs = zip((module.q_norm, module.k_norm), turning.split(sizes, dim=1), strict=True)
             turning = torch.cat([_head_norm(norm, own) for norm, own in pairs], dim=1)
         if getattr(module, "use_rope", True):
-            cos, sin = rotation
-            turning = torch.addcmul(turning * cos, turning.roll(self.width // 2, dims=2), sin)
+            rolled = turning.roll(self.width // 2, dims=2)
+            turning = (turning * rotation.cos).addcmul_(rolled, rotation.sin)
+        else:
+            turning = turning * rotation.scales
         queries, keys = turning.split(sizes, dim=1)
-        return queries * module.scaling, torch.stack([keys, values], dim=1)
+        return queries, torch.stack([keys, values], dim=1)
 
     def _rest(
         self, layer: Any, own: _Projections, hidden: torch.Tensor, attended: torch.Tensor
     ) -> torch.Tensor:
         """All that follows the attention."""
-
-        def gated(rows: torch.Tensor) -> torch.Tensor:
-            gate, up = own.gate_and_up(rows).chunk(2, dim=1)
-            return layer.mlp.act_fn(gate) * up  # type: ignore[no-any-return]
-
         if self._norms_come_last:
             hidden = hidden + _norm(layer.post_attention_layernorm, own.output(attended.flatten(1)))
-            return hidden + _norm(layer.post_feedforward_layernorm, own.down(gated(hidden)))
+            change = own.down(_gated(own.gate_and_up(hidden)))
+            return hidden + _norm(layer.post_feedforward_layernorm, change)
         hidden = own.output(attended.flatten(1), hidden)
-        return own.down(gated(_norm(layer.post_attention_layernorm, hidden)), hidden)
+        both = own.gate_and_up(_norm(layer.post_attention_layernorm, hidden))
+        return own.down(_gated(both), hidden)
 
 
 def _head_norm(norm: Any, heads: torch.Tensor) -> torch.Tensor:
@@ -115,18 +129,10 @@ def _head_norm(norm: Any, heads: torch.Tensor) -> torch.Tensor:
 
 
 def _norm(norm: Any, rows: torch.Tensor) -> torch.Tensor:
-    if not torch.is_grad_enabled():
-        return _unit(rows, norm.variance_epsilon)[0].mul_(norm.weight)
+    if not rows.requires_grad and not norm.weight.requires_grad:
+        return torch.rms_norm(rows, norm.weight.shape, norm.weight, norm.variance_epsilon)
     apply: Callable[..., torch.Tensor] = _UnitRms.apply
     return apply(rows, norm.variance_epsilon) * norm.weight  # type: ignore[no-any-return]
-
-
-def _unit(rows: torch.Tensor, epsilon: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rows with a root mean square of one, and the factor that took them there."""
-    wide = rows.float()
-    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-    factor = length.square_().div_(rows.shape[-1]).add_(epsilon).rsqrt_()
-    return (wide * factor).to(rows.dtype), factor
 
 
 class _UnitRms(torch.autograd.Function):
@@ -134,12 +140,43 @@ class _UnitRms(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, rows: torch.Tensor, epsilon: float) -> torch.Tensor:
-        unit, factor = _unit(rows, epsilon)
-        context.save_for_backward(unit, factor)
+        wide = rows.to(torch.float32, copy=True)
+        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+        factor = length.square_().div_(rows.shape[-1]).add_(epsilon).rsqrt_()
+        context.save_for_backward(unit := wide.mul_(factor).to(rows.dtype), factor)
         return unit
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         unit, factor = context.saved_tensors
-        along = (gradient * unit).mean(dim=-1, keepdim=True)
-        return torch.addcmul(gradient, unit, along, value=-1).mul_(factor.to(unit.dtype)), None
+        along = (gradient * unit).sum(dim=-1, keepdim=True)
+        across = torch.addcmul(gradient, unit, along, value=-1 / unit.shape[-1])
+        return across.mul_(factor.to(unit.dtype)), None
+
+
+def _gated(both: torch.Tensor) -> torch.Tensor:
+    apply: Callable[..., torch.Tensor] = _SwiGlu.apply
+    return apply(both) if both.requires_grad else _SwiGlu.of(both)
+
+
+class _SwiGlu(torch.autograd.Function):
+    """It keeps only its input, and writes the two gradients side by side."""
+
+    @staticmethod
+    def of(both: torch.Tensor) -> torch.Tensor:
+        gate, up = both.chunk(2, dim=1)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def forward(context: Any, both: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(both)
+        return _SwiGlu.of(both)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        [both] = context.saved_tensors
+        (gate, up), found = both.chunk(2, dim=1), torch.empty_like(both)
+        for_gate, for_up = found.chunk(2, dim=1)
+        torch.ops.aten.silu_backward.grad_input(gradient * up, gate, grad_input=for_gate)
+        torch.mul(silu(gate), gradient, out=for_up)
+        return found

@@ -4,7 +4,6 @@ The products go to oneDNN, since torch's usual library leaves half of an AMD pro
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.nn.functional import linear
 Project = Callable[..., torch.Tensor]
 """From rows of inputs, and optionally a residual to add, to rows of outputs."""
 
-_FEW_ROWS = 64
+_USUAL_ROWS = 64
 _HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
@@ -39,58 +38,61 @@ def has_fast_products(like: torch.Tensor) -> bool:
 
 
 class FrozenWeight:
-    def __init__(self, weight: torch.Tensor) -> None:
-        self.plain = weight.detach()
-
-    @cached_property
-    def _packed(self) -> torch.Tensor:
-        """A copy in the order that the kernel reads it, which decoding has no time to make."""
-        packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(self.plain, _FEW_ROWS)
-        return packed
+    def __init__(self, weight: torch.Tensor, packs: bool) -> None:
+        """With `packs`, it keeps a copy in the order that the kernel reads, for quick decoding."""
+        self.plain = self._packed = weight.detach()
+        if packs and has_fast_products(weight):
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(self.plain, _USUAL_ROWS)
 
     def times(self, rows: torch.Tensor, plus: torch.Tensor | None = None) -> torch.Tensor:
-        is_decoding = len(rows) <= _FEW_ROWS and torch.is_inference_mode_enabled()
-        packs = is_decoding and has_fast_products(rows)
-        return product(rows, self._packed if packs else self.plain, plus)
+        return product(rows, self._packed, plus)
 
 
 class Fused:
     """Linear layers side by side. Their frozen weights become views of one matrix."""
 
-    def __init__(self, *layers: Any) -> None:
+    def __init__(self, *layers: Any, packs: bool) -> None:
         self._adapted = [each for each in layers if isinstance(each, LoraLayer)]
         self._bases = [getattr(each, "base_layer", each) for each in layers]
-        self.widths: list[int] = [base.out_features for base in self._bases]
-
-    @cached_property
-    def _frozen(self) -> FrozenWeight:
-        weights = [base.weight for base in self._bases]
-        with torch.inference_mode(False):
-            joined = _joined([each.detach() for each in weights])
-            for weight, own in zip(weights, joined.split(self.widths), strict=True):
+        weights, self._frozen = [base.weight for base in self._bases], None
+        if not weights[0].requires_grad:
+            self._frozen = FrozenWeight(torch.cat(weights), packs)
+            parts = self._frozen.plain.split(list(map(len, weights)))
+            for weight, own in zip(weights, parts, strict=True):
                 weight.data = own
-            return FrozenWeight(joined)
 
     def as_it_is(self) -> Project:
         """It holds until the weights next change."""
-        if self._bases[0].weight.requires_grad:
+        if not self._frozen:
             project = _trained(_joined([base.weight for base in self._bases]))
         else:
-            project = self._with_lora() if self._adapted else self._frozen.times
+            project = self._with_lora(self._frozen) if self._adapted else self._frozen.times
         if self._bases[0].bias is None:
             return project
         bias = _joined([base.bias for base in self._bases])
         return lambda *inputs: project(*inputs) + bias
 
-    def _with_lora(self) -> Project:
+    def _with_lora(self, frozen: FrozenWeight) -> Project:
         """LoRA is never folded into the weights, since 16 bits would round a young one away."""
-        frozen, parts = self._frozen, [lora_parts(layer) for layer in self._adapted]
+        parts = [lora_parts(layer) for layer in self._adapted]
         down = _joined([down for down, _, _ in parts]).to(frozen.plain.dtype)
         up = torch.block_diag(*((up * scale).to(down.dtype) for _, up, scale in parts))  # type: ignore[no-untyped-call]
         if torch.is_grad_enabled():
             apply: Project = _Adapted.apply
             return lambda rows, plus=None: apply(rows, plus, frozen, down, up)
-        return lambda rows, plus=None: frozen.times(rows, product(product(rows, down), up, plus))
+        return lambda rows, plus=None: _with_change(frozen, rows, product(rows, down), up, plus)
+
+
+def _with_change(
+    frozen: FrozenWeight,
+    rows: torch.Tensor,
+    narrow: torch.Tensor,
+    up: torch.Tensor,
+    plus: torch.Tensor | None,
+) -> torch.Tensor:
+    """LoRA's part joins a sum that is not yet rounded. Added to 16 bits, a small one is lost."""
+    outputs = frozen.times(rows, product(narrow, up))
+    return outputs if plus is None else outputs.add_(plus)
 
 
 def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -118,7 +120,7 @@ class _Trained(torch.autograd.Function):
 
 
 class _Adapted(torch.autograd.Function):
-    """Every sum is taken inside a product, so no wide tensor is read a second time."""
+    """By hand, so that sums are taken inside products, and wide tensors are read less often."""
 
     @staticmethod
     def forward(
@@ -132,7 +134,7 @@ class _Adapted(torch.autograd.Function):
         narrow = product(rows, down)
         context.save_for_backward(rows, narrow, down, up)
         context.frozen = frozen
-        return frozen.times(rows, product(narrow, up, plus))
+        return _with_change(frozen, rows, narrow, up, plus)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

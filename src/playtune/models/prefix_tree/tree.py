@@ -50,6 +50,13 @@ def sees(node: torch.Tensor, other: torch.Tensor, ends: torch.Tensor) -> torch.T
     return (other <= node) & (node < ends[other])
 
 
+def predictors(tree: PrefixTree, samples: Sequence[Sample]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The nodes that predict the samples' answers, and for each answer token its node's index."""
+    paths = zip(samples, tree.paths, strict=True)
+    nodes = [node for sample, path in paths for node in path[len(sample.prompt) - 1 :]]
+    return torch.unique(torch.tensor(nodes), return_inverse=True)  # type: ignore[no-any-return]
+
+
 def tree_size(sequences: Sequence[Ids]) -> int:
     # In sorted order, a sequence shares no more with any earlier one than with the last.
     ordered = sorted(sequences)

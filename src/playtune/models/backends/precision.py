@@ -1,0 +1,33 @@
+"""Chooses between fp32 and bf16 on a CPU, by a trial."""
+
+import timeit
+from functools import cache
+
+from playtune.config.settings import Settings
+
+_WORTHWHILE_GAIN = 1.3
+
+
+def with_precision(settings: Settings) -> Settings:
+    """In place of `auto`."""
+    if settings.cpu_precision != "auto":
+        return settings
+    may_be_rough = settings.backend == "cpu" and not settings.full_training
+    precision = "bf16" if may_be_rough and bf16_gain() > _WORTHWHILE_GAIN else "fp32"
+    return settings.model_copy(update={"cpu_precision": precision})
+
+
+@cache
+def bf16_gain() -> float:
+    """How many times faster a layer's product is. A processor that only emulates bf16 loses."""
+    import torch
+
+    from playtune.models.prefix_tree.projections import has_fast_products, product
+
+    def seconds(dtype: torch.dtype) -> float:
+        rows, weight = (torch.ones(count, 576, dtype=dtype) for count in (256, 3072))
+        return min(timeit.repeat(lambda: product(rows, weight), number=1, repeat=20))
+
+    if not has_fast_products(torch.empty(0, dtype=torch.bfloat16)):
+        return 0.0
+    return seconds(torch.float32) / seconds(torch.bfloat16)

@@ -1,0 +1,154 @@
+"""Sampling with Unsloth's colocated vLLM: its sleep, its adapter and its prefix cache.
+
+Unsloth's `fast_generate` folds the adapter in and empties the cache at every call, and returns only
+when all answers are done. So the engine is stepped from here.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from playtune.models.backends.base import Backend
+from playtune.models.backends.folding import FoldingGains
+from playtune.models.backends.upstream import internal, require
+from playtune.models.prefix_tree.projections import lora_layers
+from playtune.models.samples import Completion, Request
+from playtune.utils.errors import ConfigError
+
+_UNSLOTH = "unsloth_zoo.vllm_utils"
+
+
+class VllmSampler:
+    """The engine is awake only while sampling, and training has its memory otherwise.
+
+    No weights change within a spell of being awake, so its cache holds for that long.
+    """
+
+    def __init__(self, backend: Backend, scratch: Path) -> None:
+        self._backend, self._engine = backend, backend.model.vllm_engine
+        self._timed = backend.stopwatch.part
+        self._adapter_folder = str(scratch / "live_adapter")
+        self._folded = internal(f"{_UNSLOTH}:_MergedLoRARequest")
+        self._fold = internal(f"{_UNSLOTH}:merged_rollout", "state")
+        self._what_is_not_folded = internal(f"{_UNSLOTH}:_merged_rollout_rest_request", "request")
+        config, context = self._engine.llm_engine.vllm_config, backend.settings.context
+        self.name = f"vLLM, {config.scheduler_config.max_num_seqs} answers at once"
+        if (longest := config.model_config.max_model_len) < context:
+            raise ConfigError(
+                f"vLLM has room for {longest} tokens, and context is {context}, so it would cut "
+                f"answers short. Free the GPU, or pass --set context={longest}, "
+                "--set load_in_4bit=true or --set sampler=model."
+            )
+        require(
+            config.model_config.logprobs_mode == "processed_logprobs",
+            "unsloth_zoo",
+            "vLLM is set to report log-probabilities at the sampling temperature",
+        )
+        self._has_standby = config.model_config.enable_sleep_mode
+        self._spell = self._slot = 0
+        self._loras: dict[int, Any] = {}
+        """By slot: the request that names its adapter, or None if all of that is folded."""
+        self._folding = ExitStack()
+        self._is_handed_over = False
+        self._under_way: set[str] = set()
+        self._sleep()
+
+    @cached_property
+    def _gains(self) -> FoldingGains:
+        return FoldingGains(lora_layers(self._backend.model))
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        self._spell, self._loras = self._spell + 1, {}
+        if self._has_standby:
+            with self._timed("wake"):
+                torch.cuda.empty_cache()  # the engine needs back what training has cached
+                self._engine.wake_up()
+        try:
+            yield
+        finally:
+            self.leave_for(0)
+        # Not after an error: sleeping a broken engine would raise again and hide the cause.
+        with self._timed("sleep"):
+            self._sleep()
+
+    def _sleep(self) -> None:
+        if self._has_standby:
+            self._engine.sleep(level=1)
+        else:
+            self._engine.reset_prefix_cache()
+
+    def leave_for(self, slot: int) -> None:
+        """Before the live adapter changes: unfolding needs it as it was folded."""
+        with self._timed("handover"), self._folding:
+            self._slot, self._is_handed_over = slot, False
+            if self._under_way:  # a game has failed, or the run was interrupted
+                dropped, self._under_way = list(self._under_way), set()
+                self._engine.llm_engine.abort_request(dropped)
+
+    def _hand_over(self) -> None:
+        """Without it, vLLM samples the base model and says nothing."""
+        adapter = self._backend.model.load_lora(self._adapter_folder, load_tensors=True)
+        if isinstance(adapter, self._folded):
+            self._folding.enter_context(self._gains.applied())
+            self._folding.enter_context(self._fold(adapter.state))
+            adapter = self._what_is_not_folded(adapter)
+        self._loras.setdefault(self._slot, adapter)  # a new name would miss the cache
+        self._is_handed_over = True
+
+    def sample(
+        self, requests: Sequence[Request], temperature: float, max_tokens: int
+    ) -> list[Completion]:
+        answers = self.exchange(dict(enumerate(requests)), temperature, max_tokens)
+        while self._under_way:
+            answers |= self.exchange({}, temperature, max_tokens)
+        return [answers[index] for index in range(len(requests))]
+
+    def exchange(
+        self, requests: Mapping[int, Request], temperature: float, max_tokens: int
+    ) -> dict[int, Completion]:
+        if not self._is_handed_over:
+            with self._timed("handover"):
+                self._hand_over()
+        for key, request in requests.items():
+            self._add(str(key), request, temperature, max_tokens)
+        answers: dict[int, Completion] = {}
+        while self._under_way and not answers:
+            for output in self._engine.llm_engine.step():
+                self._under_way.remove(output.request_id)
+                answers[int(output.request_id)] = _answer(output.outputs[0])
+                cached, whole = output.num_cached_tokens or 0, len(output.prompt_token_ids)
+                self._backend.prompt_tokens.update(cached=cached, computed=whole - cached)
+        return answers
+
+    def _add(self, name: str, request: Request, temperature: float, max_tokens: int) -> None:
+        from vllm import SamplingParams
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind
+
+        parameters = SamplingParams(
+            temperature=temperature,
+            max_tokens=max_tokens,
+            seed=request.seed,
+            stop_token_ids=sorted(self._backend.chat.stop_ids),
+            ignore_eos=not self._backend.chat.stop_ids,
+            logprobs=0,  # the sampled token's alone
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        # To vLLM all folded adapters are the base model. The salt keeps their caches apart.
+        prompt = tokens_input(list(request.prompt), cache_salt=f"{self._spell}-{self._slot}")
+        adapter = self._loras[self._slot]
+        self._engine.llm_engine.add_request(name, prompt, parameters, lora_request=adapter)
+        self._under_way.add(name)
+
+
+def _answer(output: Any) -> Completion:
+    pairs = zip(output.token_ids, output.logprobs, strict=True)
+    return Completion(
+        tuple(output.token_ids), tuple(known[token].logprob for token, known in pairs)
+    )
