@@ -11,6 +11,7 @@ import pytest
 from helpers import (
     branching_rows,
     episode,
+    prefixes,
     random_rows,
     rounding,
     run_python,
@@ -103,6 +104,29 @@ def test_distillation_gradients_equal_the_plain_ones(
     error = distilling.distill_error(backend, teacher, folder, case, random_rows(2))
     record_property("gradient_error_distillation", error)
     assert error < rounding(backend.model)
+
+
+def test_distillation_on_trees_runs_each_distinct_token_once_for_each_model(
+    backend, folder, monkeypatch, record_property
+):
+    import distilling
+    import parity
+    from playtune import Distill
+    from playtune.distillation.teachers import Teacher
+    from playtune.distillation.trainer import DistillTrainer
+
+    reader, teacher = backend.reader, Teacher(backend, backend.base_weights)
+    score_as("trees", backend, monkeypatch, 1024)
+    rows = [Sample((8,) * 20, row.answer) for row in random_rows(2)]
+    error = distilling.distill_error(backend, teacher, folder, "mixed", rows)
+    record_property("gradient_error_distillation", error)
+    assert error < rounding(backend.model) and reader.passed
+    played = [episode(prompt_ids=row.prompt, answer_ids=row.answer) for row in rows]
+    stage = Distill(steps=1, gold_weight=0)
+    trainer = DistillTrainer(backend, stage, teacher, lambda _: played, None, folder)
+    counts = tokens_run(backend.model)
+    parity.step_of(trainer, 0)
+    assert counts == 3 * [len(prefixes(row.inputs for row in rows))]  # anchor, teacher, student
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from helpers import plain_logprobs, rounding
+from helpers import plain_logprobs, prefixes, rounding
 from playtune.models.samples import Request, Sample
 from playtune.utils.errors import ConfigError
-from samplers import REQUESTS, ends_and_cuts_answers, follows_each_swap, shaken
+from samplers import REQUESTS, ends_and_cuts_answers, follows_each_swap, gaps, shaken
 
 
 def folds():
@@ -51,6 +51,77 @@ def test_log_probabilities_follow_each_adapter(backend, way, record_property):
 
 def test_answers_end_at_a_stop_token_or_at_the_limit(backend, way):
     ends_and_cuts_answers(backend)
+
+
+def converse(backend, workload):
+    from playtune.diagnostics.bench.workloads import PromptGame, group_prompts
+    from playtune.games.loop import play
+
+    game = PromptGame(prompts=group_prompts(workload, backend.chat), turns=workload.turns)
+    seeds = [group for group in range(workload.groups) for _ in range(workload.group_size)]
+    backend.prompt_tokens.clear()
+    with backend.player(1.0, max_tokens=workload.answer_tokens) as player:
+        return play(game, "train", seeds, [player], 0)
+
+
+@pytest.mark.parametrize("name", ["portfolio", "conversation"])
+def test_prompts_are_read_about_once_after_one_handover(backend, way, name, record_property):
+    from playtune.diagnostics.bench.workloads import WORKLOADS
+
+    backend.restore(shaken(backend, 1))
+    backend.chat.stop_ids, before = frozenset(), folds()
+    turns = [turn for each in converse(backend, WORKLOADS[name]) for turn in each.turns]
+    prompts, counted = [turn.prompt_ids for turn in turns], backend.prompt_tokens
+    assert counted.total() == sum(map(len, prompts)) and folds() - before <= 1
+    record_property(f"{name}_tokens", counted["computed"] / len(prefixes(prompts)))
+    assert counted["computed"] < 1.2 * len(prefixes(prompts))
+    last = turns[-1]  # nearly all of its prompt came from the cache
+    found = gaps(
+        backend, None, [Request(last.prompt_ids, 0)], [(last.answer_ids, last.sampler_logprobs)]
+    )
+    assert found.abs().max() < 2 * rounding(backend.model)
+
+
+def test_no_answer_comes_from_the_cache_of_earlier_weights(backend, way, monkeypatch):
+    """Even if the engine's sleep were to keep its cache."""
+    scheduler = backend.model.vllm_engine.llm_engine.engine_core.engine_core.scheduler
+    monkeypatch.setattr(scheduler, "reset_prefix_cache", lambda *_, **__: True)
+    requests = [Request(tuple(range(10, 140)), 0)]
+    for seed in (1, 2):
+        backend.restore(shaken(backend, seed))
+        backend.prompt_tokens.clear()
+        with backend.player(1.0, max_tokens=6) as player:
+            answers = [*player.sample(requests), *player.sample(requests)]
+        assert backend.prompt_tokens == {"computed": 130 + 2, "cached": 128}
+        assert gaps(backend, None, 2 * requests, answers).abs().max() < 2 * rounding(backend.model)
+
+
+def test_a_match_goes_on_while_others_are_answered_and_repeats_exactly(backend, monkeypatch):
+    from playtune.diagnostics.bench.workloads import Workload
+
+    backend.restore(shaken(backend, 1))
+    backend.chat.stop_ids = frozenset(range(0, 1024, 8))
+    engine, steps = backend.model.vllm_engine.llm_engine, []
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda: steps.append(1) or step())
+    workload = Workload("ragged", 1, 16, 1, 60, common_tokens=0, answer_tokens=30, turns=6)
+    episodes = converse(backend, workload)
+    lengths = torch.tensor([[len(turn.answer_ids) for turn in each.turns] for each in episodes])
+    longest_match, in_lockstep = lengths.sum(dim=1).max(), lengths.amax(dim=0).sum()
+    assert len(steps) <= longest_match + 2 * workload.turns < in_lockstep
+    assert converse(backend, workload) == episodes
+
+
+def test_a_game_that_fails_leaves_the_weights_and_the_engine_as_they_were(backend):
+    backend.restore(shaken(backend, 1))
+    weight = backend.model.get_decoder().layers[0].mlp.down_proj.weight
+    before, backend.chat.stop_ids = weight.clone(), frozenset(range(0, 1024, 8))
+    with pytest.raises(KeyError), backend.player(1.0, max_tokens=50) as player:
+        answered = player.stream({n: Request((5, 6), n) for n in range(16)})
+        raise KeyError
+    assert len(answered) < 16 and weight.equal(before)
+    assert not backend.model.vllm_engine.llm_engine.has_unfinished_requests()
+    follows_each_swap(backend, REQUESTS[:1])
 
 
 def test_seeds_repeat_and_draw_from_the_whole_distribution(backend):
@@ -144,11 +215,16 @@ def test_the_engine_does_not_log_each_sleep(backend):
     assert logging.getLogger("vllm").getEffectiveLevel() == logging.WARNING
 
 
-def test_both_sides_of_the_benchmark_take_their_steps_on_one_engine(backend, folder, monkeypatch):
+@pytest.mark.parametrize("turns", [1, 3])
+def test_both_sides_of_the_benchmark_take_their_steps_on_one_engine(
+    backend, folder, monkeypatch, turns
+):
     from playtune.diagnostics.bench.workloads import WORKLOADS, Workload
     from playtune.diagnostics.doctor.checks import ModelChecks
 
-    small = Workload("small", 2, 2, 2, prompt_tokens=80, common_tokens=30, answer_tokens=3)
+    small = Workload(
+        "small", 2, 2, 2, prompt_tokens=80, common_tokens=30, answer_tokens=3, turns=turns
+    )
     monkeypatch.setitem(WORKLOADS, "portfolio", small)
     monkeypatch.setattr(
         "playtune.diagnostics.bench.meter._matmul_rate", lambda *_: 1

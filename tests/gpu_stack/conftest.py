@@ -58,4 +58,5 @@ def backend(loaded):
     backend, backend.settings, backend.chat.stop_ids = loaded
     backend.restore(backend.base_weights)
     backend.model.zero_grad()
+    vars(backend).pop("reader", None)
     return backend

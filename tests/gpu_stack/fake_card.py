@@ -64,6 +64,7 @@ def _admit_vllm():
             "enforce_eager": True,
             "compilation_config": None,
             "max_num_batched_tokens": 2**17,
+            "block_size": 16,  # the prefix cache's grain, as on a card
         }
         start(self, **options)
         state.awake = options["enable_sleep_mode"]

@@ -57,6 +57,13 @@ MUTATIONS = {
         "vllm_engine",
         "follow_each_adapter",
     ),
+    "stale_cache": (
+        "models/backends/vllm_sampler.py",
+        "{self._spell}-{self._slot}",
+        "{self._spell}",
+        "vllm_engine",
+        "follow_each_adapter",
+    ),
     "no_seed": (
         "models/backends/vllm_sampler.py",
         "seed=request.seed",

@@ -1,3 +1,5 @@
+from pkgutil import resolve_name
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
@@ -6,7 +8,7 @@ from helpers import prefixes, read_json, run_cli
 from playtune.config.profiles import RANDOM_MODELS
 from playtune.diagnostics.bench import ours, runner
 from playtune.diagnostics.bench.results import Measurement, PeerSettings, compare, growth
-from playtune.diagnostics.bench.workloads import WORDS, WORKLOADS, group_prompts
+from playtune.diagnostics.bench.workloads import WORDS, WORKLOADS, group_prompts, reply_ids
 from playtune.models.chat import Chat
 from playtune.models.random_qwen3 import build_random_model
 
@@ -46,6 +48,22 @@ def test_both_trainers_take_the_same_step_and_their_tokens_are_counted(
     distinct = len(prefixes(prompt_ids(wordy_model, name))) + 16 * 63
     assert own["tokens_computed"] == pytest.approx(2 * distinct, rel=0.02)
     assert f"Speedup {result['speedup']:.2f}" in capsys.readouterr().out
+
+
+def test_a_quick_conversation_is_read_once_by_us_and_at_each_turn_by_the_peer(
+    wordy_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(runner, "_apart", lambda _, __, name, *more: resolve_name(name)(*more))
+    monkeypatch.setattr("trl.trainer.utils._ChunkedLogProbFunction", None, raising=False)
+    options = ["--model", wordy_model, "--quick", "--json", tmp_path / "bench.json"]
+    assert run_cli("bench", "--workload", "conversation", *options) == 0
+    result = read_json(tmp_path / "bench.json")["workloads"]["conversation"]
+    own, stock = result["playtune"], result["stock"]
+    assert own["tokens_generated"] == stock["tokens_generated"] == 4 * 10 * 8
+    turn = 8 + len(reply_ids(Chat(AutoTokenizer.from_pretrained(wordy_model))))
+    to_sample, to_learn = sum(500 + n * turn + 7 for n in range(10)), 500 + 9 * turn + 8
+    assert stock["tokens_computed"] == 4 * (to_sample + to_learn)
+    assert own["tokens_computed"] < stock["tokens_computed"] / 5
 
 
 def test_scaling_runs_ten_times_the_rollouts(wordy_model, tmp_path, monkeypatch, capsys):

@@ -61,6 +61,17 @@ def cut_short(begin, owner, name, number, act, *options):
         return begin(*options)
 
 
+def test_a_run_keeps_the_precision_that_its_trial_chose(toy, monkeypatch):
+    options = ["--steps", 4, *sets("sft.steps=20", "cpu_precision=auto")]
+    monkeypatch.setattr("playtune.models.backends.precision.bf16_gain", lambda: 2)
+    assert toy("--out", "whole", *options) == 0
+    assert cut_short(toy, grpo, "play_matches", 3, terminate, "--out", "run", *options) != 0
+    monkeypatch.setattr("playtune.models.backends.precision.bf16_gain", lambda: 0.5)
+    assert resume() == 0
+    assert read_json(Path("run/config.json"))["settings"]["cpu_precision"] == "bf16"
+    assert outcome(Path("run")) == outcome(Path("whole"))
+
+
 def checkpoint_steps():
     return [
         int(each.name.partition("step")[2]) for each in sorted(Path("run/checkpoints").iterdir())

@@ -1,3 +1,4 @@
+import random
 from typing import ClassVar
 
 import numpy as np
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from playtune import Game, Match, Outcome, Step, Turn
-from playtune.games.loop import play
+from playtune.games.loop import Exchanging, play
 from playtune.training.advantages import group_advantages
 
 
@@ -69,3 +70,47 @@ def test_advantages_on_a_worked_example():
 @given(arrays(float, (3, 1), elements=st.floats(-1e6, 1e6)), st.sampled_from(["batch", "group"]))
 def test_rounding_in_a_flat_group_is_no_advantage(levels, scale):
     assert not group_advantages(levels.repeat(7, axis=1), scale).any()
+
+
+class Echo:
+    def answer(self, decisions):
+        return [Turn(each.messages, str(each.seed)) for each in decisions]
+
+
+class Tardy(Echo, Exchanging):
+    """Answers a few of its open decisions at a time, in any order."""
+
+    def __init__(self, seed):
+        self.open, self.rng = [], random.Random(seed)
+
+    def exchange(self, decisions):
+        self.open += decisions
+        self.rng.shuffle(self.open)
+        count = self.rng.randint(1, 3)
+        now, self.open = self.open[:count], self.open[count:]
+        return list(zip(now, self.answer(now), strict=True))
+
+
+class Together(Countdown):
+    """Both seats move at once."""
+
+    def begin(self):
+        return Step({0: self.talk, 1: self.talk})
+
+    def step(self, moves):
+        self.talk.append({"role": "user", "content": moves[0] + moves[1]})
+        is_over = len(self.talk) > self.length
+        return Step(outcomes=dict.fromkeys(moves, Outcome(score=0))) if is_over else self.begin()
+
+
+class Either(TwoSeats):
+    def match(self, split, seed):
+        return (Together if seed % 2 else Countdown)(seed)
+
+
+@given(st.integers(0, 999), st.lists(st.integers(2, 7), max_size=9))
+@settings(max_examples=50, deadline=None, derandomize=True)
+def test_the_order_of_answers_changes_no_episode(seed, lengths):
+    expected, one = play(Either(), "train", lengths, [Echo(), Echo()], 0), Tardy(seed)
+    for players in ([one, one], [Echo(), one], [one, Tardy(seed + 1)]):
+        assert play(Either(), "train", lengths, players, 0) == expected

@@ -2,6 +2,7 @@ import weakref
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import parity
@@ -17,6 +18,7 @@ from helpers import (
 )
 from playtune.models.backends.cpu import MODEL_TYPES
 from playtune.models.prefix_tree import head
+from playtune.models.prefix_tree.projections import Fused
 from playtune.models.samples import Request, Sample
 from playtune.utils.errors import ConfigError
 
@@ -146,7 +148,11 @@ def test_each_kind_of_model_samples_and_trains_as_its_own_code_does(tiny_model, 
 
 @pytest.mark.parametrize(
     ("kind", "more", "message"),
-    [("gemma2", {}, "is a gemma2 model"), ("mistral", {"sliding_window": 64}, "context=64")],
+    [
+        ("gemma2", {}, "is a gemma2 model"),
+        ("llama", {"hidden_act": "gelu"}, "has gelu"),
+        ("mistral", {"sliding_window": 64}, "context=64"),
+    ],
 )
 def test_a_model_that_a_tree_would_get_wrong_is_refused(tiny_model, tmp_path, kind, more, message):
     with pytest.raises(ConfigError, match=message):
@@ -168,11 +174,47 @@ def test_bf16_stays_near_fp32_in_sampling_and_in_the_gradient(tiny_model):
         assert logprobs == pytest.approx(expected, abs=0.2)
 
 
-@pytest.mark.parametrize("has_bf16", [True, False])
-def test_bf16_on_a_processor_without_it_is_pointed_out(tiny_model, monkeypatch, has_bf16):
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_bf16)
-    description = shaken_backend(tiny_model, cpu_precision="bf16").description
-    assert ("fp32 would be many times faster" in description) == (not has_bf16)
+def test_bf16_keeps_a_change_that_is_far_below_the_residuals_rounding():
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False, dtype=torch.bfloat16))
+    [layer] = get_peft_model(plain, LoraConfig(target_modules=["0"])).base_model.model
+    rows, residual = torch.randn(2, 4000, 64, dtype=torch.bfloat16)
+    fused = Fused(layer, packs=True)
+    with torch.no_grad():
+        before = fused.as_it_is()(rows, residual).float()
+        layer.lora_B["default"].weight.normal_(std=1e-4)
+        found = fused.as_it_is()(rows, residual) - before
+        true = rows.float() @ layer.get_delta_weight("default").float().T
+    assert true.std() < torch.finfo(torch.bfloat16).eps / 20
+    assert (found * true).sum() / true.square().sum() == pytest.approx(1, abs=0.1)
+
+
+def test_gradients_hold_without_onednn_and_with_attention_computed_again(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("playtune.models.prefix_tree.projections._HAS_ONEDNN", False)
+    monkeypatch.setattr("playtune.models.prefix_tree.attention._KEPT_WEIGHTS", 20_000)
+    backend = shaken_backend(tiny_model)
+    assert parity.sft_error(backend, tmp_path, branching_rows(1), 0) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("asked", "gain", "ending"),
+    [
+        ("auto", 2.0, "bf16"),
+        ("auto", 1.1, "fp32"),
+        ("fp32", 2.0, "fp32"),
+        ("bf16", 0.3, "fp32 would be faster)"),
+    ],
+)
+def test_the_precision_follows_the_trial_unless_it_is_given(
+    tiny_model, monkeypatch, asked, gain, ending
+):
+    for module in ("precision", "cpu"):
+        monkeypatch.setattr(f"playtune.models.backends.{module}.bf16_gain", lambda: gain)
+    backend = shaken_backend(tiny_model, cpu_precision=asked)
+    assert backend.description.endswith(ending)
+    assert (backend.model.dtype == torch.bfloat16) == ("bf16" in backend.description)
 
 
 def test_borrowed_weights_are_given_back(tiny_model):

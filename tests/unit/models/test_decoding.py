@@ -111,6 +111,43 @@ def test_many_requests_read_their_rules_once_and_within_the_budget(tiny_model):
     assert max(counts) == 50
 
 
+@pytest.mark.parametrize("room", [2**30, 100_000])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_conversation_is_read_once_if_there_is_room_and_rightly_anyway(
+    tiny_model, monkeypatch, seed, room
+):
+    monkeypatch.setattr("playtune.models.prefix_tree.cache.KEPT_BYTES", room)
+    monkeypatch.setattr("playtune.models.prefix_tree.decoding._WAVE_TOKENS", room // 1000)
+    backend, rng = shaken_backend(tiny_model, token_budget=50), random.Random(seed)
+    backend.chat.stop_ids = frozenset(range(seed, 1024, 3))
+    talks, asked = [row.prompt for row in branching_rows(seed)], []
+    with backend.sampling():
+        for turn in range(5):
+            requests = [Request(talk, 99 * turn + n) for n, talk in enumerate(talks)]
+            asked += zip(talks, answers := backend.sample(requests, 0.5, 5), strict=True)
+            replies = [tuple(rng.choices([5, 6], k=rng.choice([1, 9, 60]))) for _ in talks]
+            talks = [a + b.ids + c for a, b, c in zip(talks, answers, replies, strict=True)]
+    for prompt, (ids, logprobs) in asked:
+        expected = plain_logprobs(backend.model, prompt, ids, 0.5)
+        assert logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+    prompts, counted = [prompt for prompt, _ in asked], backend.prompt_tokens
+    assert counted.total() == sum(map(len, prompts))
+    assert (counted["computed"] < 1.01 * len(prefixes(prompts))) == (room == 2**30)
+
+
+def test_no_player_answers_from_anothers_cache(tiny_model):
+    backend, prompt = shaken_backend(tiny_model), tuple(range(5, 40))
+    adapters = [backend.snapshot(), backend.base_weights]
+    with backend.players(1.0, adapters, max_tokens=3) as players:
+        turns = [(n % 2, prompt + (7,) * n) for n in range(4)]
+        answers = [players[slot].sample([Request(own, 0)])[0] for slot, own in turns]
+    assert backend.prompt_tokens["computed"] == 35 + 36 + 2 + 2
+    for (slot, own), (ids, logprobs) in zip(turns, answers, strict=True):
+        with backend.using(adapters[slot]):
+            expected = plain_logprobs(backend.model, own, ids)
+        assert logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
 def test_sampling_leaves_the_weights_untouched_and_follows_their_changes(tiny_model):
     backend, request = shaken_backend(tiny_model, max_answer_tokens=4), Request((5, 6), 0)
     before = {name: each.clone() for name, each in backend.model.state_dict().items()}

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from playtune.models.backends.gpu_trees import SharingOnTrial
+from playtune.models.backends.base import Scorer
+from playtune.models.backends.gpu_trees import CheckedSharing, SharingOnTrial
+from playtune.models.prefix_tree.head import Pass
 from playtune.models.samples import Sample
 
 SHARED = [Sample((1,) * 10, (answer,)) for answer in range(4)]
@@ -61,6 +63,31 @@ def test_sharing_must_win_in_result_and_in_time_and_says_so_once(race, winner, m
     assert [race.used_for(SHARED), race.used_for(SHARED)] == [winner, winner]
     [said] = race.said
     assert message in said
+
+
+def test_a_trial_in_the_middle_of_a_step_keeps_the_gradient_so_far():
+    race = Race()
+    race.model.weight.grad = torch.tensor([[7.0]])
+    list(race.scorer.passes(SHARED, 1.0))
+    assert race.scorer.passed and race.model.weight.grad.item() == 7
+
+
+class States(Scorer):
+    head = None
+
+    def __init__(self, value):
+        self.value = value
+
+    def run(self, samples):
+        count = len(samples)
+        yield Pass([*range(count)], torch.ones(count, 2) * self.value, torch.arange(count))
+
+
+@pytest.mark.parametrize(("shared", "used"), [(1.01, 1.01), (1.2, 1), (torch.nan, 1), (None, 1)])
+def test_a_teacher_reads_trees_only_if_they_give_the_plain_states(shared, used):
+    reader = CheckedSharing(States(1), States(shared), budget=100)
+    assert reader.states_by_sample(SHARED)[0][0, 0] == pytest.approx(used)
+    assert reader.states_by_sample(UNSHARED)[0][0, 0] == 1
 
 
 def test_a_step_with_nothing_to_share_is_plain_and_decides_nothing():

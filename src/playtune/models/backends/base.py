@@ -52,9 +52,8 @@ class Scorer(ABC):
     def states_by_sample(self, samples: Sequence[Sample]) -> dict[int, torch.Tensor]:
         found: dict[int, torch.Tensor] = {}
         for indices, joined in self.answer_states(samples):
-            found |= zip(
-                indices, joined.split([len(samples[i].answer) for i in indices]), strict=True
-            )
+            lengths = [len(samples[index].answer) for index in indices]
+            found |= zip(indices, joined.split(lengths), strict=True)
         return found
 
     @torch.no_grad()
