@@ -4,6 +4,7 @@ import gc
 import logging
 import weakref
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest.mock import MagicMock
 
 import pytest
@@ -64,17 +65,23 @@ def converse(backend, workload):
         return play(game, "train", seeds, [player], 0)
 
 
-@pytest.mark.parametrize("name", ["portfolio", "conversation"])
+@pytest.mark.parametrize("name", ["portfolio", "conversation", "talkative"])
 def test_prompts_are_read_about_once_after_one_handover(backend, way, name, record_property):
+    """vLLM caches whole blocks, so each request reads again what lies past its last one."""
     from playtune.diagnostics.bench.workloads import WORKLOADS
 
+    workload = WORKLOADS.get(name) or replace(WORKLOADS["conversation"], answer_tokens=64)
     backend.restore(shaken(backend, 1))
     backend.chat.stop_ids, before = frozenset(), folds()
-    turns = [turn for each in converse(backend, WORKLOADS[name]) for turn in each.turns]
+    turns = [turn for each in converse(backend, workload) for turn in each.turns]
     prompts, counted = [turn.prompt_ids for turn in turns], backend.prompt_tokens
+    assert len(turns) == workload.rollouts * workload.turns
     assert counted.total() == sum(map(len, prompts)) and folds() - before <= 1
-    record_property(f"{name}_tokens", counted["computed"] / len(prefixes(prompts)))
-    assert counted["computed"] < 1.2 * len(prefixes(prompts))
+    distinct = len(prefixes(prompts))
+    record_property(f"{name}_tokens", counted["computed"] / distinct)
+    record_property(f"{name}_tokens_without_a_cache", counted.total() / distinct)
+    assert counted["computed"] <= distinct + 32 * len(prompts)
+    assert name != "talkative" or counted["computed"] < 1.2 * distinct
     last = turns[-1]  # nearly all of its prompt came from the cache
     found = gaps(
         backend, None, [Request(last.prompt_ids, 0)], [(last.answer_ids, last.sampler_logprobs)]
@@ -100,7 +107,7 @@ def test_a_match_goes_on_while_others_are_answered_and_repeats_exactly(backend, 
     from playtune.diagnostics.bench.workloads import Workload
 
     backend.restore(shaken(backend, 1))
-    backend.chat.stop_ids = frozenset(range(0, 1024, 8))
+    backend.chat.stop_ids = frozenset(range(0, len(backend.head), 8))
     engine, steps = backend.model.vllm_engine.llm_engine, []
     step = engine.step
     monkeypatch.setattr(engine, "step", lambda: steps.append(1) or step())
@@ -115,7 +122,7 @@ def test_a_match_goes_on_while_others_are_answered_and_repeats_exactly(backend, 
 def test_a_game_that_fails_leaves_the_weights_and_the_engine_as_they_were(backend):
     backend.restore(shaken(backend, 1))
     weight = backend.model.get_decoder().layers[0].mlp.down_proj.weight
-    before, backend.chat.stop_ids = weight.clone(), frozenset(range(0, 1024, 8))
+    before, backend.chat.stop_ids = weight.clone(), frozenset(range(0, len(backend.head), 8))
     with pytest.raises(KeyError), backend.player(1.0, max_tokens=50) as player:
         answered = player.stream({n: Request((5, 6), n) for n in range(16)})
         raise KeyError

@@ -64,7 +64,7 @@ def _admit_vllm():
             "enforce_eager": True,
             "compilation_config": None,
             "max_num_batched_tokens": 2**17,
-            "block_size": 16,  # the prefix cache's grain, as on a card
+            "block_size": 32,  # its finest grain for the prefix cache; a card's is 16
         }
         start(self, **options)
         state.awake = options["enable_sleep_mode"]

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,8 +91,8 @@ def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
 
     def seconds(size: int, repeats: int) -> list[float]:
         square = torch.randn(size, size, device=device, dtype=dtype)
-        times = []
-        for multiply, other in itertools.product((torch.mm, product), (square, square.T) * repeats):
+        times, ways = [], list[Callable[..., object]]([torch.mm, product])
+        for multiply, other in itertools.product(ways, (square, square.T) * repeats):
             began = now(device)
             multiply(square, other)
             times.append(now(device) - began)

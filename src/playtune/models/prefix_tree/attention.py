@@ -83,12 +83,12 @@ def attend(queries: torch.Tensor, entries: torch.Tensor, blocks: Sequence[Block]
 
 def by_key_head(heads: torch.Tensor, key_heads: int) -> torch.Tensor:
     """The query heads that share a key head count as further tokens of it."""
-    return heads.unflatten(1, (key_heads, -1)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(heads, 1, (key_heads, -1)).transpose(0, 1).flatten(1, 2)
 
 
 def by_token(grouped: torch.Tensor, tokens: int) -> torch.Tensor:
     """Tokens x key heads x its query heads x width."""
-    return grouped.unflatten(1, (tokens, -1)).transpose(0, 1)
+    return torch.unflatten(grouped, 1, (tokens, -1)).transpose(0, 1)
 
 
 def keys_and_values(entries: torch.Tensor, nodes: torch.Tensor) -> torch.Tensor:

@@ -60,7 +60,7 @@ class PromptCache:
 
     def read(self, prompts: Sequence[Ids], budget: int) -> tuple[list[Path], torch.Tensor]:
         """The paths of distinct prompts in sorted order, and the hidden states at their ends."""
-        before, stretches, tokens = len(self), [], {}
+        before, stretches, tokens = len(self), [], dict[int, int]()
         for prompt in prompts:
             known, node = len(self), _ROOT
             path = [node := self._children.setdefault((node, e), len(self)) for e in prompt]
@@ -141,7 +141,7 @@ class Lanes:
         self._own = cache.entries.new_empty(shape)
         for target, entries in zip(self._own, cache.entries, strict=True):
             target[:, : len(paths), :, :length] = entries[own].permute(2, 0, 3, 1, 4)
-        self._masks = additive_mask(network, allowed).unflatten(0, (len(paths), -1))
+        self._masks = torch.unflatten(additive_mask(network, allowed), 0, (len(paths), -1))
         self._depths = torch.tensor([len(path) - 1 for path in paths])
 
     def advance(self, steps: Sequence[tuple[int, int]]) -> tuple[list[int], torch.Tensor]:
@@ -162,7 +162,7 @@ class Lanes:
 
     def _attention(self, layer: int, queries: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
         lanes, _, key_heads, width = entries.shape
-        own = self._own[layer, :, :lanes, :, : self._length]
+        own: torch.Tensor = self._own[layer, :, :lanes, :, : self._length]
         own[..., -1, :] = entries.transpose(0, 1)
         keys, values = self._shared[layer]
         on_shared = by_token(by_key_head(queries, key_heads) @ keys.mT, lanes)

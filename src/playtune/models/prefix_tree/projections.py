@@ -14,7 +14,7 @@ Project = Callable[..., torch.Tensor]
 """From rows of inputs, and optionally a residual to add, to rows of outputs."""
 
 _USUAL_ROWS = 64
-_HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+_HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
 
 
 def product(
@@ -76,7 +76,7 @@ class Fused:
         """LoRA is never folded into the weights, since 16 bits would round a young one away."""
         parts = [lora_parts(layer) for layer in self._adapted]
         down = _joined([down for down, _, _ in parts]).to(frozen.plain.dtype)
-        up = torch.block_diag(*((up * scale).to(down.dtype) for _, up, scale in parts))  # type: ignore[no-untyped-call]
+        up = torch.block_diag(*((up * scale).to(down.dtype) for _, up, scale in parts))
         if torch.is_grad_enabled():
             apply: Project = _Adapted.apply
             return lambda rows, plus=None: apply(rows, plus, frozen, down, up)
