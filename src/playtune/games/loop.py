@@ -141,7 +141,7 @@ def play_seated(
     answers: dict[int, dict[int, Turn | None]] = defaultdict(dict)
     owed: Counter[int] = Counter()
     while (asked := _asked(ready, sampling_seed)) or +owed:
-        for key in [*asked, *(key for key in +owed if key not in asked)]:
+        for key in [*asked] or [*+owed]:  # it waits only when there is nothing new to ask
             answered = _exchange(players[key], asked[key])
             owed[key] += len(asked[key]) - len(answered)
             for decision, turn in answered:

@@ -20,7 +20,7 @@ Flags = Sequence[tuple[str, Any]]
 MAY_CHANGE = {
     *("checks", "dead_group_limit", "code_timeout", "token_budget", "prefix_sharing", "sampler"),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "export", "export_precision"),
-    *("report_to", "max_num_seqs", "unsloth_loss"),
+    *("report_to", "max_num_seqs", "unsloth_loss", "cpu_precision"),
 }
 if TYPE_CHECKING:
     from playtune.storage.checkpoints import State

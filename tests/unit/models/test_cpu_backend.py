@@ -3,6 +3,7 @@ import weakref
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import parity
@@ -174,6 +175,15 @@ def test_bf16_stays_near_fp32_in_sampling_and_in_the_gradient(tiny_model):
         assert logprobs == pytest.approx(expected, abs=0.2)
 
 
+def test_an_export_is_the_same_whatever_the_precision_of_training(tiny_model, tmp_path):
+    for each in ("fp32", "bf16"):
+        backend = shaken_backend(tiny_model, cpu_precision=each, export_precision="fp32")
+        backend.restore(shaken_backend(tiny_model).snapshot())
+        backend.export(tmp_path / each)
+    exact, rough = (load_file(tmp_path / each / "model.safetensors") for each in ("fp32", "bf16"))
+    assert all(each.equal(rough[name]) for name, each in exact.items())
+
+
 def test_bf16_keeps_a_change_that_is_far_below_the_residuals_rounding():
     torch.manual_seed(0)
     plain = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False, dtype=torch.bfloat16))
@@ -204,7 +214,7 @@ def test_gradients_hold_without_onednn_and_with_attention_computed_again(
         ("auto", 2.0, "bf16"),
         ("auto", 1.1, "fp32"),
         ("fp32", 2.0, "fp32"),
-        ("bf16", 0.3, "fp32 would be faster)"),
+        ("bf16", 0.3, "cpu_precision=fp32 is faster)"),
     ],
 )
 def test_the_precision_follows_the_trial_unless_it_is_given(

@@ -117,7 +117,6 @@ def test_a_conversation_is_read_once_if_there_is_room_and_rightly_anyway(
     tiny_model, monkeypatch, seed, room
 ):
     monkeypatch.setattr("playtune.models.prefix_tree.cache.KEPT_BYTES", room)
-    monkeypatch.setattr("playtune.models.prefix_tree.decoding._WAVE_TOKENS", room // 1000)
     backend, rng = shaken_backend(tiny_model, token_budget=50), random.Random(seed)
     backend.chat.stop_ids = frozenset(range(seed, 1024, 3))
     talks, asked = [row.prompt for row in branching_rows(seed)], []

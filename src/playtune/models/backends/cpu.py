@@ -40,7 +40,7 @@ class CpuBackend(Backend):
     def description(self) -> str:
         precision: str = self.settings.cpu_precision
         if precision == "bf16" and bf16_gain() < 1:
-            precision += " (this processor lacks it, so fp32 would be faster)"
+            precision += " (this processor lacks it: --set cpu_precision=fp32 is faster)"
         return f"CPU, {torch.get_num_threads()} threads, {precision}"
 
     @contextmanager
@@ -77,7 +77,8 @@ class CpuBackend(Backend):
     def _save_merged(self, folder: Path, dtype: torch.dtype) -> None:
         # A fresh copy, since merging is destructive and TRL has altered the live configuration.
         fresh = load_with_lora(self.settings.model_copy(update={"cpu_precision": "fp32"}))
-        fresh.load_state_dict(self.model.state_dict())
+        adapter = {name: each for name, each in self.model.named_parameters() if ".lora_" in name}
+        fresh.load_state_dict(adapter, strict=False)  # bf16 may have rounded the other weights
         fresh.merge_and_unload().to(dtype).save_pretrained(folder)
         self._published_tokenizer.save_pretrained(folder)
 

@@ -43,6 +43,7 @@ class PromptCache:
 
     @property
     def room(self) -> int:
+        """In tokens."""
         layers, _, *entry = self.entries.shape
         return KEPT_BYTES // (layers * torch.Size(entry).numel() * self.entries.element_size())
 
@@ -77,7 +78,7 @@ class PromptCache:
     def _make_room(self, used: int) -> None:
         layers, size, *entry = self.entries.shape
         if len(self) > size:  # memory is taken only as it is written
-            grown = self.entries.new_empty(layers, 4 * len(self), *entry)
+            grown = self.entries.new_empty(layers, 2 * len(self), *entry)
             grown[:, :used], self.entries = self.entries[:, :used], grown
 
     def _run(

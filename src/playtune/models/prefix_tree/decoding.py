@@ -15,7 +15,6 @@ from playtune.models.samples import Completion, Ids, Request, common_length
 from playtune.utils.errors import TrainingStopped
 
 _WAVE_REQUESTS = 64  # more at once are hardly faster
-_WAVE_TOKENS = 16_384  # of prompts
 _WAVE_ANSWER_TOKENS = 1024  # short answers mostly agree, so a wave can take more of them
 _REMEMBERED_TOKENS, _MEMO_SIZE = 4, 256
 
@@ -98,7 +97,7 @@ class Decoder:
     def sample(self, requests: Sequence[Request], how: Decoding) -> list[Completion]:
         answers = [self._recall(request, how) for request in requests]
         rest = {index: requests[index].prompt for index, each in enumerate(answers) if not each}
-        for wave in _waves(rest, how.max_tokens):
+        for wave in _waves(rest, how.max_tokens, self.cache.room // 2):
             # Most games have one turn, and would fill the cache for nothing.
             if self._is_first_turn or len(self.cache) > self.cache.room:
                 self.cache.keep_only({rest[index]: None for index in wave})
@@ -145,14 +144,14 @@ class Decoder:
         return [draft for draft in drafts if not how.has_ended(draft.ids)]
 
 
-def _waves(prompts: dict[int, Ids], max_tokens: int) -> Iterator[list[int]]:
-    """Indices in the order of their prompts, in batches whose lanes stay small."""
+def _waves(prompts: dict[int, Ids], max_tokens: int, room: int) -> Iterator[list[int]]:
+    """Indices in the order of their prompts, in batches of about `room` prompt tokens."""
     wave: list[int] = []
     size, most = 0, max(_WAVE_REQUESTS, _WAVE_ANSWER_TOKENS // max_tokens)
     for index in sorted(prompts, key=prompts.__getitem__):
         if wave:
             size += len(prompts[index]) - common_length(prompts[wave[-1]], prompts[index])
-        if len(wave) == most or size > _WAVE_TOKENS:
+        if len(wave) == most or size > room:
             yield wave
             wave, size = [], 0
         wave.append(index)
