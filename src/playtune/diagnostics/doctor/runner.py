@@ -36,7 +36,8 @@ FULL = ("machine", "load", "memory", *_EVERY_MODEL, "speed", *_RUN)
 Results = Iterator[tuple[str, Check]]
 OUT_OF_TIME = Check(None, "the time ran out; pass more --minutes, or name it with --only")
 _LOG_LINES = 12
-_STEPS, _CHECKPOINT, _KILLED_AFTER = 80, 20, 23
+# All of quickstart: it rests at half its score for a while, sometimes past step 80.
+_STEPS, _CHECKPOINT, _KILLED_AFTER = 150, 20, 23
 # A card's kernels are not deterministic. A lost optimizer would double the step's size at least.
 _LARGEST_DIFFERENCE = {"cpu": 0, "gpu": 0.25}
 

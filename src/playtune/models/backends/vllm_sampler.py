@@ -5,7 +5,7 @@ when all answers are done. So the engine is stepped from here.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -95,7 +95,8 @@ class VllmSampler:
         adapter = self._backend.model.load_lora(self._adapter_folder, load_tensors=True)
         if isinstance(adapter, self._folded):
             self._folding.enter_context(self._gains.applied())
-            self._folding.enter_context(self._fold(adapter.state))
+            with redirect_stdout(None):  # Unsloth prints a line of statistics at every fold
+                self._folding.enter_context(self._fold(adapter.state))
             adapter = self._what_is_not_folded(adapter)
         self._loras.setdefault(self._slot, adapter)  # a new name would miss the cache
         self._is_handed_over = True
