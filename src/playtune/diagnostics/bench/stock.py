@@ -2,6 +2,7 @@
 
 import os
 import random
+import timeit
 from functools import partial
 from itertools import compress, product
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from playtune.diagnostics.bench.meter import Meter, now
 from playtune.diagnostics.bench.results import Job, Measurement, PeerSettings
-from playtune.diagnostics.bench.workloads import WORDS, group_prompts, reply_ids
+from playtune.diagnostics.bench.workloads import WORDS, Workload, group_prompts, reply_ids
 from playtune.games.types import Messages
 from playtune.models.backends import cpu, gpu_loading
 from playtune.models.backends.base import loading
@@ -30,7 +31,8 @@ from playtune.training.unsloth_loss import policy_inputs
 _FEWEST_TOKENS = 250
 _MOST_TOKENS = {"cpu": 2500, "gpu": 65_536}
 _ATTENTIONS: dict[str, list[str | None]] = {"cpu": ["sdpa", "eager"], "gpu": [None]}
-_TIE = 1.03  # a later choice must win by more, since it takes more memory
+_ROWS_READ = 4
+_TIE = 1.03  # a larger micro-batch must win by more, since it takes more memory
 
 Loaded = tuple[Any, Any]
 """A model and its tokenizer."""
@@ -42,7 +44,7 @@ def measure(job: Job, how: PeerSettings, loaded: Loaded | None = None) -> Measur
 
 
 def fastest_settings(job: Job, loaded: Loaded | None = None) -> PeerSettings:
-    """Those with which a forward and backward pass takes the least time for each sample."""
+    """Those that take the least time for each sample, to read its prompts and to learn from it."""
     trainer, _ = _trainer(job, PeerSettings(1), loaded)
     trainer.current_gradient_accumulation_steps = 1
     getattr(trainer.model, "for_training", trainer.model.train)()
@@ -51,7 +53,9 @@ def fastest_settings(job: Job, loaded: Loaded | None = None) -> PeerSettings:
     shape = workload.prompt_tokens, workload.turns * workload.answer_tokens + replies
     limit = _MOST_TOKENS[job.settings.backend]
     sizes = [size for size in range(1, workload.rollouts + 1) if workload.rollouts % size == 0]
-    for size, attention in product(sizes, _ATTENTIONS[job.settings.backend]):
+    attentions = _ATTENTIONS[job.settings.backend]
+    reading = {each: _reading_seconds(trainer.model, each, workload) for each in attentions}
+    for size, attention in product(sizes, attentions):
         if _FEWEST_TOKENS <= size * sum(shape) <= limit:
             _set_attention(trainer.model, attention)
             try:
@@ -59,7 +63,21 @@ def fastest_settings(job: Job, loaded: Loaded | None = None) -> PeerSettings:
             except torch.OutOfMemoryError:
                 break
             pace[PeerSettings(size, attention)] = seconds / size
-    return next((how for how in pace if pace[how] <= _TIE * min(pace.values())), PeerSettings(1))
+    if not pace:
+        return PeerSettings(1)
+    best = min(pace, key=lambda how: pace[how] + reading[how.attention])
+    alike = (how for how in pace if how.attention == best.attention)
+    return next(how for how in alike if pace[how] <= _TIE * pace[best])
+
+
+@torch.no_grad()
+def _reading_seconds(model: Any, attention: str | None, workload: Workload) -> float:
+    if not attention:
+        return 0.0
+    _set_attention(model, attention)
+    ids = torch.ones(_ROWS_READ, workload.prompt_tokens, dtype=torch.long)
+    seconds = timeit.repeat(lambda: model.get_decoder()(input_ids=ids), number=1, repeat=2)
+    return workload.turns * min(seconds) / _ROWS_READ
 
 
 def _set_attention(model: Any, attention: str | None) -> None:

@@ -32,6 +32,9 @@ class CpuBackend(Backend):
         super().__init__(settings, model, tokenizer)
         # TRL gives a tokenizer a pad token if it has none; the export should not inherit that.
         self._published_tokenizer = copy.deepcopy(tokenizer)
+        # While any weight is a view of the model's file, all that was read of it stays in memory.
+        for each in model.parameters():
+            each.data = each.data.clone()
         self._network = Network(model)
         self._decoders: dict[int, Decoder] = {}
         self._slot = 0
