@@ -84,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="playtune bench",
         description="Times whole GRPO steps of playtune and of the stock trainer, in alternation. "
-        "All four workloads take half an hour on two cores.",
+        "A round of all four workloads takes a quarter of an hour on two cores.",
         allow_abbrev=False,
     )
     parser.add_argument(
