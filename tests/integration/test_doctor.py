@@ -55,7 +55,9 @@ def test_each_fault_is_found_and_a_crash_hides_none(tmp_path, monkeypatch, capsy
     assert run_cli("doctor", "--cpu", "--json", tmp_path / "found.json") == 2
     shown = capsys.readouterr()
     assert "failed: sft, prefix_trees, sampler_gap, export." in shown.err
-    assert "a kernel crashed" in shown.out and "and GRPO's 100.00%" in shown.out
+    assert "a kernel crashed" in shown.out
+    figures = read_json(tmp_path / "found.json")["checks"]["prefix_trees"]["figures"]
+    assert figures["grpo"] == pytest.approx(1, abs=0.02)  # the processor may have bf16
     assert outcomes(tmp_path / "found.json")["load"] is True
 
 

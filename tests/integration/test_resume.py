@@ -70,6 +70,7 @@ def test_a_run_keeps_the_precision_that_its_trial_chose(toy, monkeypatch):
     assert resume() == 0
     assert read_json(Path("run/config.json"))["settings"]["cpu_precision"] == "bf16"
     assert outcome(Path("run")) == outcome(Path("whole"))
+    assert resume("--steps", 5, *sets("cpu_precision=fp32")) == 0
 
 
 def checkpoint_steps():

@@ -57,7 +57,7 @@ def test_a_finished_run_opens_in_every_command(runs, capsys):
 @pytest.mark.parametrize(
     ("recipe", "killed", "unbroken", "first", "last"),
     [
-        ("v2_phase_all", "killed", "finished", "phase1", ["phase3"]),
+        ("v2_phase_all", "killed", "finished", "phase1", ["phase2"]),
         ("ipd_adalign", "two_seats_killed", "two_seats", "sft", ["play", "play/second"]),
     ],
 )
@@ -70,6 +70,10 @@ def test_a_killed_run_ends_as_its_release_would_have(runs, recipe, killed, unbro
         assert relative_error(ours - start, theirs - start) < 0.01  # processors round differently
     ours, theirs = (read_lines(runs / run / "metrics.jsonl") for run in (killed, unbroken))
     assert [each["step"] for each in ours] == [each["step"] for each in theirs]
+    # Sooner or later rounding tips one draw, so the last stage is compared at its first step.
+    at = [each["stage"] for each in ours].index(ours[-1]["stage"])
+    norms = [each[at]["scalars"]["grad_norm"] for each in (ours, theirs)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-3)
     stored = read_json(runs / killed / "config.json")["settings"]
     assert (stored["defaults_version"], stored["stages"][-1]["importance_cap"]) == (1, 0)
     assert run_cli(*command) == 0  # the configuration that it has rewritten is accepted too

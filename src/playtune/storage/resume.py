@@ -20,7 +20,7 @@ Flags = Sequence[tuple[str, Any]]
 MAY_CHANGE = {
     *("checks", "dead_group_limit", "code_timeout", "token_budget", "prefix_sharing", "sampler"),
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "export", "export_precision"),
-    *("report_to", "max_num_seqs", "unsloth_loss", "cpu_precision"),
+    *("report_to", "max_num_seqs", "unsloth_loss"),
 }
 if TYPE_CHECKING:
     from playtune.storage.checkpoints import State
@@ -135,7 +135,9 @@ def changed_settings(
         if then.get(key) != now.get(key):
             change = f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
             has_steps_left = key in taken and now.get(key, 0) > taken[key]
-            (allowed if _may_change(key) or has_steps_left else refused).append(change)
+            # The precision is part of an ablation's name, but a run may move to another processor.
+            is_free = _may_change(key) or key == "cpu_precision"
+            (allowed if is_free or has_steps_left else refused).append(change)
     return allowed, refused
 
 

@@ -13,6 +13,7 @@ from playtune import GRPO, DatasetGame, Recipe
 from playtune.config.resolve import resolve
 from playtune.games.loop import play_seated
 from playtune.models.chat import Chat, ModelPlayer
+from playtune.models.samples import Completion
 from playtune.training.advantages import compute_advantages
 from playtune.training.plan import make_plan
 from playtune.training.rollout import Matches, Rollout, reward_matches
@@ -58,7 +59,7 @@ def by_us(tokenizer, data, turns, rewards, scale, cap=2000, stage=None, **option
     [planned] = make_plan(resolve(recipe, "recipe", "smoke", flags)).stages
     chat, remaining = Chat(tokenizer), iter(turns)
     player = ModelPlayer(
-        chat, lambda _: [(chat.answer_ids(each), ()) for each in next(remaining)], 10_000, None
+        chat, lambda _: [Completion(chat.answer_ids(e), ()) for e in next(remaining)], 10_000, None
     )
     seeds = [seed for seed in range(3) for _ in range(SIZE)]
     played = play_seated(planned.game, "train", seeds, [[player]] * len(seeds), 0)
