@@ -32,7 +32,6 @@ from playtune.storage.resume import (
     has_more_steps,
     is_finished,
     reopened,
-    require_config,
 )
 from playtune.training.plan import Plan, make_plan
 from playtune.training.trackers import tracking
@@ -50,8 +49,9 @@ def launch(request: RunRequest) -> Path:
     """Returns the run directory."""
     began, plan = time.monotonic(), make_plan(request.settings)
     fingerprints, settings = plan.fingerprints(), request.settings
-    if request.parent_run:
-        settings = with_precision_of(require_config(request.parent_run), settings)
+    for run in (request.out if request.resume else None, request.parent_run):
+        if run and (config := begun_run(run)):
+            settings = with_precision_of(config, settings)
     settings = with_precision(settings)
     request, plan = replace(request, settings=settings), replace(plan, settings=settings)
     if request.parent_run and request.out and not request.out.exists():

@@ -172,7 +172,7 @@ class Lanes:
         weights = scores.add_(self._masks[:, None, :, : scores.shape[3]]).softmax(dim=3)
         on_shared, on_own = weights.split([keys.shape[1], self._length], dim=3)
         result = by_token(on_shared.transpose(0, 1).flatten(1, 2) @ values, lanes)
-        return (on_own @ own[1]).add_(result).view(queries.shape)
+        return torch.add(on_own @ own[1], result).view(queries.shape)
 
 
 def _places(parents: Sequence[int]) -> list[int]:
