@@ -59,9 +59,9 @@ def test_a_quick_conversation_is_read_once_by_us_and_at_each_turn_by_the_peer(
     assert run_cli("bench", "--workload", "conversation", *options) == 0
     result = read_json(tmp_path / "bench.json")["workloads"]["conversation"]
     own, stock = result["playtune"], result["stock"]
-    assert own["tokens_generated"] == stock["tokens_generated"] == 4 * 10 * 8
+    assert own["tokens_generated"] == stock["tokens_generated"] == 4 * 5 * 8
     turn = 8 + len(reply_ids(Chat(AutoTokenizer.from_pretrained(wordy_model))))
-    to_sample, to_learn = sum(500 + n * turn + 7 for n in range(10)), 500 + 9 * turn + 8
+    to_sample, to_learn = sum(500 + n * turn + 7 for n in range(5)), 500 + 4 * turn + 8
     assert stock["tokens_computed"] == 4 * (to_sample + to_learn)
     assert own["tokens_computed"] < stock["tokens_computed"] / 5
 

@@ -40,10 +40,10 @@ class Workload:
         return self.rollouts * self.turns * self.answer_tokens
 
     def quarter(self) -> "Workload":
-        """Of the rollouts. Fewer share each prompt or its start, so the gain is smaller."""
-        groups = max(self.groups // 4, 1)
-        size = self.rollouts // 4 // groups
-        return replace(self, groups=groups, group_size=size, prompts=max(self.prompts // 4, 1))
+        """Of the rollouts, and half the turns. Less is shared, so the gain is smaller."""
+        groups, prompts = max(self.groups // 4, 1), max(self.prompts // 4, 1)
+        size, turns = self.rollouts // 4 // groups, max(self.turns // 2, 1)
+        return replace(self, groups=groups, group_size=size, prompts=prompts, turns=turns)
 
     def times(self, factor: int) -> "Workload":
         return replace(self, groups=factor * self.groups, prompts=factor * self.prompts)
