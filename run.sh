@@ -3,6 +3,7 @@
 #   PLAYTUNE_VENV    where the environment lives (default: .venv beside this file)
 #   PLAYTUNE_PYTHON  the Python that builds it (default: the first suitable one on PATH)
 #   PLAYTUNE_INSTALL_ANYWAY=1  install the GPU packages although the machine seems unfit
+#   LD_PRELOAD=      keep the system's allocator, although tcmalloc is installed
 set -euo pipefail
 
 root=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")" && pwd)
@@ -126,6 +127,14 @@ set_up() {
     fi
 }
 
+# A step on a CPU allocates so often that glibc's malloc takes a quarter of its time.
+prefer_tcmalloc() {
+    local name=libtcmalloc_minimal.so.4
+    if [[ ! -v LD_PRELOAD && -z $(LD_PRELOAD=$name env true 2>&1) ]] && ! wants_gpu_packages "$@"; then
+        export LD_PRELOAD=$name
+    fi
+}
+
 case ${1:-help} in
     help | -h | --help) exec cat "$root/src/playtune/cli/usage.txt" ;;
     check-gpu-stack) venv=$venv-stack ;;
@@ -139,5 +148,5 @@ case ${1:-} in
     test) cd "$root" && exec python -P -m pytest "${@:2}" ;;
     check-gpu-stack) exec python -P "$root/tests/gpu_stack/run.py" "${@:2}" ;;
     python) exec python -P "${@:2}" ;;
-    *) exec python -P -m playtune "$@" ;;
+    *) prefer_tcmalloc "$@" && exec python -P -m playtune "$@" ;;
 esac

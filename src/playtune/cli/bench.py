@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -52,6 +53,7 @@ def bench(arguments: list[str]) -> None:
         "format": FORMAT,
         "settings": settings.model_dump(include={"profile", "backend", *_SETTINGS}),
         "quick": options.quick,
+        "preloaded": os.environ.get("LD_PRELOAD", ""),
         "versions": package_versions(),
         key: {},
     }

@@ -135,9 +135,13 @@ def model_of_type(kind, tiny_model, folder, **more):
     return folder
 
 
-@pytest.mark.parametrize("kind", MODEL_TYPES)
-def test_each_kind_of_model_samples_and_trains_as_its_own_code_does(tiny_model, tmp_path, kind):
-    folder = model_of_type(kind, tiny_model, tmp_path / "model")
+@pytest.mark.parametrize(
+    ("kind", "activation"), [*((kind, "silu") for kind in MODEL_TYPES), ("llama", "gelu")]
+)
+def test_each_kind_of_model_samples_and_trains_as_its_own_code_does(
+    tiny_model, tmp_path, kind, activation
+):
+    folder = model_of_type(kind, tiny_model, tmp_path / "model", hidden_act=activation)
     backend, rows = shaken_backend(folder, token_budget=60, max_answer_tokens=4), branching_rows(0)
     assert parity.sft_error(backend, tmp_path, rows, 0) < 1e-4
     with backend.sampling():
@@ -151,7 +155,6 @@ def test_each_kind_of_model_samples_and_trains_as_its_own_code_does(tiny_model, 
     ("kind", "more", "message"),
     [
         ("gemma2", {}, "is a gemma2 model"),
-        ("llama", {"hidden_act": "gelu"}, "has gelu"),
         ("mistral", {"sliding_window": 64}, "context=64"),
     ],
 )

@@ -119,11 +119,6 @@ def _require_plain_model(config: Any, settings: Settings) -> None:
             f"{settings.model} is a {config.model_type} model, which the CPU backend cannot run. "
             f"Use one of these kinds: {', '.join(MODEL_TYPES)}."
         )
-    if config.hidden_act != "silu":
-        raise ConfigError(
-            f"{settings.model} has {config.hidden_act} in its MLPs, and the CPU backend runs only "
-            "silu. Pass another --model."
-        )
     if (window := getattr(config, "sliding_window", None)) and window < settings.context:
         raise ConfigError(
             f"{settings.model} attends to a window of {window} tokens, and the CPU backend needs "

@@ -56,6 +56,7 @@ class Network:
         self.key_heads: int = model.config.num_key_value_heads
         self.width: int = self._decoder.layers[0].self_attn.head_dim
         self._norms_come_last = model.config.model_type == "olmo2"
+        self._has_silu = model.config.hidden_act == "silu"
 
     def as_it_is(self) -> Forward:
         """It holds until the weights next change, or for one backward pass."""
@@ -116,11 +117,18 @@ class Network:
         """All that follows the attention."""
         if self._norms_come_last:
             hidden = hidden + _norm(layer.post_attention_layernorm, own.output(attended.flatten(1)))
-            change = own.down(_gated(own.gate_and_up(hidden)))
+            change = own.down(self._gated(layer.mlp, own.gate_and_up(hidden)))
             return hidden + _norm(layer.post_feedforward_layernorm, change)
         hidden = own.output(attended.flatten(1), hidden)
         both = own.gate_and_up(_norm(layer.post_attention_layernorm, hidden))
-        return own.down(_gated(both), hidden)
+        return own.down(self._gated(layer.mlp, both), hidden)
+
+    def _gated(self, mlp: Any, both: torch.Tensor) -> torch.Tensor:
+        if self._has_silu:
+            apply: Callable[..., torch.Tensor] = _SwiGlu.apply
+            return apply(both) if both.requires_grad else _SwiGlu.of(both)
+        gate, up = both.chunk(2, dim=1)
+        return torch.mul(mlp.act_fn(gate), up)
 
 
 def _head_norm(norm: Any, heads: torch.Tensor) -> torch.Tensor:
@@ -152,11 +160,6 @@ class _UnitRms(torch.autograd.Function):
         along = (gradient * unit).sum(dim=-1, keepdim=True)
         across = torch.addcmul(gradient, unit, along, value=-1 / unit.shape[-1])
         return across.mul_(factor.to(unit.dtype)), None
-
-
-def _gated(both: torch.Tensor) -> torch.Tensor:
-    apply: Callable[..., torch.Tensor] = _SwiGlu.apply
-    return apply(both) if both.requires_grad else _SwiGlu.of(both)
 
 
 class _SwiGlu(torch.autograd.Function):

@@ -25,7 +25,7 @@ def product(
         return linear(rows, weight) if plus is None else torch.addmm(plus, rows, weight.T)
     onednn: Any = torch.ops.mkldnn._linear_pointwise
     if plus is None:
-        return onednn(rows, weight, None, "none", [], "")  # type: ignore[no-any-return]
+        return onednn.default(rows, weight, None, "none", [], "")  # type: ignore[no-any-return]
     return onednn.binary(rows, plus, weight, None, "add")  # type: ignore[no-any-return]
 
 
