@@ -145,7 +145,7 @@ export PLAYTUNE_RUN_SH=$root/run.sh PLAYTUNE_VENV=$venv
 export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}
 export PATH=$venv/bin:$PATH  # vLLM builds kernels with tools from there
 case ${1:-} in
-    test) cd "$root" && exec python -P -m pytest "${@:2}" ;;
+    test) prefer_tcmalloc --profile cpu && cd "$root" && exec python -P -m pytest "${@:2}" ;;
     check-gpu-stack) exec python -P "$root/tests/gpu_stack/run.py" "${@:2}" ;;
     python) exec python -P "${@:2}" ;;
     *) prefer_tcmalloc "$@" && exec python -P -m playtune "$@" ;;

@@ -17,7 +17,8 @@ from playtune.models.backends import machine
 
 def run(*command, cwd=None, **env):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    environment.pop("PLAYTUNE_VENV", None)
+    for name in ("PLAYTUNE_VENV", "LD_PRELOAD"):
+        environment.pop(name, None)
     return subprocess.run(
         list(map(str, command)), cwd=cwd, env=environment | env, capture_output=True, text=True
     )
@@ -112,6 +113,17 @@ def test_run_sh_recovers_from_a_killed_install_then_installs_no_more(run_sh, che
     )
     calls = (tmp_path / "pip calls").read_text().splitlines()
     assert calls == [str(checkout / "requirements-cpu.txt")] * 2
+
+
+def test_run_sh_preloads_tcmalloc_unless_told_otherwise(run_sh, tmp_path):
+    (tmp_path / "empty.c").write_text("")
+    succeed("cc", "-shared", "-o", "libtcmalloc_minimal.so.4", "empty.c", cwd=tmp_path)
+    (tmp_path / "mine.py").write_text(
+        "raise ValueError(f\"loaded: {'tcmalloc' in open('/proc/self/maps').read()}\")"
+    )
+    run = partial(run_sh, "check", "mine.py", LD_LIBRARY_PATH=str(tmp_path))
+    assert "loaded: True" in run().stderr
+    assert "loaded: False" in run(LD_PRELOAD="").stderr
 
 
 def test_run_sh_installs_an_extra_that_a_game_turns_out_to_need_once(run_sh, tmp_path):

@@ -11,7 +11,6 @@ import torch
 from playtune.models.prefix_tree.network import Network
 
 _BLOCK = 128
-_KEPT_WEIGHTS = 2**20  # a key head's in a layer; more are computed again in the backward pass
 _SCORES_A_BLOCK = 10_000  # of one head take as long as setting up a further block
 
 
@@ -103,25 +102,23 @@ class _BlockAttention(torch.autograd.Function):
     def forward(
         context: Any, queries: torch.Tensor, entries: torch.Tensor, blocks: Sequence[Block]
     ) -> torch.Tensor:
-        outputs, kept, room = [], [], _KEPT_WEIGHTS * queries.requires_grad
+        outputs = []
         for rows, visible, mask in blocks:
             keys, values = keys_and_values(entries, visible)
             weights = _weights(by_key_head(queries[rows], len(keys)), keys, mask)
             outputs.append(by_token(weights @ values, rows.stop - rows.start))
-            kept.append(weights if (room := room - mask.numel()) >= 0 else None)
-        context.save_for_backward(queries, entries, *kept)
+        context.save_for_backward(queries, entries)
         context.blocks = blocks
         return torch.cat(outputs).view(queries.shape)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        queries, entries, *kept = context.saved_tensors
+        queries, entries = context.saved_tensors
         for_queries, for_entries = [], torch.zeros_like(entries)
-        for (rows, visible, mask), weights in zip(context.blocks, kept, strict=True):
+        for rows, visible, mask in context.blocks:
             keys, values = keys_and_values(entries, visible)
             own, incoming = (by_key_head(each[rows], len(keys)) for each in (queries, gradient))
-            if weights is None:
-                weights = _weights(own, keys, mask)
+            weights = _weights(own, keys, mask)
             for_scores = torch._softmax_backward_data(incoming @ values.mT, weights, 2, own.dtype)
             for_queries.append(by_token(for_scores @ keys, rows.stop - rows.start))
             found = [(for_scores.mT @ own).transpose(0, 1), (weights.mT @ incoming).transpose(0, 1)]
