@@ -2,6 +2,18 @@
 
 from playtune import Distill, Recipe, main
 
+# The teacher's answers lead, and by half-way the student's own have taken their place.
+GOLD_FIRST = {"heal.gold_weight": 1, "heal.gold_decay": 2}
+# ShortOPD (2026) spent 250M tokens on a quarter of Qwen3-4B. This is about 100M for a tenth.
+ON_A_GPU = {
+    **GOLD_FIRST,
+    "prune_channels": 0.1,
+    "max_answer_tokens": 768,
+    "heal.steps": 1200,
+    "heal.eval_every": 100,
+    "heal.gold_matches": 8192,
+}
+
 recipe = Recipe(
     game="questions",
     stages=[Distill(name="heal", steps=120, groups=64, group_size=4, batch_size=64)],
@@ -14,19 +26,31 @@ recipe = Recipe(
             "heal.group_size": 1,
         },
         "cpu": {
+            **GOLD_FIRST,
+            # Told what to do, a 135M model rambles. Shown, it answers in a line.
             "game.data": "arithmetic",
-            "max_answer_tokens": 48,
-            "validation_games": 32,
-            "final_games": 96,
+            "game.instruction": "",
+            "game.examples": 4,
+            "max_answer_tokens": 20,
+            "validation_games": 64,
+            "final_games": 255,  # all that there are
+            "prune_channels": 0.33,
             "heal.steps": 24,
-            "heal.eval_every": 12,
-            "heal.learning_rate": 2e-3,
+            "heal.learning_rate": 1e-3,
             "heal.warmup_steps": 2,
-            "heal.groups": 8,
+            "heal.anchor_weight": 0,
+            "heal.groups": 16,
             "heal.group_size": 1,
-            "heal.batch_size": 8,
+            "heal.batch_size": 32,
         },
-        "t4": {"model": "unsloth/Qwen3-1.7B", "heal.groups": 16, "heal.batch_size": 16},
+        "t4": {
+            **ON_A_GPU,
+            "model": "unsloth/Qwen3-1.7B",
+            "prune_channels": 0.05,
+            "heal.groups": 16,
+            "heal.batch_size": 16,
+        },
+        **dict.fromkeys(("l40s", "a100"), ON_A_GPU),
     },
 )
 

@@ -1,16 +1,11 @@
-"""The prisoner's dilemma with plain GRPO, from the same start, which learns to defect."""
+"""`ipd_adalign` with plain GRPO's estimator and nothing else changed, which learns to defect."""
 
 from dataclasses import replace
 
 from playtune import load_recipe, main
 
-NAIVE = {"play.estimator": "group", "play.opponents": ["self"]}
-
 aligned = load_recipe("ipd_adalign")
-profiles = {name: {**own, **NAIVE} for name, own in aligned.profiles.items()}
-# Defection is quickly learned, and needs none of the early entropy that alignment does.
-profiles["cpu"] |= {"play.steps": 20, "play.entropy_weight": 0.05}
-recipe = replace(aligned, profiles=profiles)
+recipe = replace(aligned, settings={**aligned.settings, "play.estimator": "group"})
 
 if __name__ == "__main__":
     main(recipe)

@@ -135,8 +135,11 @@ def _with_a_number(item: Item, decimal: str | None) -> Item:
 
 def _sums() -> list[Item]:
     return [
-        Item(ARITHMETIC, f"What is {first} {sign} {second}?", str(result))
+        Item(ARITHMETIC, f"What is {asked}?", str(result), equation=f"{asked} = {result}")
         for first in range(50)
         for second in range(first + 1)
-        for sign, result in (("+", first + second), ("-", first - second))
+        for asked, result in (
+            (f"{first} + {second}", first + second),
+            (f"{first} - {second}", first - second),
+        )
     ]

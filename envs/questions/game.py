@@ -8,6 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from playtune import Control, Game, Match, Messages, Outcome, Split, Step
 
 from .answers import final_text, kind_of, marked_answer
@@ -48,6 +50,7 @@ class Questions(Game):
     check: Check = "number"
     decimal: Literal[".", ","] | None = None
     instruction: str = "Work it out, then give the final answer on a last line, after ####."
+    examples: int = Field(0, ge=0, le=64)
 
     def model_post_init(self, _: Any) -> None:
         _bank.cache_clear()  # a file may have been edited
@@ -58,16 +61,22 @@ class Questions(Game):
         item = items[seed % len(items)]
         messages = [*item.earlier, {"role": "user", "content": item.question}]
         own = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+        for each in reversed(_bank(self).splits["train"][: self.examples]):
+            asked = [e for e in each.earlier if e["role"] != "system"]
+            messages[:0] = [*asked, {"role": "user", "content": each.question}, self._solved(each)]
         if rules := "\n\n".join(filter(None, [own, self.instruction])):
             messages.insert(0, {"role": "system", "content": rules})
         return Question(item, messages, self.check)
 
     def demonstration(self, seed: int) -> Messages:
-        """The reference answer, without GSM8K's calculator notes."""
         question = self.match("train", seed)
-        answer = re.sub(r"<<[^<>]*=[^<>]*>>", "", question.item.answer)
+        return [*question.messages, self._solved(question.item)]
+
+    def _solved(self, item: Item) -> dict[str, str]:
+        """The reference answer, without GSM8K's calculator notes."""
+        answer = re.sub(r"<<[^<>]*=[^<>]*>>", "", item.answer)
         marked = answer if marked_answer(answer) else f"#### {answer}"
-        return [*question.messages, {"role": "assistant", "content": marked}]
+        return {"role": "assistant", "content": (self.examples and item.equation) or marked}
 
     def interpret(self, answer: str) -> str:
         return judge(answer, "0", self.check)[0] or "invalid: no final answer"

@@ -32,6 +32,8 @@ class Item:
     choices: Choices | None = None
     unused: tuple[str, ...] = ()
     """The columns that are in neither the prompt nor the answer."""
+    equation: str = ""
+    """For a sum as an example. A small model is right far more often if it restates the sum."""
 
     @property
     def asked(self) -> str:

@@ -24,13 +24,16 @@ from helpers import (
     terminate,
     tokens_run,
 )
-from playtune import GRPO, Turn
+from playtune import GRPO, Turn, load_recipe
+from playtune.config.profiles import PROFILES
+from playtune.config.resolve import resolve
 from playtune.games.conformance import check_conformance
 from playtune.games.loading import load_guarded_game
 from playtune.games.loop import Decision, ScriptedPlayer, play, play_seated
 from playtune.games.rewards import compute_rewards, load_rewards
 from playtune.models.backends.cpu import CpuBackend
 from playtune.storage.directory import RunDirectory
+from playtune.storage.resume import flat
 from playtune.training.advantages import compute_advantages, discounted
 from playtune.training.critic import Critic
 from playtune.utils.errors import TrainingStopped
@@ -103,6 +106,36 @@ def test_alignment_reciprocates_where_plain_grpo_defects(tiny_model):
         assert abs(start["p_cooperate/CC"] - start["p_cooperate/CD"]) < 0.15
     assert found["ipd_naive"]["self_play"] <= 1.5
     assert found["ipd_adalign"]["self_play"] >= 2.5 and found["ipd_adalign"]["vs_defector"] >= 0.75
+
+
+def test_the_two_dilemma_recipes_differ_in_the_estimator_alone():
+    for profile in PROFILES:
+        naive, aligned = (
+            dict(flat(resolve(load_recipe(name), "ipd", profile).model_dump()))
+            for name in ("ipd_naive", "ipd_adalign")
+        )
+        assert naive != aligned and naive == aligned | {"play.estimator": "group"}
+
+
+def test_a_learner_exploits_a_frozen_adapter_which_stays_as_it_was(dilemma, capsys):
+    """The opponent is taught always to cooperate, so the best reply earns 5 a round."""
+    start = ["--adapter", dilemma / "adapters/sft", "--skip-sft", *QUICK, *sets("game.rounds=3")]
+    Path("meek.py").write_text("def reward(episode):\n    return episode.facts['moves'].count('C')")
+    quickly = sets("play.entropy_weight=0", "play.learning_rate=3e-3", "play.steps=16")
+    assert smoke("ipd_naive", "meek", *start, *quickly, "--rewards", "meek.py") == 0
+    against = sets("frozen=meek/adapters/play", "play.opponents=frozen")
+    assert smoke("ipd_naive", "run", *start, *quickly, *against) == 0
+    for name in ("train_play", "final_model", "final_start", "final_random_play"):
+        episodes = read_lines(Path(f"run/episodes/{name}.jsonl"))
+        theirs = "".join(each["facts"]["opponent_moves"] for each in episodes)
+        assert {each["opponent"] for each in episodes} == {"frozen"}
+        assert theirs.count("C") > 0.9 * len(theirs)
+    final = read_json(Path("run/summary.json"))["final"]
+    assert final["metrics"]["vs_frozen"] > 4.5 and final["vs"]["start"]["mean"] > 0.5
+    assert run_cli("eval", "run", "--out", "again") == 0
+    assert read_json(Path("again/summary.json"))["final"]["score"] == final["score"]
+    assert smoke("ipd_naive", "other", *against) == 2
+    assert f"Pass --model {dilemma / 'base_model'}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -263,6 +296,9 @@ def test_the_other_recipes_train(recipe, flags):
     [
         ("ipd_adalign", "play.opponents=tit_fortat", "Did you mean tit_for_tat"),
         ("ipd_adalign", "play.opponents=second,self", "Name it alone"),
+        ("ipd_naive", "play.opponents=frozen", "--set frozen=FOLDER"),
+        ("ipd_naive", "frozen=nowhere", "nowhere has no readable adapter_config.json"),
+        ("v2_phase_all", "frozen=nowhere", "needs a game of two seats"),
         ("ipd_naive", "play.branches=true", "needs estimator=aligned"),
         ("ipd_naive", "game.labels=a,A", "two different words"),
         ("v2_phase_all", "grpo.estimator=aligned", "needs a game of two seats"),

@@ -30,6 +30,17 @@ def adapter_settings(settings: Settings, asked: Collection[str]) -> dict[str, An
     return shape | model
 
 
+def require_frozen_to_fit(settings: Settings) -> None:
+    """It plays in the place of the learner's adapter."""
+    if settings.distillations or not settings.has_lora:
+        raise ConfigError("frozen is an opponent for a run of SFT and GRPO. Leave it out.")
+    if not shares_the_model(settings, own := _with_adapter(settings, settings.frozen)):
+        raise ConfigError(
+            f"{settings.frozen} needs the learner's model and shape. Pass --model {own.model} "
+            f"--set lora_rank={own.lora_rank} --set lora_alpha={own.lora_alpha}."
+        )
+
+
 def is_missing_folder(name: str) -> bool:
     """Rather than the name of a model on a hub."""
     path = Path(name).expanduser()
@@ -64,8 +75,7 @@ def teacher_settings(student: Settings, stage: Distill) -> Settings:
                 "Unsloth cannot hold an adapter beside a model that trains in full. "
                 "Pass the teacher's merged export to --teacher."
             )
-        with_adapter = student.model_copy(update={"adapter": stage.teacher, "full_training": False})
-        return with_adapter.model_copy(update=adapter_settings(with_adapter, asked=()))
+        return _with_adapter(student, stage.teacher)
     if adapters := sorted(map(str, Path(stage.teacher).glob("adapters/*"))):
         raise ConfigError(
             f"{stage.teacher} is a run. Pass one of {', '.join(adapters)} to --teacher."
@@ -75,6 +85,11 @@ def teacher_settings(student: Settings, stage: Distill) -> Settings:
             f"There is no teacher at {stage.teacher}. Pass a folder or a model's name."
         )
     return student.model_copy(update={"model": stage.teacher, "adapter": None, "lora_rank": 0})
+
+
+def _with_adapter(settings: Settings, folder: str | None) -> Settings:
+    own = settings.model_copy(update={"adapter": folder, "full_training": False})
+    return own.model_copy(update=adapter_settings(own, asked=()))
 
 
 def shares_the_model(student: Settings, teacher: Settings) -> bool:

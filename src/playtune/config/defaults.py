@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 ADDED: dict[int, dict[str, Any]] = {
     2: {
         "defaults_version": 1,
+        "frozen": None,
         "max_num_seqs": None,
         "unsloth_loss": False,
         "roll_back": False,

@@ -25,7 +25,7 @@ _NOT_SETTABLE = {
 }
 _RESERVED_STAGE_NAMES = {"game", "best", "base", "start", "final", "checks"}
 _LISTS = {"opponents", "report_to", "score_rewards"}
-_TEXT_FIELDS = {"model", "adapter", "traces", "data", "test_data", "teacher", "gold"}
+_TEXT_FIELDS = {"model", "adapter", "frozen", "traces", "data", "test_data", "teacher", "gold"}
 
 
 def resolve(

@@ -17,7 +17,7 @@ _COLDEST = 0.01  # vLLM raises a lower temperature to this
 # Never empty, as from an unset shell variable, which would pass for "not given".
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 # Opponents that are models, besides `self`.
-POOL, SECOND = "pool", "second"
+POOL, SECOND, FROZEN = "pool", "second", "frozen"
 LOADED = "loaded"  # the adapter that a run was given, as a player
 Schedule = Literal["linear", "cosine", "constant_with_warmup"]
 AdvantageScale = Literal["batch", "group", "trl", "rank", "none"]
@@ -226,6 +226,7 @@ class Settings(_Frozen):
     backend: Literal["cpu", "gpu"]
     model: Location
     adapter: Location | None = None
+    frozen: Location | None = None
     lora_rank: int = Field(default=16, ge=1, le=512)
     lora_alpha: Count = 32
     full_training: bool = False

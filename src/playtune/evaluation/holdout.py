@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from playtune.config.settings import FROZEN
 from playtune.evaluation.controls import library_controls
 from playtune.evaluation.results import Probs
 from playtune.games.loop import Decision, Player, ScriptedPlayer, play_fixed
@@ -25,42 +27,46 @@ class Games(NamedTuple):
 
 
 def play_validation(backend: Backend, game: Game, ours: Adapters) -> Games:
-    with backend.players(backend.settings.eval_temperature, ours) as players:
-        episodes = _play(game, "validation", backend.settings.validation_games, players)
-        return Games(episodes, _probs(backend, game, players[0]))
+    with _held_out(backend, ours, "validation") as (players, play):
+        return Games(play(game, players), _probs(backend, game, players[0]))
 
 
 def play_final(
     backend: Backend, game: Game, controls: Sequence[Control], ours: Adapters
 ) -> Iterator[tuple[str, Games]]:
     """The trained model's episodes, under the name `model`, then those of each control."""
-    count, temperature = backend.settings.final_games, backend.settings.eval_temperature
-    with backend.players(temperature, ours) as model:
-        episodes = _play(game, "final", count, model)
+    with _held_out(backend, ours, "final") as (model, play):
+        episodes = play(game, model)
         yield "model", Games(episodes, _probs(backend, game, model[0]))
         for control in controls:
-            players: Sequence[Player] = (
-                [ScriptedPlayer(control.script)] if control.script else model
-            )
-            yield control.name, Games(_play(control.game or game, "final", count, players))
-    for name, own in library_controls(
-        game,
-        controls,
-        episodes,
-        lambda player: _play(game, "final", count, [player]),
-        backend.chat.answer_ids,
-    ):
-        yield name, Games(own)
+            players = [ScriptedPlayer(control.script)] if control.script else model
+            yield control.name, Games(play(control.game or game, players))
+        for name, own in library_controls(
+            game, controls, episodes, lambda player: play(game, [player]), backend.chat.answer_ids
+        ):
+            yield name, Games(own)
 
 
 def play_baseline(backend: Backend, adapters: Adapters, game: Game) -> Games:
-    with backend.players(backend.settings.eval_temperature, adapters) as players:
-        return Games(_play(game, "final", backend.settings.final_games, players))
+    with _held_out(backend, adapters, "final") as (players, play):
+        return Games(play(game, players))
 
 
-def _play(game: Game, split: Split, count: int, players: Sequence[Player]) -> list[Episode]:
-    seed_globals(split)
-    return play_fixed(game, split, range(count), players, derive_seed(split))
+@contextmanager
+def _held_out(
+    backend: Backend, adapters: Adapters, split: Split
+) -> Iterator[tuple[Sequence[Player], Callable[[Game, Sequence[Player]], list[Episode]]]]:
+    """The adapters' players, and a way to play the split's games."""
+    settings, frozen = backend.settings, [backend.frozen] if backend.frozen else []
+    count = settings.final_games if split == "final" else settings.validation_games
+    with backend.players(settings.eval_temperature, [*adapters, *frozen]) as models:
+        against = {FROZEN: models[-1]} if frozen else None
+
+        def play(game: Game, players: Sequence[Player]) -> list[Episode]:
+            seed_globals(split)
+            return play_fixed(game, split, range(count), players, derive_seed(split), against)
+
+        yield models[: len(adapters)], play
 
 
 def _probs(backend: Backend, game: Game, player: Player) -> Probs:

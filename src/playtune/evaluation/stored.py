@@ -35,4 +35,4 @@ def validation_games(run: Path, step: int) -> list[Played]:
 def eval_settings(settings: Settings) -> dict[str, Any]:
     """With keys as for `--set`."""
     options = {f"game.{name}": value for name, value in settings.game.items()}
-    return options | settings.model_dump(include={"final_games", "eval_temperature"})
+    return options | settings.model_dump(include={"final_games", "eval_temperature", "frozen"})

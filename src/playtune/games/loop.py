@@ -3,7 +3,7 @@
 import random
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -208,17 +208,22 @@ def scripted_players(game: Game, names: Sequence[str]) -> dict[str, Player]:
 
 
 def play_fixed(
-    game: Game, split: Split, seeds: Sequence[int], ours: Sequence[Player], sampling_seed: int
+    game: Game,
+    split: Split,
+    seeds: Sequence[int],
+    ours: Sequence[Player],
+    sampling_seed: int,
+    against: Mapping[str, Player] | None = None,
 ) -> list[Episode]:
-    """Our episode of each match against the evaluation's opponents. `ours` is one player, or one
-    for each seat.
+    """Our episode of each match `against` these, or else the game's opponents for evaluation.
+    `ours` is one player, or one for each seat.
     """
     ours = [ours[seat] if seat < len(ours) else ours[0] for seat in range(game.seats)]
-    names = game.evaluation_opponents() if game.seats > 1 else ()
-    scripts = scripted_players(game, [name for name in names if name != SELF])
+    names = list(against or (game.evaluation_opponents() if game.seats > 1 else ()))
+    others = against or scripted_players(game, [name for name in names if name != SELF])
     matchups = [matchup(game, names, seed) for seed in seeds]
     seating = [
-        [own if seat == ours_at else scripts.get(name or "", own) for seat, own in enumerate(ours)]
+        [own if seat == ours_at else others.get(name or "", own) for seat, own in enumerate(ours)]
         for ours_at, name in matchups
     ]
     played = play_seated(game, split, seeds, seating, sampling_seed)

@@ -23,6 +23,7 @@ _PLAYING = {
     "code_timeout",
     "final_games",
     "eval_temperature",
+    "frozen",
 }
 _MACHINE = {"backend", "sampler", "token_budget", "load_in_4bit", "cpu_precision"}
 
@@ -137,7 +138,7 @@ def stored_settings(run: Path) -> Settings:
         places = (each for each in known if is_lost and str(each).endswith(f"/{Path(value)}"))
         return next((str(each) for each in places if each.exists()), value)
 
-    paths = {key: found(stored[key]) for key in ("model", "adapter")}
+    paths = {key: found(stored[key]) for key in ("model", "adapter", "frozen")}
     paths["game"] = {name: found(value) for name, value in stored["game"].items()}
     if stored["game_file"] not in plugins.bundled("game"):
         paths["game_file"] = found(stored["game_file"])

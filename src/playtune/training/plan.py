@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from playtune.config.adapters import is_missing_folder
+from playtune.config.adapters import is_missing_folder, require_frozen_to_fit
 from playtune.config.settings import (
+    FROZEN,
     GRPO,
     MOST_SEQUENCES,
     POOL,
@@ -70,7 +71,7 @@ class Plan:
         taught = [
             name for each in self.settings.distillations for name in (each.teacher, each.gold)
         ]
-        for name in (self.settings.model, self.settings.adapter, *taught):
+        for name in (self.settings.model, self.settings.adapter, self.settings.frozen, *taught):
             if with_weights and name and Path(name).is_dir():
                 found[str(Path(name).resolve())] = plugins.weights_fingerprint(Path(name))
         return found
@@ -146,6 +147,10 @@ def make_plan(settings: Settings) -> Plan:
         raise ConfigError(
             f"There is no model at {settings.model}. Pass its folder or name to --model."
         )
+    if settings.frozen:
+        if any(each.seats == 1 for each in members_of(game).values()):
+            raise ConfigError("frozen is an opponent, and needs a game of two seats or more.")
+        require_frozen_to_fit(settings)
     stages, remarks = [], []
     counts: dict[Split, int] = {
         "validation": settings.validation_games,
@@ -157,7 +162,7 @@ def make_plan(settings: Settings) -> Plan:
         if left_out and stage.steps:
             remarks.append(f"{stage.name} leaves out {left_out:,} rows that the run holds out.")
         if isinstance(stage, GRPO):
-            _check_players(stage, own_game)
+            _check_players(stage, own_game, bool(settings.frozen))
             rewards = _with_the_games_own(load_rewards(stage.rewards, timeout, given), own_game)
             if not rewards:
                 raise ConfigError(f"{stage.name}.rewards is empty. Name at least 1 reward.")
@@ -207,13 +212,15 @@ def _check_overlong(stage: GRPO, rewards: list[Reward], cap: int) -> None:
         raise ConfigError(f"{stage.name}.overlong_tokens is logged as `{OVERLONG}`. Rename yours.")
 
 
-def _check_players(stage: GRPO, game: Game) -> None:
+def _check_players(stage: GRPO, game: Game, has_frozen: bool) -> None:
     if game.seats == 1 and stage.opponents != [SELF]:
         raise ConfigError(f"{stage.name}: opponents need a game of two seats or more.")
     if game.seats != 2 and stage.estimator == "aligned":
         raise ConfigError(f"{stage.name}: estimator=aligned needs a game of two seats.")
     for name in stage.opponents:
-        if name not in (known := [SELF, POOL, SECOND, *game.opponents()]):
+        if name not in (known := [SELF, POOL, SECOND, *[FROZEN] * has_frozen, *game.opponents()]):
+            if name == FROZEN:
+                raise ConfigError("Name that opponent's adapter, with --set frozen=FOLDER.")
             raise unknown("opponent", name, known)
     if SECOND in stage.opponents and len(set(stage.opponents)) > 1:
         raise ConfigError(

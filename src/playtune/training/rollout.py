@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from playtune.config.settings import GRPO, POOL, SECOND, Distill, seat_name
+from playtune.config.settings import FROZEN, GRPO, POOL, SECOND, Distill, seat_name
 from playtune.games.loop import Player, matchup, play_seated, scripted_players, with_scores
 from playtune.games.rewards import OVERLONG, Reward, compute_rewards, overlong_by_round
 from playtune.games.trl_style import RewardLog
@@ -67,6 +67,8 @@ def play_matches(
     adapters: dict[str, Weights | None] = {SELF: None}
     if auxiliary.pool:
         adapters[POOL] = auxiliary.snapshot_for(number)
+    if backend.frozen and FROZEN in stage.opponents:
+        adapters[FROZEN] = backend.frozen
     adapters |= {seat_name(seat): own for seat, own in auxiliary.seats.items()}
     scripted = [name for name in stage.opponents if name not in adapters]
     with (

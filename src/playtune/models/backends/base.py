@@ -95,6 +95,8 @@ class Backend(ABC):
         """The adapter's parameters, under the names that PEFT stores them by."""
         # A fresh LoRA changes nothing, so this is the model as it was published.
         self.base_weights = self.snapshot()
+        self.frozen = self.read_adapter(settings.frozen) if settings.frozen else None
+        """An opponent's adapter."""
         if settings.adapter:
             self.restore(self.read_adapter(settings.adapter))
 
@@ -130,9 +132,8 @@ class Backend(ABC):
     def exchange(
         self, requests: Mapping[int, Request], temperature: float, max_tokens: int
     ) -> dict[int, Completion]:
-        """Takes these beside those under way, and returns as soon as any is answered."""
-        answers = self.sample(list(requests.values()), temperature, max_tokens)
-        return dict(zip(requests, answers, strict=True))
+        """With vLLM: takes these beside those under way, and returns once any is answered."""
+        raise NotImplementedError
 
     @property
     def samples_with_vllm(self) -> bool:
