@@ -272,6 +272,7 @@ def test_a_match_that_outgrows_the_context_is_ended_and_counted(dilemma):
     [
         ("trust_and_split", ["sft.steps=60", "play.steps=2"]),
         ("tictactoe_selfplay", ["sft.steps=40", "sft.batch_size=8"]),
+        ("portfolio_quarterly", ["sft.steps=50", "play.steps=1"]),
         (
             "v2_phase_all",
             [

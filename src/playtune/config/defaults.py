@@ -44,7 +44,7 @@ SUCCESSORS = {
         "9a0c8ce31f78585ed9500e34c9dffa2e6493c2299c6dad5662c2bd26dcea8a79", scores_alike=True
     ),
     "12ab4c01a6b6b1dc27a69b7b2410efe2103e1c75e3e6f7a81c1d5b1991449ca2": Successor(  # questions
-        "1b7bbf4ec8bd9853142258dbf8de09765b6df86e54d3a700285e9cec7e31f2d1", scores_alike=False
+        "163c01c3d05f9dcb8d394139444821950cd3c7848aeefcd07f4e8576cf6f93c9", scores_alike=False
     ),
 }
 

@@ -269,3 +269,27 @@ def test_a_reward_in_trls_style_gets_the_files_columns(tmp_path):
     [played] = play(game, "train", [0], [ScriptedPlayer(lambda _: "1")], 0)
     [reward] = load_rewards([str(tmp_path / "mine.py")])
     assert reward([played]) == [2 * int(played.unit.split()[1]) + 4]
+
+
+def test_examples_are_training_questions_with_their_answers_after_the_rules(tmp_path):
+    rows = [
+        {"question": f"Twice {n}?", "answer": f"<<2*{n}={2 * n}>>#### {2 * n}"} for n in range(9)
+    ]
+    game = game_of(tmp_path, json.dumps(rows), examples=2, instruction="Rules")
+    rules, *shown, last = game.match("final", 0).begin().observations[0]
+    assert rules == {"role": "system", "content": "Rules"} and last["content"] in asked(
+        game, "final"
+    )
+    assert [each["role"] for each in shown] == ["user", "assistant"] * 2
+    for question, answer in zip(shown[::2], shown[1::2], strict=True):
+        assert question["content"] in asked(game, "train")
+        assert answer["content"] == f"#### {2 * int(question['content'][6])}"
+
+
+def test_a_sum_as_an_example_is_an_equation_that_scores():
+    game = load_game("questions", {"examples": 1})
+    for seed in range(50):
+        *_, question, answer = game.demonstration(seed)
+        left, right = answer["content"].split(" = ")
+        assert question["content"] == f"What is {left}?" and eval(left) == int(right)
+        assert game.match("train", seed).step({0: answer["content"]}).outcomes[0].score == 1

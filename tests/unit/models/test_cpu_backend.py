@@ -202,9 +202,7 @@ def test_bf16_keeps_a_change_that_is_far_below_the_residuals_rounding():
     assert (found * true).sum() / true.square().sum() == pytest.approx(1, abs=0.1)
 
 
-def test_gradients_hold_without_onednn(
-    tiny_model, tmp_path, monkeypatch
-):
+def test_gradients_hold_without_onednn(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("playtune.models.prefix_tree.projections._HAS_ONEDNN", False)
     backend = shaken_backend(tiny_model)
     assert parity.sft_error(backend, tmp_path, branching_rows(1), 0) < 1e-4
