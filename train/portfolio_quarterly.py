@@ -4,7 +4,7 @@ from playtune import GRPO, SFT, Recipe, load_recipe, main
 
 SMALL_GAME = {
     "game.kinds": load_recipe("v2_phase_all").profiles["cpu"]["game.kinds"],
-    "game.quarters": 3,
+    "game.quarters": 4,
     "max_answer_tokens": 32,
 }
 
@@ -23,7 +23,7 @@ recipe = Recipe(
             "sft.steps": 60,
             "play.steps": 20,
             "play.warmup_steps": 2,
-            "play.groups": 6,
+            "play.groups": 4,
             "validation_games": 32,
             "final_games": 64,
         },
