@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import chdir
 
@@ -8,6 +9,11 @@ from helpers import run_cli, write_toy_recipe
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ.pop("PLAYTUNE_RUN_SH", None)  # no test may install a package
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run in two processes
+
+
+def pytest_runtest_call():
+    """Each trainer has accelerate collect garbage, which would walk all that was ever imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -94,6 +94,7 @@ class Portfolio(Game):
     shuffled_news: bool = False
     quarterly: bool = False
     conversation: bool = False
+    teacher_guesses: bool = False
     data: str | None = Field(None, min_length=1)
     means: Literal["data", "built_in"] = "data"
     resample: bool = False
@@ -156,7 +157,8 @@ class Portfolio(Game):
 
     def demonstration(self, seed: int) -> Messages:
         if self.quarterly:
-            return self._quarterly_match("train", seed).demonstration(random.Random(seed))
+            match = self._quarterly_match("train", seed)
+            return match.demonstration(random.Random(seed), self.teacher_guesses)
         shock, headline = self._news("train", seed)
         answer = teacher_answer(shock, self.reasoning, random.Random(seed), self.teacher_fields)
         messages = prompt(headline, self.quarters, self.reasoning)
