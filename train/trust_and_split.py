@@ -4,7 +4,7 @@ from playtune import GRPO, SFT, Recipe, main
 
 # Piche et al. (2025): 64 games a step, half of them against earlier snapshots.
 PUBLISHED = {"lora_rank": 32, "lora_alpha": 64, "context": 6144, "max_answer_tokens": 128}
-# Enough to see it run, and not to learn it.
+# Enough to learn greed, and not trust.
 SMALL = {
     "game.rounds": 3,
     "game.conversation": False,
@@ -37,7 +37,13 @@ recipe = Recipe(
     settings={"eval_temperature": 1},
     profiles={
         "smoke": SMALL,
-        "cpu": SMALL,
+        "cpu": {
+            **SMALL,
+            "play.steps": 16,
+            "play.groups": 2,
+            "play.group_size": 8,
+            "final_games": 64,
+        },
         **{
             name: {
                 **PUBLISHED,

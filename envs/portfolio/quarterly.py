@@ -84,7 +84,9 @@ class QuarterlyMatch(Match):
         """Up to some quarter. The teacher names the latest shock, and mostly trades on it alone."""
         step = self.begin()
         for shock in self.shocks[: dice.randint(1, len(self.shocks))]:
-            asset = dice.choice([shock.obvious_asset] * (0 if at_random else 3) + [dice.choice(ASSETS)])
+            asset = dice.choice(
+                [shock.obvious_asset] * (0 if at_random else 3) + [dice.choice(ASSETS)]
+            )
             answer = f"<reasoning>{shock.label}</reasoning>{json.dumps({'weights': {asset: 1}})}"
             taught = [*step.observations[0], {"role": "assistant", "content": answer}]
             step = self.step({0: answer})
