@@ -15,9 +15,7 @@ recipe = Recipe(
         # A quarter's weights decide its return, and little else. Later returns would be noise.
         GRPO(name="play", rewards=["payoffs"], discount=0, kl_reference="start", kl_weight=0.05),
     ],
-    # The usual teacher's favourite trade is the best one for the latest headline, and leaves GRPO
-    # only the hardest lesson.
-    settings={"game.quarterly": True, "game.quarters": 8, "game.teacher_guesses": True},
+    settings={"game.quarterly": True, "game.quarters": 8},
     profiles={
         "smoke": SMALL_GAME,
         "cpu": {

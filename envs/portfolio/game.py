@@ -94,7 +94,6 @@ class Portfolio(Game):
     shuffled_news: bool = False
     quarterly: bool = False
     conversation: bool = False
-    teacher_guesses: bool = False
     data: str | None = Field(None, min_length=1)
     means: Literal["data", "built_in"] = "data"
     resample: bool = False
@@ -157,8 +156,7 @@ class Portfolio(Game):
 
     def demonstration(self, seed: int) -> Messages:
         if self.quarterly:
-            match = self._quarterly_match("train", seed)
-            return match.demonstration(random.Random(seed), self.teacher_guesses)
+            return self._quarterly_match("train", seed).demonstration(random.Random(seed))
         shock, headline = self._news("train", seed)
         answer = teacher_answer(shock, self.reasoning, random.Random(seed), self.teacher_fields)
         messages = prompt(headline, self.quarters, self.reasoning)

@@ -80,13 +80,11 @@ class QuarterlyMatch(Match):
         score, why = sum(self._payoffs) + lost, "the match outgrew the context"
         return Step(outcomes={0: Outcome(score=score, valid=False, action=why)}, payoffs={0: lost})
 
-    def demonstration(self, dice: random.Random, at_random: bool) -> Messages:
-        """Up to some quarter. The teacher names the latest shock, and mostly trades on it alone."""
+    def demonstration(self, dice: random.Random) -> Messages:
+        """Up to some quarter, by a teacher who mostly trades on the latest headline alone."""
         step = self.begin()
         for shock in self.shocks[: dice.randint(1, len(self.shocks))]:
-            asset = dice.choice(
-                [shock.obvious_asset] * (0 if at_random else 3) + [dice.choice(ASSETS)]
-            )
+            asset = dice.choice([shock.obvious_asset] * 3 + [dice.choice(ASSETS)])
             answer = f"<reasoning>{shock.label}</reasoning>{json.dumps({'weights': {asset: 1}})}"
             taught = [*step.observations[0], {"role": "assistant", "content": answer}]
             step = self.step({0: answer})

@@ -41,7 +41,7 @@ class Successor(NamedTuple):
 # Bundled games as they were released, by fingerprint. Their runs go on with today's.
 SUCCESSORS = {
     "00a37fc7b075c53078fa6582bfe649d52b11cb2035dd0d4f729ea95869eb26ad": Successor(  # portfolio
-        "53d7e560a7916a71bc6447f7b84b3231a9f8ca09e2d82ae8a0623a3a0cca217f", scores_alike=True
+        "9a0c8ce31f78585ed9500e34c9dffa2e6493c2299c6dad5662c2bd26dcea8a79", scores_alike=True
     ),
     "12ab4c01a6b6b1dc27a69b7b2410efe2103e1c75e3e6f7a81c1d5b1991449ca2": Successor(  # questions
         "163c01c3d05f9dcb8d394139444821950cd3c7848aeefcd07f4e8576cf6f93c9", scores_alike=False
