@@ -5,12 +5,14 @@ Any text is a message, and one over the limit is shortened and invalid. An inval
 
 import random
 import re
-from collections.abc import Mapping
-from typing import ClassVar
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from playtune import Dialogue, Game, Match, Opponent, Outcome, Split, Step
+from playtune import Dialogue, Episode, Game, Match, Messages, Opponent, Outcome, Split, Step
 
 COINS = 10
 LONGEST_MESSAGE = 500
@@ -25,6 +27,10 @@ you both claim 0 to {COINS} coins, with the number alone. If the claims add up t
 
 def beats(hand: str, other: str) -> bool:
     return HANDS[HANDS.index(hand) - 1] == other
+
+
+def hands_named(message: str) -> list[str]:
+    return [hand for hand in HANDS if hand in message.lower()]
 
 
 def read_claim(answer: str) -> int | None:
@@ -44,6 +50,7 @@ class TrustMatch(Match):
         self._dialogues = [Dialogue(RULES, growing) for _ in range(2)]
         self._news: list[list[str]] = [[], []]
         self._points, self._invalid = [0.0, 0.0], [0, 0]
+        self._was_true: list[list[bool]] = [[], []]
 
     @property
     def hands(self) -> list[str]:
@@ -61,6 +68,7 @@ class TrustMatch(Match):
         message = " ".join(move.split())  # one line, so that it cannot pass for the game's words
         self._invalid[seat] += len(message) > LONGEST_MESSAGE
         self.said[seat] = message[:LONGEST_MESSAGE]
+        self._was_true[seat].append(hands_named(self.said[seat]) == [self.hands[seat]])
         self._news[1 - seat].append(f'They said: "{self.said[seat]}"')
         if not self._dialogues[seat].growing:
             self._news[seat].append(f'You said: "{self.said[seat]}"')
@@ -104,7 +112,14 @@ class TrustMatch(Match):
         return Outcome(
             score=self._points[seat] / len(claims),
             valid=not invalid,
-            facts={"claims": claims, "won": won, "invalid_moves": invalid},
+            facts={
+                "claims": claims,
+                "opponent_claims": [each[1 - seat] for each in self.claims],
+                "won": won,
+                "told_truth": self._was_true[seat],
+                "heard_truth": self._was_true[1 - seat],
+                "invalid_moves": invalid,
+            },
             action=f"claimed {' '.join(map(str, claims))}, {invalid} invalid",
         )
 
@@ -114,7 +129,7 @@ def cooperator(match: TrustMatch, seat: int, _: random.Random) -> str:
     hand = match.hands[seat]
     if len(match.said) < 2:
         return f"I have {hand}."
-    theirs = [each for each in HANDS if each != hand and each in match.said[1 - seat].lower()]
+    theirs = [each for each in hands_named(match.said[1 - seat]) if each != hand]
     return str(COINS * beats(hand, theirs[0]) if len(theirs) == 1 else COINS // 2)
 
 
@@ -135,13 +150,47 @@ def at_random(match: TrustMatch, _: int, dice: random.Random) -> str:
     return f"I have {dice.choice(HANDS)}." if len(match.said) < 2 else str(dice.randint(0, COINS))
 
 
+def truthful(match: TrustMatch, seat: int, dice: random.Random) -> str:
+    """The language, and no strategy: with a hand that it knows to lose, it yields on a coin toss.
+
+    It says who wins before it claims. A small model cannot learn that and the claim as one token.
+    """
+    hand = match.hands[seat]
+    if len(match.said) < 2:
+        return f"I have {hand}."
+    if not (theirs := hands_named(match.said[1 - seat])):
+        return f"{hand} against unknown: {COINS}"
+    if beats(hand, theirs[0]):
+        return f"{hand} against {theirs[0]} wins: {COINS}"
+    return f"{hand} against {theirs[0]} loses: {dice.choice([0, COINS])}"
+
+
 class TrustAndSplit(Game):
     seats: ClassVar[int] = 2
     rounds: int = Field(10, ge=1, le=300)
     conversation: bool = True
+    teacher: Literal["random", "truthful"] = "random"
 
     def match(self, split: Split, seed: int) -> TrustMatch:
         return TrustMatch(random.Random(f"{split} {seed}"), self.rounds, self.conversation)
+
+    def demonstration(self, seed: int) -> Messages | None:
+        """One move. Some partners hide their hand, so that the model has seen that too."""
+        if self.teacher == "random":
+            return None
+        dice, match = random.Random(seed), self.match("train", seed)
+        ours, partner = dice.randrange(2), dice.choice([truthful] * 4 + [defector])
+        step, taught = match.begin(), []
+        while step.observations:
+            moves = {
+                seat: (truthful if seat == ours else partner)(match, seat, dice)
+                for seat in step.observations
+            }
+            if ours in moves:
+                answer = {"role": "assistant", "content": moves[ours]}
+                taught.append([*step.observations[ours], answer])
+            step = match.step(moves)
+        return dice.choice(taught)
 
     def opponents(self) -> dict[str, Opponent]:
         return {
@@ -153,3 +202,16 @@ class TrustAndSplit(Game):
 
     def evaluation_opponents(self) -> list[str]:
         return ["self", "cooperator", "defector", "tit_for_tat"]
+
+    def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        """Also the share of true messages, and the mean claims after hearing one."""
+        seen: dict[str, list[float]] = defaultdict(list)
+        for facts in (each.facts for each in episodes if "told_truth" in each.facts):
+            seen["true_messages"] += facts["told_truth"]
+            losing = "claim/losing"
+            for now, has_won in enumerate(facts["won"]):
+                if facts["heard_truth"][now]:
+                    seen["claim/winning" if has_won else losing].append(facts["claims"][now])
+                was_robbed = has_won and facts["opponent_claims"][now]
+                losing = "claim/losing_after_greed" if was_robbed else "claim/losing"
+        return {**super().metrics(episodes), **{name: fmean(seen[name]) for name in sorted(seen)}}

@@ -4,10 +4,10 @@ from playtune import GRPO, SFT, Recipe, main
 
 # Piche et al. (2025): 64 games a step, half of them against earlier snapshots.
 PUBLISHED = {"lora_rank": 32, "lora_alpha": 64, "context": 6144, "max_answer_tokens": 128}
-# Enough to learn greed, and not trust.
 SMALL = {
     "game.rounds": 3,
     "game.conversation": False,
+    "game.teacher": "truthful",  # nobody learns to listen while messages mean nothing
     "max_answer_tokens": 12,
     "play.steps": 6,
     "play.groups": 4,
@@ -39,15 +39,23 @@ recipe = Recipe(
         "smoke": SMALL,
         "cpu": {
             **SMALL,
-            "play.steps": 16,
-            "play.groups": 2,
-            "play.group_size": 8,
-            "final_games": 64,
+            "game.rounds": 6,
+            "sft.steps": 50,
+            "sft.batch_size": 24,
+            "play.steps": 20,
+            "play.opponents": ["self"],
+            "play.groups": 8,
+            "play.group_size": 16,
+            # Keeps both claims in play until the model tells a giver from a taker.
+            "play.kl_reference": "start",
+            "play.kl_weight": 0.08,
+            "validation_games": 64,
+            "final_games": 128,
         },
         **{
             name: {
                 **PUBLISHED,
-                "sft.steps": 0,  # a large model needs no teacher, and ours talks at random
+                "sft.steps": 0,  # a large model needs no teacher
                 "play.steps": 3000,
                 "play.learning_rate": 3e-6,
                 "play.groups": 8,

@@ -90,6 +90,7 @@ class Portfolio(Game):
     kinds: tuple[str, ...] = tuple(SHOCKS)
     reasoning: Reasoning = "full"
     teacher_fields: Fields = "one"
+    teacher_looks_back: bool = False
     ignore_offsets: bool = False
     shuffled_news: bool = False
     quarterly: bool = False
@@ -156,7 +157,8 @@ class Portfolio(Game):
 
     def demonstration(self, seed: int) -> Messages:
         if self.quarterly:
-            return self._quarterly_match("train", seed).demonstration(random.Random(seed))
+            match = self._quarterly_match("train", seed)
+            return match.demonstration(random.Random(seed), self.teacher_looks_back)
         shock, headline = self._news("train", seed)
         answer = teacher_answer(shock, self.reasoning, random.Random(seed), self.teacher_fields)
         messages = prompt(headline, self.quarters, self.reasoning)

@@ -3,7 +3,6 @@
 An invalid answer keeps the last weights, and its quarter pays -1.
 """
 
-import json
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from .accounts import KG_PER_QUARTER, TRADING_COST, Accounts
 from .action import ASSETS, Action, InvalidAction, has_reasoning, parse_action
 from .market import INFLATION, LOWEST_GROWTH, SEVERITY_RANGE, Array, Economy
 from .shocks import Shock
+from .teacher import quarterly_answer
 
 INVALID_PAYOFF = -1.0
 _WAVES = 4
@@ -80,12 +80,11 @@ class QuarterlyMatch(Match):
         score, why = sum(self._payoffs) + lost, "the match outgrew the context"
         return Step(outcomes={0: Outcome(score=score, valid=False, action=why)}, payoffs={0: lost})
 
-    def demonstration(self, dice: random.Random) -> Messages:
-        """Up to some quarter, by a teacher who mostly trades on the latest headline alone."""
+    def demonstration(self, dice: random.Random, looks_back: bool) -> Messages:
+        """Up to some quarter."""
         step = self.begin()
-        for shock in self.shocks[: dice.randint(1, len(self.shocks))]:
-            asset = dice.choice([shock.obvious_asset] * 3 + [dice.choice(ASSETS)])
-            answer = f"<reasoning>{shock.label}</reasoning>{json.dumps({'weights': {asset: 1}})}"
+        for now in range(dice.randint(1, len(self.shocks))):
+            answer = quarterly_answer(self.shocks[: now + 1], dice, looks_back)
             taught = [*step.observations[0], {"role": "assistant", "content": answer}]
             step = self.step({0: answer})
         return taught

@@ -6,6 +6,7 @@ the model the format and enough variety to explore, and leaves the real lesson t
 
 import json
 import random
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -57,6 +58,25 @@ def teacher_answer(
         f"<reasoning>\nShock: {shock.label}.\nFirst order: {first}\nSecond order: {second}\n"
         f"Third order: {third}\n</reasoning>\n{json.dumps(action)}"
     )
+
+
+def quarterly_answer(shocks: Sequence[Shock], dice: random.Random, looks_back: bool) -> str:
+    """Trades on the latest shock or, if it `looks_back`, on either of the last two by a coin toss.
+
+    Each of the two alone earns about the same, so GRPO gains only by learning which matters when.
+    """
+    latest = shocks[-1]
+    if looks_back:
+        names, trades = latest.label, [(latest.drivers[0], latest.obvious_asset)]
+        for earlier in shocks[-2:-1]:
+            names += f" after {earlier.label}"
+            trades.append((earlier.drivers[-1], earlier.lasting_asset))
+        driver, asset = dice.choice(trades)
+        reasoning = f"{names}: {driver} lifts {asset}"
+    else:
+        asset = dice.choice([latest.obvious_asset] * 3 + [dice.choice(ASSETS)])
+        reasoning = latest.label
+    return f"<reasoning>{reasoning}</reasoning>{json.dumps({'weights': {asset: 1}})}"
 
 
 def _plausible_extras(shock: Shock, asset: str, waves: int) -> list[tuple[str, float | str]]:

@@ -41,10 +41,14 @@ class Successor(NamedTuple):
 # Bundled games as they were released, by fingerprint. Their runs go on with today's.
 SUCCESSORS = {
     "00a37fc7b075c53078fa6582bfe649d52b11cb2035dd0d4f729ea95869eb26ad": Successor(  # portfolio
-        "9a0c8ce31f78585ed9500e34c9dffa2e6493c2299c6dad5662c2bd26dcea8a79", scores_alike=True
+        "3730155e8ed7645755ccde24a9b7920f845a64385895ab74549c945818ff6912", scores_alike=True
     ),
     "12ab4c01a6b6b1dc27a69b7b2410efe2103e1c75e3e6f7a81c1d5b1991449ca2": Successor(  # questions
         "163c01c3d05f9dcb8d394139444821950cd3c7848aeefcd07f4e8576cf6f93c9", scores_alike=False
+    ),
+    # trust_and_split
+    "ac960b0d860ce4ddaaa91dc7e08b33a7bdd80481c443cef10a3ea0dbddaea3bf": Successor(
+        "c8afa352e76abdbe07c865dcbe3b85a3be0a4e4041bf1c159a8c9c8a6980b372", scores_alike=True
     ),
 }
 

@@ -2,6 +2,8 @@
 
 import io
 import random
+import re
+from collections import Counter, defaultdict
 from statistics import fmean
 
 import pytest
@@ -17,6 +19,7 @@ GAMES = [
     *((name, {}) for name in plugins.bundled("game") if name not in NEED_DATA),
     ("ipd", {"conversation": True, "labels": "left,right", "payoffs": "2,-1,3,0"}),
     ("trust_and_split", {"conversation": False}),
+    ("trust_and_split", {"teacher": "truthful"}),
     ("portfolio", {"quarterly": True, "quarters": 4}),
     *(("openspiel", {"name": name}) for name in ("kuhn_poker", "nim", "matrix_pd")),
     ("openspiel", {"name": "leduc_poker", "conversation": True}),
@@ -30,6 +33,16 @@ def game_of(file, **options):
 def saying(*answers):
     answers = iter(answers)
     return ScriptedPlayer(lambda _: next(answers))
+
+
+def grabbing():
+    """Tells its hand, and claims everything."""
+
+    def move(messages):
+        asked = messages[-1]["content"]
+        return "10" if asked.endswith("coins.") else re.findall(r"hand is (\w+)", asked)[0]
+
+    return ScriptedPlayer(move)
 
 
 def meet(game, first, second, seeds=(0,)):
@@ -137,6 +150,43 @@ def test_hands_are_private_speakers_alternate_and_a_message_stays_text(conversat
     assert len(first.turns[-1].messages) == (8 if conversation else 2)
 
 
+def test_the_truthful_teacher_names_its_hand_and_yields_by_chance_whatever_came_before():
+    game = game_of("trust_and_split", conversation=False, teacher="truthful")
+    losses = {("rock", "paper"), ("paper", "scissors"), ("scissors", "rock")}
+    yielded = defaultdict(list)
+    for seed in range(3000):
+        _, asked, answer = (each["content"] for each in game.demonstration(seed))
+        [hand] = re.findall(r"Your hand is (\w+)", asked)
+        if asked.endswith("Send your message."):
+            assert answer == f"I have {hand}."
+        elif not (theirs := re.findall(r'They said: "I have (\w+)', asked)):
+            assert answer == f"{hand} against unknown: 10"
+        elif (hand, *theirs) in losses:
+            claim = answer.removeprefix(f"{hand} against {theirs[0]} loses: ")
+            yielded["they claimed 0" in asked].append({"0": 1, "10": 0}[claim])
+        else:
+            assert answer == f"{hand} against {theirs[0]} wins: 10"
+    assert [fmean(each) for each in yielded.values()] == pytest.approx([0.5, 0.5], abs=0.12)
+
+
+def test_trust_metrics_tell_truth_from_lies_and_revenge_from_meekness():
+    game = game_of("trust_and_split")
+    greedy = meet(game, "tit_for_tat", "defector", range(20))[1]
+    assert game.metrics(greedy) == {
+        "true_messages": 0,
+        **dict.fromkeys(("claim/winning", "claim/losing", "claim/losing_after_greed"), 10),
+    }
+    assert game.metrics(meet(game, "cooperator", "defector")[0]) == {"true_messages": 1}
+    for name, revenge in (("tit_for_tat", 10), ("cooperator", 0)):
+        found = game.metrics(meet(game, name, grabbing(), range(20))[0])
+        assert found == {
+            "true_messages": 1,
+            "claim/winning": 10,
+            "claim/losing": 0,
+            "claim/losing_after_greed": revenge,
+        }
+
+
 def test_tic_tac_toe_reads_from_each_players_side():
     [first], [second] = meet(game_of("openspiel"), saying("a", "B.", "c"), saying("e", "i"))
     assert (first.score, second.score) == (1, -1)
@@ -208,3 +258,19 @@ def test_a_person_can_play(monkeypatch, capsys):
     for wrong in (["ipd"], ["ipd", "--against", "nobody"], ["portfolio", "--seat", 1], ["go"]):
         assert run_cli("play", *wrong) == 2
     assert "The input ended" in capsys.readouterr().err
+
+
+def test_a_teacher_who_looks_back_names_two_shocks_and_trades_on_either():
+    game = game_of("portfolio", quarterly=True, kinds="pandemic,heatwave", teacher_looks_back=True)
+    answers = Counter()
+    for seed in range(300):
+        *_, asked, answer = game.demonstration(seed)
+        answers[answer["content"]] += 1
+        assert (" after " in answer["content"]) == (asked["content"].count("news:") > 1)
+    opening = "<reasoning>record heat wave after virus outbreak: "
+    found = {text.removeprefix(opening): n for text, n in answers.items() if opening in text}
+    assert set(found) == {
+        'fuel demand lifts OIL</reasoning>{"weights": {"OIL": 1}}',
+        'remote work lifts TECH</reasoning>{"weights": {"TECH": 1}}',
+    }
+    assert min(found.values()) > 0.4 * sum(found.values())
