@@ -21,7 +21,7 @@ from .fitting import best_action
 from .history import load_history
 from .market import BUILT_IN, LONGEST_GAME, Economy, Market, draw_market
 from .prompts import Reasoning, prompt
-from .quarterly import QuarterlyMatch, best_constant
+from .quarterly import QuarterlyMatch, best_constant, on_the_latest_headline
 from .shocks import SHOCKS, Shock
 from .teacher import Fields, teacher_answer
 
@@ -177,6 +177,7 @@ class Portfolio(Game):
             always("equal_weight", Action(), required=False),
             always("best_constant", constant, required=True),
             Control("shuffled_news", game=shuffled, required=True),
+            *([Control("latest_headline", on_the_latest_headline)] if self.quarterly else []),
         ]
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:

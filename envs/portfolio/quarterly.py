@@ -3,6 +3,7 @@
 An invalid answer keeps the last weights, and its quarter pays -1.
 """
 
+import json
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from playtune import Dialogue, Match, Messages, Outcome, Step
 from .accounts import KG_PER_QUARTER, TRADING_COST, Accounts
 from .action import ASSETS, Action, InvalidAction, has_reasoning, parse_action
 from .market import INFLATION, LOWEST_GROWTH, SEVERITY_RANGE, Array, Economy
-from .shocks import Shock
+from .shocks import SHOCKS, Shock
 from .teacher import quarterly_answer
 
 INVALID_PAYOFF = -1.0
@@ -135,3 +136,10 @@ def best_constant(shocks: Sequence[Shock], economy: Economy) -> Action:
     """All in the asset that does best after the average shock."""
     means = economy.means + np.mean([np.sum(each.effects, axis=0) for each in shocks], axis=0)
     return Action(tuple(np.eye(len(ASSETS))[np.argmax(means)].tolist()))
+
+
+def on_the_latest_headline(messages: Messages) -> str:
+    """All in the asset that the latest shock lifts first: what a reader without memory can do."""
+    headline = messages[-1]["content"].splitlines()[-2].partition(" news: ")[2]
+    [shock] = [s for s in SHOCKS.values() if any(headline in own for own in s.headlines.values())]
+    return json.dumps({"weights": {shock.obvious_asset: 1}})

@@ -224,6 +224,16 @@ def test_kuhn_pokers_exploitability_of_known_policies():
     assert exploitability(lambda key: nash.get(key, 0)) == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.parametrize("conversation", [False, True])
+def test_the_quarterly_control_trades_on_the_latest_shock(conversation):
+    game = game_of("portfolio", quarterly=True, quarters=6, conversation=conversation)
+    [script] = [each.script for each in game.controls() if each.name == "latest_headline"]
+    for episode in play(game, "final", range(12), [ScriptedPlayer(script)], 0):
+        shocks = game.game.match("final", episode.seed).shocks
+        held = [max(weights, key=weights.get) for weights in episode.facts["actions"]]
+        assert held == [each.obvious_asset for each in shocks]
+
+
 def test_the_quarterly_portfolio_pays_for_reading_each_quarters_news():
     game = game_of("portfolio", quarterly=True, quarters=6)
 
@@ -233,7 +243,7 @@ def test_the_quarterly_portfolio_pays_for_reading_each_quarters_news():
     def holding(asset):
         return f'{{"weights": {{"{asset}": 1}}}}'
 
-    controls = {each.name: each.script([]) for each in game.controls() if each.script}
+    controls = {each.name: each.script([]) for each in game.controls()[:2]}
     reader = episodes(
         lambda seed: [holding(each.obvious_asset) for each in game.game.match("train", seed).shocks]
     )
