@@ -63,23 +63,22 @@ def settle(action: Action, market: Market) -> Accounts:
 
     invested = 1 - action.infra_commit + liquid[:, :-1].sum(axis=1)  # over the quarters' starts
     net_kg_per_quarter = weights @ KG_PER_QUARTER - KG_PER_OFFSET * action.carbon_offset_buy / 4
-    real_value = value / np.cumprod(1 + market.inflation, axis=1)
+    real_value = value / market.price_level
     return Accounts(np.insert(real_value, 0, 1.0, axis=1), invested * max(net_kg_per_quarter, 0))
 
 
 def _liquid_growth(action: Action, market: Market) -> Array:
     """One plus the return of the unlocked money: paths x quarters."""
     weights = np.array(action.weights)
-    growth: Array = market.growth @ weights
+    growth: Array = np.einsum("a,apq", weights, market.by_asset)
     # A quarter opens by trading back to the weights, from wherever the last one left them.
     turnover = np.empty_like(growth)
     turnover[:, 0] = np.abs(weights - Action().weights).sum()
-    turnover[:, 1:] = np.abs(market.growth[:, :-1] / growth[:, :-1, None] - 1) @ weights
+    turnover[:, 1:] = np.einsum("a,apq", weights, np.abs(market.by_asset / growth - 1))[:, :-1]
     growth *= 1 - TRADING_COST * turnover
 
-    index_return = market.growth @ np.array(Action().weights) - 1
     cover = action.put_hedge / LIMITS["put_hedge"]
-    growth += cover * np.maximum(PUT_STRIKE - index_return, 0)
+    growth += cover * np.maximum(PUT_STRIKE - market.index_return, 0)
     growth -= (action.put_hedge + action.carbon_offset_buy) / 4  # both are yearly shares
     if action.tech_bet != "status_quo":
         won = action.tech_bet == market.winning_bet

@@ -1,11 +1,13 @@
 """Market paths after a shock. All rates are quarterly; assets are in the order of ASSETS."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .action import Action
 from .shocks import Shock
 
 Array = NDArray[np.float64]
@@ -46,6 +48,20 @@ class Market:
     """Paths x quarters."""
     infra_return: float
     winning_bet: str
+
+    @cached_property
+    def by_asset(self) -> Array:
+        """`growth` with the assets first, where sums over them are several times faster."""
+        return np.ascontiguousarray(np.moveaxis(self.growth, 2, 0))
+
+    @cached_property
+    def price_level(self) -> Array:
+        return np.cumprod(1 + self.inflation, axis=1)
+
+    @cached_property
+    def index_return(self) -> Array:
+        """That of equal weights, on which the put is written."""
+        return self.growth @ np.array(Action().weights) - 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,3 +1,4 @@
+import pickle
 from pkgutil import resolve_name
 
 import pytest
@@ -6,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 from helpers import prefixes, read_json, run_cli
 from playtune.config.profiles import RANDOM_MODELS
-from playtune.diagnostics.bench import ours, runner
+from playtune.diagnostics.bench import runner
 from playtune.diagnostics.bench.results import Measurement, PeerSettings, compare, growth
 from playtune.diagnostics.bench.workloads import WORDS, WORKLOADS, group_prompts, reply_ids
 from playtune.models.chat import Chat
@@ -18,6 +19,21 @@ def wordy_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wordy")
     build_random_model(folder, [f"{WORDS} {WORDS}"])
     return folder
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Spares each call its imports, except those whose names a test adds to the list."""
+    kept_apart, apart = [], runner._apart
+
+    def call(settings, scratch, name, *more):
+        if name in kept_apart:
+            return apart(settings, scratch, name, *more)
+        return resolve_name(name)(*pickle.loads(pickle.dumps(more)))
+
+    monkeypatch.setattr(runner, "_apart", call)
+    monkeypatch.setattr("trl.trainer.utils._ChunkedLogProbFunction", None, raising=False)
+    return kept_apart
 
 
 def prompt_ids(model, name):
@@ -37,8 +53,9 @@ def test_prompts_have_the_stated_shape(wordy_model, name, distinct, length, comm
 
 
 def test_both_trainers_take_the_same_step_and_their_tokens_are_counted(
-    wordy_model, tmp_path, capsys
+    wordy_model, tmp_path, capsys, in_this_process
 ):
+    in_this_process.append(runner._STOCK)
     options = ["--model", wordy_model, "--rounds", 1, "--json", tmp_path / "bench.json"]
     assert run_cli("bench", "--workload", "unshared", *options) == 0
     [(name, result)] = read_json(tmp_path / "bench.json")["workloads"].items()
@@ -51,10 +68,8 @@ def test_both_trainers_take_the_same_step_and_their_tokens_are_counted(
 
 
 def test_a_quick_conversation_is_read_once_by_us_and_at_each_turn_by_the_peer(
-    wordy_model, tmp_path, monkeypatch
+    wordy_model, tmp_path, in_this_process
 ):
-    monkeypatch.setattr(runner, "_apart", lambda _, __, name, *more: resolve_name(name)(*more))
-    monkeypatch.setattr("trl.trainer.utils._ChunkedLogProbFunction", None, raising=False)
     options = ["--model", wordy_model, "--quick", "--json", tmp_path / "bench.json"]
     assert run_cli("bench", "--workload", "conversation", *options) == 0
     result = read_json(tmp_path / "bench.json")["workloads"]["conversation"]
@@ -66,8 +81,7 @@ def test_a_quick_conversation_is_read_once_by_us_and_at_each_turn_by_the_peer(
     assert own["tokens_computed"] < stock["tokens_computed"] / 5
 
 
-def test_scaling_runs_ten_times_the_rollouts(wordy_model, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(runner, "_apart", lambda _, __, ___, job: ours.measure(job))
+def test_scaling_runs_ten_times_the_rollouts(wordy_model, tmp_path, capsys, in_this_process):
     options = ["--model", wordy_model, "--rounds", 1, "--json", tmp_path / "bench.json"]
     assert run_cli("bench", "--scaling", "--workload", "matrix", *options) == 0
     result = read_json(tmp_path / "bench.json")["scaling"]["matrix"]

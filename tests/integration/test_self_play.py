@@ -1,6 +1,5 @@
 """Training with many turns and two seats, through whole runs and against plain gradients."""
 
-import random
 import re
 import shutil
 from pathlib import Path
@@ -185,12 +184,18 @@ def test_each_seat_samples_from_its_own_adapter_and_teaches_only_that(tiny_model
 def test_a_critic_learns_the_exact_values_of_fixed_play(tiny_model):
     # Both seats toss a coin, then copy the other, so the second round swaps the payoffs.
     exact = {"start": 2.25 + 0.9 * 2.25, "CC": 3, "CD": 5, "DC": 0, "DD": 1}
-    game, dice = load_guarded_game("ipd", {"rounds": 2}, 0), random.Random(0)
+    game = load_guarded_game("ipd", {"rounds": 2}, 0)
 
-    def move(messages):
-        news = messages[-1]["content"]
-        return dice.choice("AB") if news == "First round." else news[-2]
+    def copier(opening):
+        def move(messages):
+            news = messages[-1]["content"]
+            return opening if news == "First round." else news[-2]
 
+        return ScriptedPlayer(move)
+
+    tosses = [[copier(first), copier(second)] for first in "AB" for second in "AB"]
+    played = play_seated(game, "train", range(4), tosses, 0)
+    rewards = 0.2 * np.array([[each.payoffs for each in match] for match in played])
     backend = shaken_backend(tiny_model)
     stage = GRPO(name="rl", rewards=["payoffs"], groups=1, discount=0.9, critic=True)
     head = {name: each.requires_grad_() for name, each in Critic.fresh_head(backend).items()}
@@ -198,8 +203,6 @@ def test_a_critic_learns_the_exact_values_of_fixed_play(tiny_model):
     optimizer = torch.optim.Adam([*backend.live.values(), *head.values()], 1e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 400)
     for _ in range(400):
-        played = play_seated(game, "train", range(32), [[ScriptedPlayer(move)] * 2] * 32, 0)
-        rewards = 0.2 * np.array([[each.payoffs for each in match] for match in played])
         values, prompts = critic.estimate(played, discounted(rewards, 0.9))
         targets = compute_advantages(stage, rewards, [], [], values, {}).value_targets
         optimizer.zero_grad()
