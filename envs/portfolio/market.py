@@ -56,12 +56,12 @@ class Market:
 
     @cached_property
     def price_level(self) -> Array:
-        return np.cumprod(1 + self.inflation, axis=1)
+        return np.cumprod(1 + self.inflation, axis=1, dtype=np.float64)
 
     @cached_property
     def index_return(self) -> Array:
         """That of equal weights, on which the put is written."""
-        return self.growth @ np.array(Action().weights) - 1
+        return np.asarray(self.growth @ np.array(Action().weights) - 1)
 
 
 @dataclass(frozen=True, eq=False)
