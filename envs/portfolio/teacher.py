@@ -63,7 +63,7 @@ def teacher_answer(
 def quarterly_answer(shocks: Sequence[Shock], dice: random.Random, looks_back: bool) -> str:
     """Trades on the latest shock or, if it `looks_back`, on either of the last two by a coin toss.
 
-    Each of the two alone earns about the same, so GRPO gains only by learning which matters when.
+    The toss keeps both trades in play, so that GRPO has a choice to learn from.
     """
     latest = shocks[-1]
     if looks_back:

@@ -41,7 +41,7 @@ class Successor(NamedTuple):
 # Bundled games as they were released, by fingerprint. Their runs go on with today's.
 SUCCESSORS = {
     "00a37fc7b075c53078fa6582bfe649d52b11cb2035dd0d4f729ea95869eb26ad": Successor(  # portfolio
-        "16064513e0ec68625f53cf5f38505b81456c418499e5f9edd68ba2e8dc429e12", scores_alike=True
+        "5fa5dd7e25b2b69be1589b7ad1d723c950e690ba8335da6aa79da7b41f621820", scores_alike=True
     ),
     "12ab4c01a6b6b1dc27a69b7b2410efe2103e1c75e3e6f7a81c1d5b1991449ca2": Successor(  # questions
         "163c01c3d05f9dcb8d394139444821950cd3c7848aeefcd07f4e8576cf6f93c9", scores_alike=False
