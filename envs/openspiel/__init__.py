@@ -2,4 +2,6 @@
 
 from .game import OpenSpiel
 
+VERSION = 2
+
 __all__ = ["OpenSpiel"]

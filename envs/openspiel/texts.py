@@ -33,7 +33,25 @@ class Text:
 
 
 class TicTacToe(Text):
-    """Always from X's side, so that what is learned in one seat serves in the other."""
+    """Each cell and owner has a token of its own. Both seats see the board from their own side."""
+
+    CELLS = "ABCDEFGHI"
+
+    def rules(self) -> str:
+        return "Tic-tac-toe, with the rows ABC, DEF and GHI. Answer with the letter of a free cell."
+
+    def position(self, state: Any, seat: int) -> str:
+        history = state.history()
+        mine = [self.CELLS[action] for action in sorted(history[seat::2])]
+        theirs = [self.CELLS[action].lower() for action in sorted(history[1 - seat :: 2])]
+        return " ".join(["Mine", *mine, "theirs", *theirs])
+
+    def move(self, state: Any, seat: int, action: int) -> str:
+        return self.CELLS[action]
+
+
+class TicTacToeGrid(TicTacToe):
+    """The board as a person would draw it, which a small model learns far more slowly."""
 
     CELLS = "abcdefghi"
 
@@ -45,9 +63,6 @@ class TicTacToe(Text):
         for number, action in enumerate(state.history()):
             cells[action] = "X" if number % 2 == seat else "O"
         return "\n".join(" ".join(cells[first : first + 3]) for first in (0, 3, 6))
-
-    def move(self, state: Any, seat: int, action: int) -> str:
-        return self.CELLS[action]
 
 
 class KuhnPoker(Text):

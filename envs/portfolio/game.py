@@ -21,7 +21,7 @@ from .fitting import best_action
 from .history import load_history
 from .market import BUILT_IN, LONGEST_GAME, Economy, Market, draw_market
 from .prompts import Reasoning, prompt
-from .quarterly import QuarterlyMatch, best_constant, on_the_latest_headline
+from .quarterly import QuarterlyMatch, best_constant, on_the_latest_headline, read_weights
 from .shocks import SHOCKS, Shock
 from .teacher import Fields, teacher_answer
 
@@ -95,6 +95,7 @@ class Portfolio(Game):
     shuffled_news: bool = False
     quarterly: bool = False
     conversation: bool = False
+    all_in: bool = False
     data: str | None = Field(None, min_length=1)
     means: Literal["data", "built_in"] = "data"
     resample: bool = False
@@ -102,6 +103,8 @@ class Portfolio(Game):
     def model_post_init(self, _: Any) -> None:
         if self.resample and not self.data:
             raise ValueError("game.resample needs market files. Pass --data")
+        if self.all_in and not self.quarterly:
+            raise ValueError("game.all_in needs game.quarterly=true")
         if self.data:
             _history.cache_clear()  # a file may have been edited
             _economy.cache_clear()
@@ -135,7 +138,7 @@ class Portfolio(Game):
         )
         headlines = [headline for _, headline in (other if self.shuffled_news else true)]
         shocks = [shock for shock, _ in true]
-        return QuarterlyMatch(shocks, headlines, dice, self.conversation, self.economy)
+        return QuarterlyMatch(shocks, headlines, dice, self.conversation, self.economy, self.all_in)
 
     def _held(self, split: Split, seed: int) -> PortfolioMatch:
         shock, headline = self._news(split, seed)
@@ -155,7 +158,9 @@ class Portfolio(Game):
         shock = SHOCKS[self.kinds[kind]]
         return shock, shock.headlines[split][lap % len(shock.headlines[split])]
 
-    def demonstration(self, seed: int) -> Messages:
+    def demonstration(self, seed: int) -> Messages | None:
+        if self.all_in:
+            return None
         if self.quarterly:
             match = self._quarterly_match("train", seed)
             return match.demonstration(random.Random(seed), self.teacher_looks_back)
@@ -206,7 +211,7 @@ class Portfolio(Game):
 
     def interpret(self, answer: str) -> str:
         try:
-            return str(parse_action(answer))
+            return str(read_weights(answer, True) if self.all_in else parse_action(answer))
         except InvalidAction as reason:
             return f"invalid: {reason}"
 

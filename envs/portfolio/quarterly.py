@@ -26,6 +26,10 @@ _RULES = (
     f"{TRADING_COST:.1%}, and much OIL costs a carbon charge. Name the latest shock in <reasoning> "
     'tags, then give this quarter\'s weights as JSON: {"weights": {"ASSET": 1}}.'
 )
+_ALL_IN_RULES = (
+    f"Each line is a quarter's news, and the last is the present one's. News moves prices for "
+    f"{_WAVES} quarters. Name the one asset to hold now: {', '.join(ASSETS)}."
+)
 
 
 class QuarterlyMatch(Match):
@@ -36,29 +40,31 @@ class QuarterlyMatch(Match):
         dice: np.random.Generator,
         growing: bool,
         economy: Economy,
+        all_in: bool = False,
     ) -> None:
         self.shocks, self.headlines = shocks, headlines
+        self._choices = {0: ASSETS} if all_in else {}
         effects = np.zeros((len(shocks) + _WAVES, len(ASSETS)))
         for quarter, shock in enumerate(shocks):
             first, second, third = dice.uniform(*SEVERITY_RANGE) * np.array(shock.effects)
             effects[quarter : quarter + _WAVES] += first, second, third / 2, third / 2
         self.expected = np.maximum(1 + economy.means + effects[: len(shocks)], LOWEST_GROWTH)
         self.growth = self.expected * economy.luck(len(shocks), dice)
-        self._dialogue = Dialogue(_RULES, growing)
+        self._dialogue = Dialogue(_ALL_IN_RULES if all_in else _RULES, growing)
         self._held: list[Action] = []
         self._payoffs: list[float] = []
         self._faults: list[str] = []
         self._has_reasoned = True
 
     def begin(self) -> Step:
-        return Step({0: self._ask()})
+        return Step({0: self._ask()}, choices=self._choices)
 
     def step(self, moves: Mapping[int, str]) -> Step:
         self._dialogue.answered(moves[0])
         self._has_reasoned &= has_reasoning(moves[0])
         faults = len(self._faults)
         try:
-            self._held.append(Action(parse_action(moves[0]).weights))
+            self._held.append(read_weights(moves[0], bool(self._choices)))
         except InvalidAction as reason:
             self._held.append(self._held[-1] if self._held else Action())
             self._faults.append(f"invalid in quarter {len(self._held)}: {reason}")
@@ -66,7 +72,7 @@ class QuarterlyMatch(Match):
         payoff = INVALID_PAYOFF if self._faults[faults:] else float(lead[:, -1].mean())
         if len(self._held) < len(self.shocks):
             self._payoffs.append(payoff)
-            return Step({0: self._ask()}, payoffs={0: payoff})
+            return Step({0: self._ask()}, payoffs={0: payoff}, choices=self._choices)
         facts = self._facts()
         self._payoffs.append(payoff - facts["carbon_charge"])
         picks = ", ".join(ASSETS[np.argmax(each.weights)] for each in self._held)
@@ -94,6 +100,8 @@ class QuarterlyMatch(Match):
         now = len(self._held)
         # Without a conversation, the news that still acts is restated.
         first = now if self._dialogue.growing else max(now + 1 - _WAVES, 0)
+        if self._choices:  # a small model finds the latest headline far sooner if nothing follows
+            return self._dialogue.ask("\n".join(self.headlines[first : now + 1]))
         news = [
             f"Quarter {each + 1} news: {self.headlines[each]}" for each in range(first, now + 1)
         ]
@@ -132,6 +140,12 @@ class QuarterlyMatch(Match):
         }
 
 
+def read_weights(answer: str, all_in: bool) -> Action:
+    if all_in and answer.strip() in ASSETS:
+        return Action(tuple(float(asset == answer.strip()) for asset in ASSETS))
+    return Action(parse_action(answer).weights)
+
+
 def best_constant(shocks: Sequence[Shock], economy: Economy) -> Action:
     """All in the asset that does best after the average shock."""
     means = economy.means + np.mean([np.sum(each.effects, axis=0) for each in shocks], axis=0)
@@ -140,6 +154,7 @@ def best_constant(shocks: Sequence[Shock], economy: Economy) -> Action:
 
 def on_the_latest_headline(messages: Messages) -> str:
     """All in the asset that the latest shock lifts first: what a reader without memory can do."""
-    headline = messages[-1]["content"].splitlines()[-2].partition(" news: ")[2]
+    lines = [each for each in messages[-1]["content"].splitlines() if not each.startswith("Decide")]
+    headline = lines[-1].rpartition(" news: ")[2]
     [shock] = [s for s in SHOCKS.values() if any(headline in own for own in s.headlines.values())]
     return json.dumps({"weights": {shock.obvious_asset: 1}})

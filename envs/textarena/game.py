@@ -15,9 +15,11 @@ from pydantic import Field
 from playtune import ConfigError, Episode, Game, Match, Opponent, Outcome, Split, Step
 from playtune.toolkit import MOST_SEATS, OwnRandomness, inert, unknown
 
-from .working import CHOICES, WITH_RANDOM
+from .working import CHOICES, WITH_CHOICES, WITH_RANDOM
 
 _BRACKETED = re.compile(r"\[[^\[\]\n]{1,200}\]")
+_LIST = re.compile(r"(?:available|valid|possible) (?:moves|actions)(?: are)?:(.*)", re.IGNORECASE)
+_FORM = re.compile(r"<|[a-z] [XN]\]")
 _LONGEST_TALK, _LONGEST_MOVE = 1000, 200
 _MOST_TRIES = 3000
 # Of moves such as [b2b3], [play X] and [<number>].
@@ -26,6 +28,7 @@ _PARTS = re.compile(
 )
 
 
+@cache
 def registry() -> dict[str, Any]:
     try:
         from textarena.envs.registration import ENV_REGISTRY
@@ -37,7 +40,7 @@ def registry() -> dict[str, Any]:
 def _is_among(name: str, listed: Sequence[str]) -> bool:
     """Or a variant of one, such as a larger board."""
     known = registry()
-    return known[name].entry_point in {known[each].entry_point for each in listed}
+    return any(known[name].entry_point == known[each].entry_point for each in listed)
 
 
 def make(name: str) -> Any:
@@ -72,7 +75,8 @@ class Arena(Match):
         wrappers = registry()[f"{game.name}-train"].default_wrappers
         self._is_talk = any(each.__name__.startswith("Clip") for each in wrappers)
         self._moves: list[list[str]] = [[] for _ in range(game.seats)]
-        self.shown = ""
+        self._lists_moves = _is_among(game.name, WITH_CHOICES)
+        self.shown, self.choices = "", list[str]()
 
     def begin(self) -> Step:
         with _alone(self._randomness):
@@ -82,7 +86,9 @@ class Arena(Match):
 
     def _ask(self) -> Step:
         seat, self.shown = self._env.get_observation()
-        return Step({seat: [{"role": "user", "content": inert(self.shown.strip())}]})
+        self.choices = listed_moves(self.shown) if self._lists_moves else []
+        messages = [{"role": "user", "content": inert(self.shown.strip())}]
+        return Step({seat: messages}, choices={seat: self.choices} if self.choices else {})
 
     def step(self, moves: Mapping[int, str]) -> Step:
         [(seat, answer)] = moves.items()
@@ -124,7 +130,7 @@ class Arena(Match):
         )
 
     def first_legal(self, seat: int, moves: Iterable[str]) -> str | None:
-        """TextArena lists no legal moves, so they are tried in a copy without the history."""
+        """Try moves in a copy without the history, for a game that lists none."""
         env, state = self._env, self._env.state
         while "env" in vars(env):
             env = env.env
@@ -141,7 +147,15 @@ class Arena(Match):
         return None
 
 
+def listed_moves(shown: str) -> list[str]:
+    """Return the moves of the observation's last list, unless one is a form such as [bet X]."""
+    moves: list[str] = _BRACKETED.findall(["", *_LIST.findall(shown)][-1])
+    return [] if any(map(_FORM.search, moves)) else moves
+
+
 def at_random(match: Arena, seat: int, dice: random.Random) -> str:
+    if match.choices:
+        return dice.choice(match.choices)
     return match.first_legal(seat, _candidates(match.shown, dice)) or "[pass]"
 
 

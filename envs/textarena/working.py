@@ -13,4 +13,6 @@ WITHOUT_RANDOM = """
 Bandit-v0 Countdown-v0 Cryptarithm-v0 FifteenPuzzle-v0 LogicPuzzle-v0 Minesweeper-v0 Set-v0
 Slitherlink-v0 Sudoku-v0
 """.split()  # noqa: SIM905
+WITH_CHOICES = """
+""".split()  # noqa: SIM905
 CHOICES = sorted([*WITH_RANDOM, *WITHOUT_RANDOM])

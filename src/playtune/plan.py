@@ -27,7 +27,8 @@ from playtune.games import plugins
 from playtune.games.loaded import LoadedGame
 from playtune.games.loading import IN_A_RECIPE, files_used_by, load_guarded_game, object_fingerprint
 from playtune.games.rewards import OVERLONG, Reward, load_rewards, require_columns
-from playtune.games.types import SELF, Messages, Split
+from playtune.games.traits import lists_moves
+from playtune.games.types import RANDOM, SELF, Messages, Split
 from playtune.rows.source import Source
 from playtune.training.trackers import require_trackers
 from playtune.utils.errors import ConfigError, FaultInUserCode, listed, unknown
@@ -170,6 +171,7 @@ def make_plan(settings: Settings) -> Plan:
             rewards = _with_the_games_own(load_rewards(stage.rewards, timeout, given), own_game)
             if not rewards:
                 raise ConfigError(f"{stage.name}.rewards is empty. Name at least 1 reward.")
+            _check_legal_moves(stage, own_game, rewards)
             _check_overlong(stage, rewards, settings.max_answer_tokens)
             stages.append(PlannedStage(stage, own_game, rewards=rewards))
         elif isinstance(stage, Distill):
@@ -219,7 +221,35 @@ def _check_overlong(stage: GRPO, rewards: list[Reward], cap: int) -> None:
         raise ConfigError(f"{stage.name}.overlong_tokens is logged as `{OVERLONG}`. Rename yours.")
 
 
+def _check_legal_moves(stage: GRPO, game: LoadedGame, rewards: list[Reward]) -> None:
+    if (stage.playouts or stage.legal_moves == "drawn") and RANDOM not in game.opponents():
+        raise ConfigError(
+            f"{stage.name}: playouts and legal_moves=drawn need random play. Have each Step list "
+            "its `choices`, or give the game an opponent called `random`."
+        )
+    if not stage.playouts:
+        return
+    if stage.legal_moves == "off" or stage.estimator == "aligned":
+        what = "legal_moves=off" if stage.legal_moves == "off" else "estimator=aligned"
+        raise ConfigError(f"{stage.name}: {what} cannot use playouts. Set {stage.name}.playouts=0.")
+    if stage.legal_moves == "listed" and not lists_moves(game):
+        raise ConfigError(
+            f"{stage.name}: playouts value legal moves, and the game lists no `choices`. List "
+            f"them, or set {stage.name}.legal_moves=drawn for the moves of its opponent `random`."
+        )
+    if judges := [reward.name for reward in rewards if reward.is_judge]:
+        raise ConfigError(
+            f"{stage.name}: the judge {judges[0]} would be asked about thousands of playouts in "
+            f"each step. Set {stage.name}.playouts=0."
+        )
+
+
 def _check_players(stage: GRPO, game: LoadedGame, has_frozen: bool) -> None:
+    if stage.critic and stage.optimizer == "muon":
+        raise ConfigError(
+            f"{stage.name}: Muon cannot train a critic's head. Set {stage.name}.optimizer=adamw, "
+            "with a sixth of the learning rate."
+        )
     if game.seats == 1 and stage.opponents != [SELF]:
         raise ConfigError(f"{stage.name}: opponents need a game of two seats or more.")
     if game.seats != 2 and stage.estimator == "aligned":

@@ -75,6 +75,16 @@ def test_gradients_equal_the_plain_ones(backend, folder, monkeypatch, record_pro
     assert error < rounding(backend.model)
 
 
+@pytest.mark.parametrize("way", ["rows", "trees", "unsloth"])
+def test_legal_moves_have_the_plain_gradient(backend, folder, monkeypatch, record_property, way):
+    import choosing
+
+    score_as(way, backend, monkeypatch, 80)
+    error = choosing.legal_moves_error(backend, folder, "playouts")
+    record_property("gradient_error_legal_moves", error)
+    assert error < 2 * rounding(backend.model)  # the weights of the moves are rounded too
+
+
 def test_each_branch_of_a_tree_has_its_own_positions(backend, folder, monkeypatch):
     """Short and varied, since attention over a long stretch of three tokens hides their places."""
     score_as("trees", backend, monkeypatch, 300)

@@ -2,7 +2,7 @@
 
 import os
 
-from commands import curriculum, heals, smoke
+from commands import curriculum, heals, learns_a_game, smoke
 from helpers import read_json, read_lines, run_python, write_toy_recipe
 
 
@@ -21,6 +21,10 @@ def test_the_curriculum_survives_a_broken_torchaudio_and_a_kill(tmp_path, monkey
     log = (tmp_path / "run/training.log").read_text()
     assert "float16, sampling with the model itself" in log
     assert "different CUDA versions; try: pip uninstall torchaudio" in log
+
+
+def test_a_game_of_legal_moves_is_learned(tmp_path):
+    assert "float16" in learns_a_game(tmp_path / "run", "sampler=model")
 
 
 def test_a_student_is_healed_in_full(tmp_path):

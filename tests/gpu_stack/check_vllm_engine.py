@@ -209,6 +209,13 @@ def test_two_seats_the_pool_and_the_critic_each_have_their_own_adapter(backend, 
     assert len(errors) == 9 and max(errors.values()) < 1.5 * rounding(backend.model), errors
 
 
+def test_legal_moves_are_read_while_the_engine_sleeps(backend, folder, monkeypatch):
+    import choosing
+
+    monkeypatch.setattr(backend, "sampling", lambda: pytest.fail("The engine was woken."))
+    assert choosing.legal_moves_error(backend, folder, "playouts") < 2 * rounding(backend.model)
+
+
 def test_the_gap_to_the_trainer_is_corrected_by_default(backend, folder):
     import numpy as np
 

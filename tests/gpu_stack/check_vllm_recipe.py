@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from commands import curriculum, heals
+from commands import curriculum, heals, learns_a_game
 from helpers import read_json
 from playtune.diagnostics.doctor.runner import FULL
 
@@ -29,6 +29,10 @@ def test_the_curriculum_survives_a_kill(tmp_path):
         "bfloat16, sampling with vLLM, 128 answers at once"
         in (tmp_path / "run/training.log").read_text()
     )
+
+
+def test_a_game_of_legal_moves_is_learned(tmp_path):
+    assert "sampling with vLLM" in learns_a_game(tmp_path / "run")
 
 
 def test_a_student_is_healed(tmp_path):

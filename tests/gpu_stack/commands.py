@@ -5,6 +5,7 @@ import sys
 import time
 
 from helpers import read_json, read_lines, run_python, sets
+from listing_games import write_game
 
 
 def smoke(recipe, out, *settings):
@@ -80,4 +81,13 @@ def heals(out, *settings):
     summary = read_json(out / "summary.json")
     assert summary["final"]["reverse_kl"]["fall"]["lo"] > 0
     assert summary["export"]["distances"]["merged"] < summary["export"]["distances"]["base"] / 2
+    return (out / "training.log").read_text()
+
+
+def learns_a_game(out, *settings):
+    """A game's file alone, by legal moves, playouts and Muon. It is then decoded freely."""
+    game = write_game(out.parent, "RaceToSix")
+    run_python(*smoke(game, out, "validation_games=0", "export=false", *settings), cwd=out.parent)
+    final = read_json(out / "summary.json")["final"]
+    assert final["valid_rate"] == 1 and final["vs"]["random_play"]["mean"] > 0.2, final
     return (out / "training.log").read_text()

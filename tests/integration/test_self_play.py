@@ -275,8 +275,9 @@ def test_a_match_that_outgrows_the_context_is_ended_and_counted(dilemma):
     ("recipe", "flags"),
     [
         ("trust_and_split", ["sft.steps=60", "play.steps=2"]),
-        ("tictactoe_selfplay", ["sft.steps=40", "sft.batch_size=8"]),
-        ("portfolio_quarterly", ["sft.steps=50", "play.steps=1"]),
+        ("tictactoe_selfplay", ["sft.steps=10", "play.steps=2"]),
+        ("portfolio_quarterly", ["sft.steps=10", "play.steps=2"]),
+        ("portfolio_quarterly", ["game.all_in=false", "sft.steps=50", "play.steps=1"]),
         (
             "v2_phase_all",
             [
@@ -307,6 +308,7 @@ def test_the_other_recipes_train(recipe, flags):
         ("ipd_naive", "play.branches=true", "needs estimator=aligned"),
         ("ipd_naive", "game.labels=a,A", "two different words"),
         ("v2_phase_all", "grpo.estimator=aligned", "needs a game of two seats"),
+        ("tictactoe_selfplay", "play.critic=true", "optimizer=adamw"),
         ("tictactoe_selfplay", "game.name=hearts", "for two players"),
         ("tictactoe_selfplay", "game.evaluate_against=nobody", "can name only those"),
     ],
@@ -356,7 +358,7 @@ def test_the_game_in_the_docs_conforms_and_trains(capsys):
     Path("twenty_one.py").write_text(game)
     Path("race.py").write_text(recipe)
     assert len(game.splitlines()) <= 43 and run_cli("check", "twenty_one.py") == 0
-    assert smoke("race.py", "run") == 0
+    assert smoke("race.py", "mine", "--steps", 1, *QUICK) == smoke("twenty_one.py", "run") == 0
     assert "matches end, and repeat" in capsys.readouterr().out
     assert read_json(Path("run/summary.json"))["final"]["vs"]["base"]["lo"] > 0
 

@@ -202,6 +202,15 @@ def test_a_new_version_of_a_bundled_game_is_named_on_resuming(runs, monkeypatch)
     assert changes == ["the game portfolio was version 1 and is now 2"]
 
 
+@of_each
+def test_an_earlier_run_of_openspiel_keeps_its_board_and_its_opponent(runs):
+    config = read_json(file := runs / "finished/config.json")
+    config["settings"] |= {"game_file": "openspiel", "game": {}}
+    file.write_text(json.dumps(config))
+    game = require_config(runs / "finished")["settings"]["game"]
+    assert game == {"board": "grid", "evaluate_against": ["random"]}
+
+
 def test_rewards_that_were_stored_as_typed_are_not_taken_for_a_change(runs):
     config = read_json(file := runs / "killed/config.json")
     config["settings"]["stages"][-1]["rewards"] = ["format:1", "regret:0.50"]

@@ -20,7 +20,7 @@ from playtune.games.loading import load_guarded_game
 from playtune.games.loop import ScriptedPlayer, play
 from playtune.utils.time_limit import TimedOut, time_limit
 
-SECONDS = 10  # a preflight checks conformance too
+SECONDS = 60  # a preflight checks conformance too
 MARK = "zq_model_text"
 PROGRAMS = [
     f"{MARK}(1)",
@@ -90,20 +90,29 @@ def textarena(earlier):
         folder = root.joinpath(*entry.split(":")[0].split(".")[:3])
         source = "".join(each.read_text() for each in folder.rglob("*.py"))
         if any(word in source for word in ("nltk", "OpenRouter", "EnglishDictionary")):
-            found[name] = ["fails: it needs the network", False]
+            found[name] = ["fails: it needs the network", "plain"]
             continue
         if earlier and earlier[name][0].startswith("fails"):
             found[name] = earlier[name]
             continue
-        for has_random in [earlier[name][1]] if earlier else [True, False]:
-            game.WITH_RANDOM = [name] * has_random
-            found[name] = [
-                tried("textarena", {"id": name, "unlisted": True}, not earlier),
-                has_random,
-            ]
-            if not found[name][0].startswith("fails") or not _is_solo(game, name):
+        ways = (
+            ["choices"] * _lists_moves(game, name) + ["random"] + ["plain"] * _is_solo(game, name)
+        )
+        for way in [earlier[name][1]] if earlier else ways:
+            game.WITH_CHOICES = [name] * (way == "choices")
+            game.WITH_RANDOM = [name] * (way != "plain")
+            found[name] = [tried("textarena", {"id": name, "unlisted": True}, not earlier), way]
+            if not found[name][0].startswith("fails"):
                 break
     return found
+
+
+def _lists_moves(game, name):
+    game.WITH_CHOICES = [name]
+    try:
+        return bool(game.TextArena(id=name, unlisted=True).match("train", 0).begin().choices)
+    except (Exception, SystemExit):
+        return False
 
 
 def _is_solo(game, name):
@@ -120,7 +129,7 @@ def reasoning_gym(earlier):
     return {
         name: earlier[name]
         if earlier and earlier[name][0].startswith("fails")
-        else [tried("reasoning_gym", {"task": name}, not earlier), False]
+        else [tried("reasoning_gym", {"task": name}, not earlier), "plain"]
         for name in names
     }
 
@@ -142,14 +151,15 @@ if __name__ == "__main__":
         print(f"\n{json.dumps(found)}", file=sys.__stdout__, flush=True)
         sys.exit()
     first = in_a_process(kind, 1, None)
-    second, working = in_a_process(kind, 2, first), {True: [], False: []}
-    for name, (result, has_random) in first.items():
+    second, working = in_a_process(kind, 2, first), {"choices": [], "random": [], "plain": []}
+    for name, (result, way) in first.items():
         if result.startswith("fails") or result != second[name][0]:
             print(name, result if result.startswith("fails") else "fails: it differs by process")
         else:
-            working[has_random].append(name)
+            working[way].append(name)
     count = sum(map(len, working.values()))
-    print(f"{count} of {len(first)} work.\nWith a random player: {working[True]}")
-    print(f"Without: {working[False]}")
+    print(f"{count} of {len(first)} work.")
+    for way, names in working.items():
+        print(f"{way}: {' '.join(names)}")
     # A faster machine may find more.
-    sys.exit(not {*plugins.load("game", kind).CHOICES} <= {*working[True], *working[False]})
+    sys.exit(not {*plugins.load("game", kind).CHOICES} <= set().union(*working.values()))

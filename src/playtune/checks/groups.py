@@ -43,6 +43,8 @@ class GroupWatch:
         self._latest: Seen = Counter(state.get("latest", {}))
         self._highest_reward: float = state.get("highest_reward", -np.inf)
         self.nothing_left: str | None = state.get("nothing_left")
+        self.validation_score: float = state.get("validation_score", -np.inf)
+        """The stage's latest."""
         self.best_score: float | None = None
         self.responsive: frozenset[str] = frozenset()
 
@@ -56,11 +58,13 @@ class GroupWatch:
         return {name: dict(seen) for name, seen in tallies.items()} | {
             "highest_reward": self._highest_reward,
             "nothing_left": self.nothing_left,
+            "validation_score": self.validation_score,
         }
 
     def begin_stage(self, first: Rollout, collect: Callable[[int], Rollout]) -> None:
         """Before any update. It samples on until a group is useful, or it is clear that none is."""
         self._stage, self._flat_streak, self._highest_reward = Counter(), Counter(), -np.inf
+        self.validation_score = -np.inf
         seen, rollout, stage = self._count(first), first, first.stage
         is_wanted = self._findings.wants("flat_reward", "identical_samples", "truncation")
         limit = stage.dead_group_limit if is_wanted else 0
@@ -139,6 +143,10 @@ class GroupWatch:
             for own in rollout.groups
         ]
         useful = rollout.groups_with_signal() & (distinct > 1) & can_end
+        is_solved = (scores >= best).all(axis=1)
+        useful |= rollout.groups_with_valued_moves() & ~is_solved
+        # A model that wins among legal moves may still lose when it is decoded freely.
+        useful |= is_solved & (self.validation_score < best and any(turn.legal for turn in turns))
         counts = {
             "groups": len(scores),
             "answers": len(episodes),
@@ -149,7 +157,7 @@ class GroupWatch:
             "distinct": distinct.sum(),
             "loops": sum(turn.truncated and _loops(turn) for turn in turns),
             "useful": useful.sum(),
-            "solved": (scores >= best).all(axis=1).sum(),
+            "solved": is_solved.sum(),
             "rewards_differ": rewards_differ.sum(),
             "groups_differ": not flat_groups(rollout.earned.reshape(1, -1))[0],
             "scores_differ": scores_differ.sum(),

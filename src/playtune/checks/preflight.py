@@ -32,6 +32,7 @@ from playtune.games.types import Game, Messages, Split
 from playtune.models.backends.base import Backend
 from playtune.models.backends.device import peak_memory
 from playtune.models.chat import Chat
+from playtune.models.choosing import choice_ids
 from playtune.models.published import load_chat, prompts_alike
 from playtune.models.samples import Ids, Sample
 from playtune.plan import Plan, PlannedStage
@@ -104,6 +105,8 @@ class Preflight:
                 own = opening_prompts(planned.game, "train", count, chat, settings)
                 self._prompts[stage.name] = [*own, *longest_rows]
                 prompts += own
+                if isinstance(stage, GRPO) and stage.legal_moves != "off":
+                    _check_choices(planned.game, chat, settings)
         longest = max(map(len, [*prompts, *longest_rows]), default=0)
         check_positions(config, longest + settings.max_answer_tokens, settings)
         self._ok(
@@ -243,6 +246,12 @@ class Preflight:
 
     def _ok(self, what: str) -> None:
         self._directory.say(f"  ok  {what}")
+
+
+def _check_choices(game: Game, chat: Chat, settings: Settings) -> None:
+    offers = (game.match("train", seed).begin().choices.values() for seed in range(_FEW))
+    for text in dict.fromkeys(text for own in offers for texts in own for text in texts):
+        choice_ids(chat, text, settings.max_answer_tokens)
 
 
 def _longest(samples: list[Sample]) -> int:

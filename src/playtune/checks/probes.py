@@ -9,14 +9,13 @@ from playtune.checks.findings import Findings, sample_answer
 from playtune.config.settings import SFT
 from playtune.data.traces import REASONING, Trace
 from playtune.games.loop import (
-    TEACHER,
     Decision,
     Player,
     ScriptedPlayer,
     play_fixed,
     scripted_players,
 )
-from playtune.games.types import Episode, Game, Messages, Split, Turn
+from playtune.games.types import RANDOM, Episode, Game, Messages, Split, Turn
 from playtune.models.chat import Chat
 from playtune.models.templates import END_OF_THINKING
 from playtune.plan import PlannedStage
@@ -72,6 +71,7 @@ def probe_stage(planned: PlannedStage, chat: Chat, findings: Findings) -> Probed
 
 def probe_evaluation(game: Game) -> None:
     """What would otherwise first be called after the training."""
+    game.metric_opponents()
     for control in game.controls():
         if control.script:
             play_fixed(
@@ -140,8 +140,8 @@ def check_reasoning(planned: PlannedStage, findings: Findings) -> None:
 
 
 def _teachers_episodes(game: Game, chat: Chat) -> list[Episode]:
-    if TEACHER in game.opponents():
-        script = scripted_players(game, [TEACHER])[TEACHER]
+    if RANDOM in game.opponents():
+        script = scripted_players(game, [RANDOM])[RANDOM]
         played = play_fixed(game, "train", range(_MATCHES), [script], 0)
         return [
             replace(each, turns=tuple(_as_if_sampled(turn, chat) for turn in each.turns))

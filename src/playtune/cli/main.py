@@ -16,7 +16,7 @@ from playtune.cli.export import export_run
 from playtune.cli.play import play_game
 from playtune.cli.survey import survey
 from playtune.cli.train import check_recipe, train, write_gold
-from playtune.config.recipe import Recipe, load_recipe, only_a_game
+from playtune.config.recipe import Recipe, load_recipe
 from playtune.games import plugins
 from playtune.utils.errors import ConfigError, unknown
 from playtune.utils.exits import own_the_process, status_of
@@ -52,6 +52,7 @@ def _dispatch(arguments: list[str]) -> None:
         show(Path(__file__).with_name("usage.txt").read_text(encoding="utf-8").rstrip())
         return
     name, *options = arguments
+    trainable = plugins.bundled("recipe") | plugins.bundled("game")
     if name in commands:
         commands[name](options)
     elif name == "test":
@@ -60,12 +61,10 @@ def _dispatch(arguments: list[str]) -> None:
         raise ConfigError(
             f"Name a recipe first, as in: playtune v2_phase_all {' '.join(arguments)}"
         )
-    elif name in plugins.bundled("recipe") or name.endswith(".py") or "/" in name:
+    elif name in trainable or name.endswith(".py") or "/" in name:
         train(load_recipe(name), Path(name).stem, options)
-    elif name in plugins.bundled("game"):
-        raise only_a_game(name)
     else:
-        raise unknown("recipe or command", name, [*plugins.bundled("recipe"), *commands, "test"])
+        raise unknown("recipe or command", name, [*trainable, *commands, "test"])
 
 
 def list_bundled(arguments: list[str]) -> None:

@@ -8,8 +8,8 @@ from playtune.cli.options import add_data_and_set, data_and_set
 from playtune.config.settings import Settings
 from playtune.games.conformance import check_conformance
 from playtune.games.loading import load_guarded_game
-from playtune.games.loop import TEACHER, Decision, Player, play, scripted_players
-from playtune.games.types import Game, Messages, Turn
+from playtune.games.loop import Decision, Player, play, scripted_players
+from playtune.games.types import RANDOM, Game, Messages, Turn
 from playtune.utils.errors import ConfigError
 from playtune.utils.terminal import show
 
@@ -29,7 +29,7 @@ def play_game(arguments: list[str]) -> None:
         names = list(game.opponents())
         if not names:
             raise ConfigError(f"{options.game} has no scripted opponent. Give it `opponents`.")
-        name = options.against or (TEACHER if TEACHER in names else names[0])
+        name = options.against or (RANDOM if RANDOM in names else names[0])
         players = [scripted_players(game, [name])[name]] * game.seats
         players[options.seat] = _Person()
         show(f"Match {seed}, against {name}. The opponents are: {', '.join(names)}.")

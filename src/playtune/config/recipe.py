@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from playtune.config.settings import GRPO, STAGE_TYPES, Stage
+from playtune.config.suited import SUITED
 from playtune.games import plugins
 from playtune.games.dataset import DatasetGame
 from playtune.games.given import Given
@@ -21,7 +22,8 @@ from playtune.utils.errors import ConfigError, unknown
 class Recipe:
     game: str | os.PathLike[str] | Game
     """A name in envs/, a path, or the game itself."""
-    stages: Sequence[Stage]
+    stages: Sequence[Stage] = SUITED
+    """Without them, the stages and their settings are chosen to suit the game."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Keys as for `--set`."""
     profiles: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -41,6 +43,10 @@ class Recipe:
 
     def only(self, *names: str) -> "Recipe":
         """The same experiment, cut down to these stages."""
+        if self.stages is SUITED:
+            raise ConfigError(
+                "This recipe names no stages. To skip its warm start, use --skip-sft."
+            )
         known = [stage.name for stage in self.stages]
         for name in names:
             if name not in known:
@@ -60,21 +66,20 @@ class Recipe:
 
 
 def load_recipe(name_or_path: str) -> Recipe:
+    """Load a recipe. A game gets one that suits it."""
+    if name_or_path in plugins.bundled("game").keys() - plugins.bundled("recipe"):
+        return Recipe(game=name_or_path)
     module = plugins.load("recipe", name_or_path)
     recipe = getattr(module, "recipe", None)
     if not isinstance(recipe, Recipe):
         kinds = (each for each in vars(module).values() if isinstance(each, type))
         if any(issubclass(each, Game) and each not in (DatasetGame, Mixture) for each in kinds):
-            raise only_a_game(name_or_path)
-        raise ConfigError(f"{name_or_path} is not a recipe: it needs `recipe = Recipe(...)`.")
+            return Recipe(game=name_or_path)
+        raise ConfigError(
+            f"{name_or_path} is neither a recipe nor a game. It needs `recipe = Recipe(...)`, or a "
+            "subclass of playtune.Game."
+        )
     return _by_its_file(recipe, module, os.path.expanduser(name_or_path))
-
-
-def only_a_game(name: str) -> ConfigError:
-    return ConfigError(
-        f"{name} is a game, and training takes a recipe. Write a file with "
-        f"`recipe = Recipe(game={name!r}, stages=[...])`, and pass that."
-    )
 
 
 def _by_its_file(recipe: Recipe, module: ModuleType, file: str) -> Recipe:
@@ -92,8 +97,9 @@ def _by_its_file(recipe: Recipe, module: ModuleType, file: str) -> Recipe:
         rewards = list(map(in_the_file, parse_rewards(stage.rewards, given)))
         return stage.model_copy(update={"rewards": rewards}) if given else stage
 
-    stages = [with_specs(stage) if isinstance(stage, GRPO) else stage for stage in recipe.stages]
-    recipe = replace(recipe, stages=stages)
+    if recipe.stages is not SUITED:
+        stages = [with_specs(each) if isinstance(each, GRPO) else each for each in recipe.stages]
+        recipe = replace(recipe, stages=stages)
     if type(recipe.game) in (DatasetGame, Mixture):
         return replace(recipe, game=file + IN_A_RECIPE)
     if not isinstance(game := recipe.game, Game) or game_classes(module) != {type(game)}:

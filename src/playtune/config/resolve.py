@@ -14,6 +14,7 @@ from playtune.config.chat_template import template_text
 from playtune.config.profiles import PROFILES
 from playtune.config.recipe import Recipe
 from playtune.config.settings import GRPO, SFT, STAGE_TYPES, Checks, Distill, Settings, Stage
+from playtune.config.suited import SUITED, suited_settings
 from playtune.games import given as objects
 from playtune.games.reward_specs import RewardSpec, edited, parse_rewards
 from playtune.games.types import Game
@@ -40,13 +41,29 @@ def resolve(
 ) -> Settings:
     """Layer the profile, the recipe, the recipe's part for that profile and the flags. Later wins.
 
+    A recipe without stages begins from the settings that suit its game.
     `given` has the objects that the flags name, and gets those of the recipe.
     """
     for wanted in (profile, *recipe.profiles):
         if wanted not in PROFILES:
             raise unknown("profile", wanted, PROFILES)
     _check_stage_names(recipe.stages)
-    given, game = {} if given is None else given, recipe.game
+    given = {} if given is None else given
+    settings = _layered(recipe, name, profile, flags, given, {})
+    if recipe.stages is SUITED:
+        return _layered(recipe, name, profile, flags, given, suited_settings(settings))
+    return settings
+
+
+def _layered(
+    recipe: Recipe,
+    name: str,
+    profile: str,
+    flags: Sequence[tuple[str, Any]],
+    given: objects.Given,
+    suited: Mapping[str, Any],
+) -> Settings:
+    game = recipe.game
     source = objects.add(given, game) if isinstance(game, Game) else os.fspath(game)
     draft = _Draft(
         {"game_file": source, "game": {}, "checks": {}, "given": given},
@@ -59,9 +76,9 @@ def resolve(
             stage["traces"] = objects.as_text(given, written.traces)
         if isinstance(written, GRPO):
             stage["rewards"] = parse_rewards(written.rewards, given)
-    draft.apply(recipe.settings.items())
+    draft.apply([*suited.items(), *recipe.settings.items()])
     if profile == "smoke":  # it must stay small, whatever sizes the recipe has
-        draft.apply_defaults(PROFILES[profile])
+        draft.apply_defaults({key: suited.get(key, own) for key, own in PROFILES[profile].items()})
     draft.apply(recipe.profiles.get(profile, {}).items())
     draft.apply(flags)
     settings = draft.finish(name, profile)

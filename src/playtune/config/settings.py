@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializ
 
 from playtune.config import trl_names
 from playtune.games.reward_specs import RewardSpec, parse_rewards
+from playtune.games.types import SELF
 
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=1_000_000)]
@@ -83,6 +84,8 @@ class SFT(_Stage):
     batch_size: Count = 8
     traces: Annotated[Any, AfterValidator(_location_or_rows)] = None
     """A path, a dataset's name, or rows such as a Dataset. `Settings` holds text."""
+    teacher: str | None = None
+    """The name of an opponent whose moves are the traces, in place of the game's own."""
     keep_leaked: bool = False
     keep_reasoning: bool = True
 
@@ -113,7 +116,13 @@ class GRPO(_Stage):
     clip_high: Positive = 0.28
     importance_cap: Annotated[float, AfterValidator(_off_or_a_cap)] | None = None
     kl_weight: NonNegative = 0.0
-    kl_reference: Literal["stage", "start", "base"] = "stage"
+    kl_reference: Literal["stage", "start", "base", "uniform"] = "stage"
+    kl_renew_every: CountOrZero = 0
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    momentum: float | None = Field(default=None, ge=0, lt=1)
+    """For AdamW it is the first beta. None is 0 in self-play, and 0.9 otherwise."""
+    legal_moves: Literal["listed", "drawn", "off"] = "listed"
+    playouts: int = Field(default=0, ge=0, le=4096)
     eval_every: CountOrZero = 0
     dead_group_limit: CountOrZero = 64
     invalid_penalty: NonNegative = 0.0
@@ -122,7 +131,7 @@ class GRPO(_Stage):
     opponents: list[str] = Field(default=["self"], min_length=1)
     snapshot_every: Count = 10
     pool_size: Count = 8
-    estimator: Literal["group", "seat", "aligned"] = "group"
+    estimator: Literal["group", "position", "seat", "aligned"] = "group"
     discount: float = Field(default=1.0, ge=0, le=1)
     alignment: NonNegative = 0.5
     critic: bool = False
@@ -149,7 +158,12 @@ class GRPO(_Stage):
     @property
     def learns_within_groups(self) -> bool:
         """Whether a group with equal rewards teaches nothing."""
-        return self.estimator == "group" and not self.critic
+        return self.estimator == "group" and not self.critic and not self.playouts
+
+    def momentum_for(self, seats: int) -> float:
+        """With momentum, players who learn from each other circle and never settle."""
+        is_self_play = seats > 1 and not {SELF, POOL, SECOND}.isdisjoint(self.opponents)
+        return (0.0 if is_self_play else 0.9) if self.momentum is None else self.momentum
 
     @property
     def judges_all_seats(self) -> bool:

@@ -8,6 +8,10 @@ _OF_ANY_STAGE = {
 }
 _OF_GRPO = {
     "beta": "kl_weight",
+    "optim": "optimizer",
+    "adam_beta1": "momentum",
+    "sync_ref_model": "kl_renew_every",
+    "ref_model_sync_steps": "kl_renew_every",
     "num_generations": "group_size",
     "generation_batch_size": "groups",
     "per_device_train_batch_size": "groups",
@@ -56,7 +60,7 @@ WITHOUT_A_SETTING = {
         "resume_from_checkpoint": "Pass --resume, or resume=True in Python",
         "top_p top_k min_p repetition_penalty": "Sampling goes by the temperature alone",
         "loss_type importance_sampling_level": "GRPO's loss is always DAPO's, token by token",
-        "optim weight_decay adam_beta1 adam_beta2": "The optimizer is AdamW without weight decay",
+        "weight_decay adam_beta2": "The optimizer has no weight decay, and AdamW's usual betas",
         "target_modules lora_dropout": "LoRA is on all seven projections, without dropout",
         "max_tool_calling_iterations": "Give the DatasetGame max_tool_calls",
         "logging_steps log_completions": "Every step is logged, with some of its completions",

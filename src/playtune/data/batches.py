@@ -4,6 +4,7 @@ import itertools
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from jinja2 import TemplateError
 
@@ -17,13 +18,14 @@ from playtune.data.traces import (
     with_its_tools,
     without_reasoning,
 )
+from playtune.games.loop import scripted_demonstration
 from playtune.games.tools import TOOLS
 from playtune.games.types import Game, Messages, Split
 from playtune.models.chat import Chat
 from playtune.models.samples import Ids, Sample
 from playtune.models.templates import END_OF_THINKING
 from playtune.rows.source import Source
-from playtune.utils.errors import ConfigError
+from playtune.utils.errors import ConfigError, unknown
 from playtune.utils.seeds import derive_seed
 
 MAX_TRACES = 1_000_000
@@ -45,7 +47,11 @@ def stage_traces(
         raise ConfigError(
             f"{stage.name}.steps times batch_size is over {MAX_TRACES:,}. Lower either."
         )
+    if stage.teacher and stage.teacher not in game.opponents():
+        raise unknown("opponent", stage.teacher, game.opponents())
     if source is not None:
+        if stage.teacher:
+            raise ConfigError(f"{stage.name} has both traces and a teacher. Leave one out.")
         traces, rng = read_traces(source), random.Random(seed)
         traces = _with_the_games_tools(traces, game)
         traces = traces if stage.keep_reasoning else list(map(without_reasoning, traces))
@@ -58,9 +64,11 @@ def stage_traces(
             )
         passes = range(-(-count // len(traces)))
         return [trace for _ in passes for trace in rng.sample(traces, len(traces))], leaked
-    traces = []
+    traces, taught = [], game.demonstration
+    if stage.teacher:
+        taught = partial(scripted_demonstration, game, teacher=stage.teacher)
     for number in range(count):
-        if (messages := game.demonstration(seed + number)) is None:
+        if (messages := taught(seed + number)) is None:
             raise ConfigError("This game has no teacher. Pass --traces FILE or --skip-sft.")
         traces.append(parse_trace(f"the teacher's trace {number + 1}", messages))
     return traces, {}

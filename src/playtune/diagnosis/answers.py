@@ -17,7 +17,11 @@ _MANY = 0.2
 _FEWEST_TURNS = 10
 _LISTED = 5
 _LONGEST = 500  # characters
-VARY_THE_ANSWERS = (
+_REWORD_THE_POSITION = (
+    "Write the position so that each fact has a word of its own, and what matters most comes last. "
+    "Then train for more steps."
+)
+_VARY_THE_ANSWERS = (
     "Check that the prompt holds what decides the best answer. If it does, warm-start on answers "
     "that depend on it, or keep answers varied with entropy_weight or kl_weight. More steps alone "
     "will not help."
@@ -50,6 +54,12 @@ def faulty_answers(evidence: Evidence) -> Iterator[tuple[str, str]]:
         turns = games[0]["turns"]
         shown = next((turn for turn in turns if turn["truncated"]), turns[-1] if turns else None)
         example = f", such as {quoted(shown['text'])}" if shown and shown["text"].strip() else ""
+        if evidence.legal_mass is not None and not games[0].get("outgrown"):
+            cure = (
+                f"Training chose among legal moves, and they have {evidence.legal_mass:.0%} of the "
+                "model's probability. Train for more steps, and check that the prompt shows which "
+                "moves are legal."
+            )
         yield cause, f"In {len(games)} of {len(evidence.games)} games {what}{example}. {cure}"
 
 
@@ -97,8 +107,12 @@ def one_answer(evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield (
             "one_answer",
             f"The model {what} on {count} of {len(turns)} turns, whatever it sees. "
-            f"{VARY_THE_ANSWERS}",
+            f"{cure_for_one_way(evidence)}",
         )
+
+
+def cure_for_one_way(evidence: Evidence) -> str:
+    return _VARY_THE_ANSWERS if evidence.legal_mass is None else _REWORD_THE_POSITION
 
 
 def ignores_the_latest(evidence: Evidence) -> Iterator[tuple[str, str]]:
@@ -119,6 +133,7 @@ def ignores_the_latest(evidence: Evidence) -> Iterator[tuple[str, str]]:
         "Put what matters at the end of each observation, and warm-start on a teacher that reacts "
         "to it."
     )
+    cure = cure if evidence.legal_mass is None else _REWORD_THE_POSITION
     if compared >= _FEWEST_TURNS and alike - len(varied) >= 0.95 * (compared - len(varied)):
         yield (
             "ignores_observation",

@@ -60,7 +60,7 @@ def diagnose(evidence: Evidence, final: FinalResult | None = None) -> list[tuple
     ]
     if final:
         found += [
-            *comparisons.fixed_preference(final),
+            *comparisons.fixed_preference(final, answers.cure_for_one_way(evidence)),
             *comparisons.no_legal_move(final),
             *training.memorised(evidence, final),
             *comparisons.sharpened(final),

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from playtune.diagnosis.answers import VARY_THE_ANSWERS
 from playtune.evaluation.controls import BEST_CONSTANT, SHUFFLED_ANSWERS
 from playtune.evaluation.intervals import above_zero, below_zero
 from playtune.evaluation.results import EARLIER_MODELS, GREEDY_START, FinalResult
@@ -57,14 +56,14 @@ def lost_ground(final: FinalResult) -> Iterator[tuple[str, str]]:
         )
 
 
-def fixed_preference(final: FinalResult) -> Iterator[tuple[str, str]]:
+def fixed_preference(final: FinalResult, cure: str) -> Iterator[tuple[str, str]]:
     lead, ties = final["vs"].get(BEST_CONSTANT), final["no_legal_move"].get(BEST_CONSTANT)
     is_repeated = lead and lead["lo"] == lead["hi"] == 0 and final["score"]["lo"] is not None
     if is_repeated and not ties and final["valid_rate"] > 0.5:
         yield (
             "fixed_preference",
             "The model has one fixed preference among the legal moves, whatever else it sees: a "
-            f"script with that preference repeats all of its games. {VARY_THE_ANSWERS}",
+            f"script with that preference repeats all of its games. {cure}",
         )
 
 

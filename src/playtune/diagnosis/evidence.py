@@ -42,6 +42,12 @@ class Evidence:
     def rl_stages(self) -> list[Trained]:
         return [trained for trained in self.stages if isinstance(trained.stage, GRPO)]
 
+    @property
+    def legal_mass(self) -> float | None:
+        """How likely a free answer was to be legal at the end, if training chose among moves."""
+        masses = self.stages[-1].curves.get("rollout/legal_mass") if self.stages else None
+        return masses[-1] if masses else None
+
 
 def read_evidence(
     run: Path, plan: Plan, member: str | None = None, rolled_back: Collection[str] = ()

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from playtune.games.answers import form_of, written_answer
-from playtune.games.loop import TEACHER, Decision, Player, scripted_players
-from playtune.games.types import Control, Episode, Game, Turn
+from playtune.games.loop import Decision, Player, scripted_players
+from playtune.games.types import RANDOM, Control, Episode, Game, Turn
 from playtune.utils.seeds import derive_seed
 
 NAMES = BEST_CONSTANT, SHUFFLED_ANSWERS, RANDOM_PLAY = (
@@ -52,8 +52,8 @@ class Controls:
         self._legal = [turn for episode in model if episode.valid for turn in episode.turns]
         commonest = Counter(turn.text for turn in self._legal).most_common(_MOST_CHOICES)
         self._by_frequency = [said[text] for text, _ in commonest]
-        has_random = TEACHER in game.opponents()
-        self._random = [scripted_players(game, [TEACHER])[TEACHER]] if has_random else []
+        has_random = RANDOM in game.opponents()
+        self._random = [scripted_players(game, [RANDOM])[RANDOM]] if has_random else []
 
     def of_the_library(
         self, own: Collection[Control], play: Play

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from playtune.config.settings import FROZEN
 from playtune.evaluation.controls import Controls, Play
 from playtune.evaluation.results import Probs
-from playtune.games.loop import Decision, Player, ScriptedPlayer, play_fixed
-from playtune.games.types import Control, Episode, Game, Messages, Split, Turn
+from playtune.games.loop import Decision, Player, ScriptedPlayer, play_fixed, scripted_players
+from playtune.games.types import EXPERT, Control, Episode, Game, Messages, Split, Turn
 from playtune.models.backends.base import Backend
 from playtune.models.weights import Weights
 from playtune.utils.seeds import derive_seed, seed_globals
@@ -26,6 +26,8 @@ Adapters = Sequence[Weights | None]
 class Games(NamedTuple):
     episodes: list[Episode]
     probs: Probs | None = None
+    for_metrics: Sequence[Episode] = ()
+    """Those against the game's `metric_opponents`."""
 
 
 def play_validation(backend: Backend, game: Game, ours: Adapters) -> Games:
@@ -47,7 +49,12 @@ def play_final(
             return lambda player, seeds: play(game, [player], seeds)
 
         episodes = play(game, model)
-        yield "model", Games(episodes, _probs(backend, game, model[0]))
+        further = [
+            episode
+            for name in game.metric_opponents()
+            for episode in _play(backend, "final", scripted_players(game, [name]), game, model)
+        ]
+        yield "model", Games(episodes, _probs(backend, game, model[0]), further)
         scripts = Controls(game, episodes, as_turn)
         for control in controls:
             if control.script:
@@ -57,6 +64,8 @@ def play_final(
             yield control.name, Games(own)
         for name, own in scripts.of_the_library(controls, on(game)):
             yield name, Games(own)
+        if EXPERT in game.opponents() and all(control.name != EXPERT for control in controls):
+            yield EXPERT, Games(play(game, [scripted_players(game, [EXPERT])[EXPERT]]))
 
 
 def play_baseline(

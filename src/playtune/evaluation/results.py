@@ -69,6 +69,7 @@ class FinalResult(Result):
     closed: NotRequired[bool]
     range: NotRequired[list[float]]
     seen: NotRequired[float | None]
+    prompts_met: NotRequired[int | None]
     counted: NotRequired[int]
     vs_all: NotRequired[dict[str, Interval]]
     faults: NotRequired[dict[str, Faults]]

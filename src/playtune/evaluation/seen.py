@@ -12,6 +12,8 @@ from playtune.storage.directory import RunDirectory
 from playtune.storage.migrate import seen_digest_in_1
 from playtune.utils.files import read_lines
 
+_UNIT = "unit "
+
 
 class Seen:
     """A run that began without seen.jsonl knows nothing, and never starts one."""
@@ -64,6 +66,12 @@ def met_in_training(run: Path, games: Iterable[Mapping[str, Any]]) -> list[bool]
     return list(map(has_met, games))
 
 
+def prompts_met(run: Path) -> int | None:
+    """Count the different prompts that training showed the model, if that is known."""
+    known = _stored(run)
+    return None if known is None else sum(not key.startswith(_UNIT) for key in known)
+
+
 def in_traces(traces: Iterable[Trace], any_rules: bool) -> Iterator[Messages]:
     """A file may have another system message than the game."""
     for content in {each.origin: each.content for each in traces}.values():
@@ -86,7 +94,7 @@ def digest(messages: Messages) -> str:
 
 
 def _of_unit(unit: str | None, opening: Messages) -> str:
-    return f"{key_of(f'{unit} {digest(opening)}'):016x}"
+    return f"{_UNIT}{key_of(f'{unit} {digest(opening)}'):016x}"
 
 
 def _stored(run: Path) -> set[str] | None:

@@ -1,11 +1,12 @@
 """Results as the terminal shows them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from playtune.evaluation.intervals import Interval, miss_at
 from playtune.evaluation.results import EARLIER_MODELS, Faults, FinalResult, Result, clear_faults
+from playtune.games.types import EXPERT
 
 _FAULTS = {"cut_off": "cut off", "invalid": "invalid"}
 
@@ -55,12 +56,22 @@ def final_table(final: FinalResult) -> str:
             "",
             *aligned(rows),
             "  * must be above zero for the verdict 'improved'",
+            *(f"  {line}" for line in final_remarks(final)),
             *_accuracy(final),
             *_closeness(final),
             "",
             f"Verdict: {in_words(final)}",
         ]
     )
+
+
+def final_remarks(final: FinalResult) -> Iterator[str]:
+    """Say what the game's best known player scores, and how much of a closed game training met."""
+    if EXPERT in final["vs"] and EXPERT not in final["required"]:
+        lead = final.get("vs_all", final["vs"])[EXPERT]["mean"]
+        yield f"The ceiling is {EXPERT}, which scores {final['score']['mean'] - lead:+.3f}."
+    if count := final.get("prompts_met"):
+        yield f"The game is closed, and training met {count:,} of its positions."
 
 
 def _no_valid_game(final: FinalResult) -> str:

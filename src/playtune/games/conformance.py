@@ -14,13 +14,14 @@ from playtune.games.loop import (
     play_seated,
     scripted_players,
 )
+from playtune.games.random_play import RandomPlay
 from playtune.games.rewards import Reward
-from playtune.games.types import Episode, Game, Turn
+from playtune.games.types import RANDOM, Episode, Game, Turn
 from playtune.utils.errors import FaultInUserCode
 
 MOST_TURNS = 1000
 _SEEDS = range(6)
-_JUNK_MATCHES = 32
+_JUNK_SEEDS = range(32)
 # What breaks parsers: structure, numbers at their limits, and characters that are not as they seem.
 _PIECES = (
     *"{}[]()<>\"',:\\%$ \n\t\r\0\x1b-+.e0",
@@ -39,7 +40,7 @@ def check_conformance(game: Game) -> Iterator[str]:
         game.evaluation_opponents()
     odd = odd_player(game, seed=0, longest=2000)
     for junk in (ScriptedPlayer(lambda _: ""), odd):
-        _play(game, range(_JUNK_MATCHES), junk)
+        _play(game, _JUNK_SEEDS, junk)
     yield "matches end, whatever junk the players write"
     for name, script in scripts.items():
         for episode in (each for match in _play(game, _SEEDS, script) for each in match):
@@ -49,12 +50,47 @@ def check_conformance(game: Game) -> Iterator[str]:
                 )
     if scripts:
         yield f"the moves of {', '.join(scripts)} are valid"
+    if RANDOM in scripts:
+        yield from _check_choices(game)
     for player in (*scripts.values(), odd):
         _check_repeatable(game, player)
     yield "a seed and the same moves give the same match, alone or beside others"
 
 
-def _check_repeatable(game: Game, player: Player) -> None:
+def _check_choices(game: Game) -> Iterator[str]:
+    player = _Exploring(RandomPlay.of(game))
+    _play(game, _SEEDS[:1], player)
+    if player.listed:
+        for episode in (each for match in _play(game, _JUNK_SEEDS, player.play) for each in match):
+            if not episode.valid:
+                raise FaultInUserCode(
+                    f"The game rejects {episode.text!r:.200} or an earlier move, although each was "
+                    f"one of its own `choices`: {episode.action}"
+                )
+        yield "the moves that it lists are valid"
+    if player.copied:
+        _check_repeatable(game, player, ", and a copy from `copy` share nothing with its match")
+        yield "playing on a copy of a match leaves the match as it was"
+
+
+@dataclass
+class _Exploring:
+    """Plays at random, and first takes a step in a copy of the match."""
+
+    play: RandomPlay
+    listed: bool = False
+    copied: bool = False
+
+    def answer(self, decisions: Sequence[Decision]) -> Sequence[Turn | None]:
+        for decision in decisions:
+            self.listed |= bool(decision.choices)
+            if table := _place(decision)[0].copy(rng := random.Random(decision.seed + 1)):
+                self.copied = True
+                table.advance(self.play.turns(table, rng))
+        return self.play.answer(decisions)
+
+
+def _check_repeatable(game: Game, player: Player, more: str = "") -> None:
     together = _play(game, _SEEDS, player)
     for seed in reversed(_SEEDS):
         [alone] = _play(game, [seed], _Repeating(together[seed]))
@@ -65,7 +101,7 @@ def _check_repeatable(game: Game, player: Player) -> None:
                     raise FaultInUserCode(
                         f"Match {seed} was played twice with the same moves, and its {what} "
                         "differed. Give each match a random.Random(seed) of its own, and let "
-                        "matches share nothing that changes."
+                        f"matches share nothing that changes{more}."
                     )
 
 

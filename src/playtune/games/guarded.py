@@ -3,21 +3,21 @@
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from pydantic import InstanceOf
 
 from playtune.games.dataset import DatasetGame
-from playtune.games.loop import Scoring, Waiting, scripted_demonstration, wait_of
-from playtune.games.messages import ROLES, is_plain_message
+from playtune.games.guarded_match import GuardedMatch, checked_messages
+from playtune.games.loop import Scoring, scripted_demonstration
 from playtune.games.rewards import Reward, with_scores_from
 from playtune.games.sameness import asked, key_of
-from playtune.games.side_by_side import Wait
 from playtune.games.trl_style import RewardLog
 from playtune.games.types import (
+    RANDOM,
     SELF,
     Control,
     Episode,
@@ -25,16 +25,14 @@ from playtune.games.types import (
     Match,
     Messages,
     Opponent,
-    Outcome,
     Picture,
     Split,
-    Step,
     episode_copy,
 )
 from playtune.games.user_code import UserCode
-from playtune.utils.secrets import without_secrets
+from playtune.utils.errors import FaultInUserCode
 
-MOST_STEPS = MOST_CELLS = 10_000
+MOST_CELLS = 10_000
 _MODELS = (SELF, "pool", "second")
 _PLAYERS = ("model", "start", "base", "teacher", "loaded", "start_greedy")
 
@@ -82,7 +80,7 @@ class GuardedGame(Scoring):
             match = self.game.match(split, seed)
         if not isinstance(match, Match):
             raise self.code.fault(f"returned {match!r:.200} from `match`, not a Match")
-        return _GuardedMatch(match, self.code, self.game.seats)
+        return GuardedMatch(match, self.code, self.game.seats)
 
     def scored(self, episodes: Sequence[Episode], log: RewardLog) -> list[Episode]:
         return with_scores_from(self.scorers, episodes, log) if self.scorers else list(episodes)
@@ -92,7 +90,7 @@ class GuardedGame(Scoring):
             messages = self.game.demonstration(seed)
         if messages is None:
             return scripted_demonstration(self, seed)
-        return _messages(messages, self.code, None)
+        return checked_messages(messages, self.code, None)
 
     def opponents(self) -> dict[str, Opponent]:
         with self.code.running():
@@ -103,11 +101,21 @@ class GuardedGame(Scoring):
                 raise self.code.fault(
                     f"must give the opponent {name!r} a function and a plain name"
                 )
-        return {name: self._guarded_opponent(each) for name, each in opponents.items()}
+        guarded = {name: self._guarded_opponent(each) for name, each in opponents.items()}
+        if RANDOM not in guarded and self._lists_its_first_moves:
+            guarded[RANDOM] = GuardedMatch.any_choice
+        return guarded
+
+    @cached_property
+    def _lists_its_first_moves(self) -> bool:
+        with suppress(FaultInUserCode):  # the first match that is played reports it
+            return not self.dataset and bool(self.match("train", 0).begin().choices)
+        return False
 
     def evaluation_opponents(self) -> list[str]:
         with self.code.running():
             names = list(self.game.evaluation_opponents())
+        names = names or [RANDOM] * self._lists_its_first_moves
         if not names or not set(map(str, names)) <= {SELF, *self.opponents()}:
             raise self.code.fault(
                 f"names {names!r:.200} for evaluation. A game of several seats needs "
@@ -115,10 +123,20 @@ class GuardedGame(Scoring):
             )
         return names
 
+    def metric_opponents(self) -> list[str]:
+        with self.code.running():
+            names = list(self.game.metric_opponents())
+        if names and (self.seats == 1 or not set(map(str, names)) <= self.opponents().keys()):
+            raise self.code.fault(
+                f"names {names!r:.200} in `metric_opponents`, which is for a game of several seats "
+                "and can name only its `opponents`"
+            )
+        return names
+
     def situations(self) -> dict[str, Messages]:
         with self.code.running():
             situations = dict(self.game.situations())
-        return {name: _messages(each, self.code, None) for name, each in situations.items()}
+        return {name: checked_messages(each, self.code, None) for name, each in situations.items()}
 
     def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
         with self.code.running():
@@ -184,7 +202,7 @@ class GuardedGame(Scoring):
     def pose(self, text: str) -> Messages:
         with self.code.running():
             messages = self.game.pose(text)
-        return _messages(messages, self.code, None)
+        return checked_messages(messages, self.code, None)
 
     def interpret(self, answer: str) -> str:
         with self.code.running(answer):
@@ -201,7 +219,7 @@ class GuardedGame(Scoring):
         return answer
 
     def _guarded_opponent(self, opponent: Opponent) -> Opponent:
-        def move(guarded: _GuardedMatch, seat: int, rng: random.Random) -> str:
+        def move(guarded: GuardedMatch, seat: int, rng: random.Random) -> str:
             with self.code.running():
                 text: object = opponent(guarded.match, seat, rng)
             if not isinstance(text, str):
@@ -209,82 +227,3 @@ class GuardedGame(Scoring):
             return text
 
         return move
-
-
-@dataclass
-class _GuardedMatch(Waiting):
-    match: Match
-    code: UserCode
-    seats: int
-    steps: int = 0
-
-    def begin(self) -> Step:
-        with self.code.running():
-            step = self.match.begin()
-        if not (checked := self._checked(step, None)).observations:
-            raise self.code.fault("ended a match before its first move. Deal another in `match`")
-        return checked
-
-    def wait_for(self, moves: Mapping[int, str]) -> Wait | None:
-        return wait_of(self.match, moves)
-
-    def step(self, moves: Mapping[int, str]) -> Step:
-        answer = "\n".join(moves.values())
-        with self.code.running(answer):
-            step = self.match.step(moves)
-        self.steps += 1
-        checked = self._checked(step, answer)
-        if checked.observations and self.steps >= MOST_STEPS:
-            raise self.code.fault(f"has not ended a match after {MOST_STEPS:,} steps", answer)
-        return checked
-
-    def abandon(self, seat: int) -> Step | None:
-        with self.code.running():
-            step = self.match.abandon(seat)
-        if step is not None and (step := self._checked(step, "")).observations:
-            raise self.code.fault("must end the match in `abandon`")
-        return step
-
-    def _checked(self, step: Any, answer: str | None) -> Step:
-        checked, paid = self._without_payoffs(step, answer), step.payoffs
-        if not isinstance(paid, Mapping) or (
-            paid and (answer is None or paid.keys() - range(self.seats))
-        ):
-            raise self.code.fault(f"paid {paid!r:.200}, not points by seat after a move", answer)
-        payoffs = {seat: self.code.number(each, "paid", answer) for seat, each in paid.items()}
-        return Step(checked.observations, checked.outcomes, payoffs)
-
-    def _without_payoffs(self, step: Any, answer: str | None) -> Step:
-        seats = set(range(self.seats))
-        match step:
-            case Step(observations=Mapping() as seen) if seen and seen.keys() <= seats:
-                return Step({seat: _messages(seen[seat], self.code, answer) for seat in seen})
-            case Step(outcomes=Mapping() as ends) if not step.observations and ends.keys() == seats:
-                return Step(outcomes={seat: self._outcome(ends[seat], answer) for seat in ends})
-        raise self.code.fault(
-            f"returned {step!r:.200}, not a Step with observations by seat, "
-            f"or with an outcome for each of the seats {sorted(seats)}",
-            answer,
-        )
-
-    def _outcome(self, outcome: Any, answer: str | None) -> Outcome:
-        if not isinstance(outcome, Outcome):
-            raise self.code.fault(f"ended with {outcome!r:.200}, not an Outcome", answer)
-        score = self.code.number(outcome.score, "gave the score", answer)
-        with self.code.running(answer):
-            action = str(outcome.action)  # where the move was refused, it may quote an error
-            return Outcome(
-                score=score,
-                valid=bool(outcome.valid),
-                facts=deepcopy(dict(outcome.facts)),
-                action=action if outcome.valid else without_secrets(action),
-                unit=None if outcome.unit is None else str(outcome.unit),
-                columns=dict(outcome.columns),
-            )
-
-
-def _messages(value: Any, code: UserCode, answer: str | None) -> Messages:
-    if not isinstance(value, list | tuple) or not value or not all(map(is_plain_message, value)):
-        wanted = f'messages with a "role" ({", ".join(ROLES)}) and text as "content"'
-        raise code.fault(f"gave {value!r:.200}, not a list of {wanted}", answer)
-    return [dict(each) for each in value]

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -160,6 +161,12 @@ class _Labelled(Waiting):
     def abandon(self, seat: int) -> Step:
         return self._labelled(abandoned(self.match, seat, self.seats))
 
+    def copy(self, rng: random.Random) -> Match | None:
+        match = self.match.copy(rng)
+        return None if match is None else _Labelled(self.name, match, self.seats)
+
     def _labelled(self, step: Step) -> Step:
+        if self.name is None:
+            return step
         outcomes = {seat: replace(end, game=self.name) for seat, end in step.outcomes.items()}
         return replace(step, outcomes=outcomes)

@@ -4,12 +4,14 @@ import random
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from playtune.games.side_by_side import Wait, finish
 from playtune.games.trl_style import RewardLog
 from playtune.games.types import (
+    RANDOM,
     SELF,
     Episode,
     Game,
@@ -23,8 +25,6 @@ from playtune.games.types import (
 )
 from playtune.utils.errors import unknown
 from playtune.utils.seeds import derive_seed
-
-TEACHER = "random"
 
 
 class Scoring(Game):
@@ -56,6 +56,11 @@ class Decision:
     seed: int
     table: "Table | None" = None
     seat: int = 0
+
+    @property
+    def choices(self) -> Sequence[str]:
+        """The legal answers, if the game lists them."""
+        return self.table.step.choices.get(self.seat, ()) if self.table else ()
 
 
 class Player(Protocol):
@@ -92,19 +97,39 @@ class OpponentPlayer:
 
 
 class Table:
-    """A match in progress, with who sits at it and what they have done."""
+    """A match in progress, with what its seats have done."""
 
-    def __init__(self, index: int, match: Match, players: Sequence[Player]) -> None:
-        self.index, self.match, self.players = index, match, players
+    def __init__(self, index: int, match: Match, seats: int) -> None:
+        self.index, self.match = index, match
         """The index is the match's own among those played, and seeds its players' randomness."""
         self.step = match.begin()
-        self.turns: list[list[Turn]] = [[] for _ in players]
-        self.payoffs: list[list[float]] = [[] for _ in players]
-        self.has_outgrown = False
+        self.turns: list[list[Turn]] = [[] for _ in range(seats)]
+        self.payoffs: list[list[float]] = [[] for _ in range(seats)]
+        self.steps, self.has_outgrown = 0, False
 
     @property
     def round(self) -> int:
         return len(self.payoffs[0])
+
+    def copy(self, rng: random.Random) -> "Table | None":
+        """Return None if the match cannot copy itself."""
+        if (match := self.match.copy(rng)) is None:
+            return None
+        table = copy(self)
+        table.match, table.turns = match, [list(own) for own in self.turns]
+        table.payoffs = [list(own) for own in self.payoffs]
+        return table
+
+    def episode(self, seat: int, split: Split, seed: int) -> Episode:
+        return Episode(
+            **vars(self.step.outcomes[seat]),
+            split=split,
+            seed=seed,
+            seat=seat,
+            turns=tuple(self.turns[seat]),
+            payoffs=tuple(self.payoffs[seat]),
+            outgrown=self.has_outgrown,
+        )
 
     def wait_for(self, answers: dict[int, Turn | None]) -> Wait | None:
         moves = {seat: turn.move for seat, turn in sorted(answers.items()) if turn is not None}
@@ -113,10 +138,11 @@ class Table:
     def advance(self, answers: dict[int, Turn | None]) -> None:
         turns = {seat: turn for seat, turn in sorted(answers.items()) if turn is not None}
         if silent := sorted(answers.keys() - turns.keys()):
-            self.step, self.has_outgrown = abandoned(self.match, silent[0], len(self.players)), True
+            self.step, self.has_outgrown = abandoned(self.match, silent[0], len(self.turns)), True
         else:
             for seat, turn in turns.items():
-                self.turns[seat].append(replace(turn, round=self.round) if self.round else turn)
+                self.turns[seat].append(replace(turn, round=self.round, step=self.steps))
+            self.steps += 1
             self.step = self.match.step({seat: turn.move for seat, turn in turns.items()})
         # The end of a match closes a round that is still open.
         is_open = any(own and own[-1].round == self.round for own in self.turns)
@@ -154,13 +180,16 @@ def play_seated(
     A repeated seed repeats the match, with fresh randomness for the players. The caller has yet to
     apply `with_scores`.
     """
-    seated = zip(indexes or range(len(seeds)), seeds, seating, strict=True)
-    tables = {i: Table(i, game.match(split, seed), players) for i, seed, players in seated}
+    seated = dict(zip(indexes or range(len(seeds)), seating, strict=True))
+    tables = {
+        index: Table(index, game.match(split, seed), game.seats)
+        for index, seed in zip(seated, seeds, strict=True)
+    }
     ready = list(tables.values())
     players = {id(player): player for own in seating for player in own}
     answers: dict[int, dict[int, Turn | None]] = defaultdict(dict)
     owed: Counter[int] = Counter()
-    while (asked := _asked(ready, sampling_seed)) or +owed:
+    while (asked := _asked(ready, seated, sampling_seed)) or +owed:
         for key in [*asked] or [*+owed]:  # it waits only when there is nothing new to ask
             answered = _exchange(players[key], asked[key])
             owed[key] += len(asked[key]) - len(answered)
@@ -173,16 +202,19 @@ def play_seated(
         for table in ready:
             table.advance(answers.pop(table.index))
     return [
-        _episodes(table, split, seed) for table, seed in zip(tables.values(), seeds, strict=True)
+        [table.episode(seat, split, seed) for seat in range(game.seats)]
+        for table, seed in zip(tables.values(), seeds, strict=True)
     ]
 
 
-def _asked(tables: Sequence[Table], sampling_seed: int) -> dict[int, list[Decision]]:
+def _asked(
+    tables: Sequence[Table], seated: Mapping[int, Sequence[Player]], sampling_seed: int
+) -> dict[int, list[Decision]]:
     """By the `id` of the player, who gets one call for all its seats."""
     asked = defaultdict(list)
     for table in tables:
         for seat in sorted(table.step.observations):
-            asked[id(table.players[seat])].append(_decision(table, seat, sampling_seed))
+            asked[id(seated[table.index][seat])].append(_decision(table, seat, sampling_seed))
     return asked
 
 
@@ -197,21 +229,6 @@ def _decision(table: Table, seat: int, sampling_seed: int) -> Decision:
     messages = [dict(message) for message in table.step.observations[seat]]
     seed = derive_seed(sampling_seed, table.index, seat, len(table.turns[seat]))
     return Decision(messages, seed, table, seat)
-
-
-def _episodes(table: Table, split: Split, seed: int) -> list[Episode]:
-    return [
-        Episode(
-            **vars(table.step.outcomes[seat]),
-            split=split,
-            seed=seed,
-            seat=seat,
-            turns=tuple(turns),
-            payoffs=tuple(table.payoffs[seat]),
-            outgrown=table.has_outgrown,
-        )
-        for seat, turns in enumerate(table.turns)
-    ]
 
 
 def matchup(game: Game, opponents: Sequence[str], seed: int) -> tuple[int, str | None]:
@@ -254,11 +271,11 @@ def play_fixed(
     return with_scores(game, [replace(own[seat], opponent=name) for own, (seat, name) in pairs])
 
 
-def scripted_demonstration(game: Game, seed: int) -> Messages | None:
-    """A turn of the opponent called `random` against itself: the format, and no strategy."""
-    if TEACHER not in game.opponents():
+def scripted_demonstration(game: Game, seed: int, teacher: str = RANDOM) -> Messages | None:
+    """Return a turn of an opponent against itself. `random` teaches the format, and no strategy."""
+    if teacher not in game.opponents():
         return None
-    players = [*scripted_players(game, [TEACHER]).values()] * game.seats
+    players = [*scripted_players(game, [teacher]).values()] * game.seats
     turns = [turn for each in play(game, "train", [seed], players, seed) for turn in each.turns]
     turn = random.Random(seed).choice(turns)
     return [*turn.messages, {"role": "assistant", "content": turn.text}]

@@ -18,7 +18,9 @@ Opponent = Callable[[Any, int, random.Random], str]
 Picture = Mapping[str, Mapping[str, float]]
 """A table of shares from 0 to 1, by row and then column."""
 SELF = "self"
+RANDOM, EXPERT = "random", "expert"  # opponents that playtune has a use for
 MOST_SEATS = 16
+MOST_CHOICES = 4096
 PROMPT, ENVIRONMENT = "prompt", "environments"  # among an outcome's columns
 
 
@@ -48,6 +50,21 @@ class Step:
     outcomes: Mapping[int, Outcome] = field(default_factory=dict)
     payoffs: Mapping[int, float] = field(default_factory=dict)
     """Points by seat, which end a round. A move can then be credited with what follows it."""
+    choices: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    """The legal answers of each seat that moves now, if the game can list them."""
+
+
+@dataclass(frozen=True)
+class LegalMoves:
+    """The answers that a model chose among, and how it read each one."""
+
+    texts: tuple[str, ...]
+    context_ids: tuple[int, ...]
+    """The prompt, and any reasoning that the model wrote before it chose."""
+    answer_ids: tuple[tuple[int, ...], ...]
+    logprobs: tuple[float, ...]
+    """Of each whole answer with its end token, before they are renormalised."""
+    chosen: int
 
 
 @dataclass(frozen=True)
@@ -63,6 +80,10 @@ class Turn:
     round: int = 0
     conclusion: str | None = None
     """Where the model thinks, the part of the text that follows the reasoning."""
+    step: int = 0
+    """How many steps its match had taken. Seats that move at once share the number."""
+    legal: LegalMoves | None = field(default=None, repr=False)
+    """It is None for an answer that was decoded freely."""
 
     @property
     def move(self) -> str:
@@ -123,6 +144,13 @@ class Match(ABC):
         """The end, if this seat's prompt outgrows the context. None: invalid, at 0 for all."""
         return None
 
+    def copy(self, rng: random.Random) -> "Match | None":
+        """Return a copy for a playout, which draws any later luck from `rng`.
+
+        Without one, a playout deals the match's seed again and repeats its moves.
+        """
+        return None
+
 
 @dataclass(frozen=True)
 class Control:
@@ -158,6 +186,10 @@ class Game(BaseModel, ABC):
     def evaluation_opponents(self) -> Sequence[str]:
         """Who the model meets in evaluation. `self` is the model in the other seats."""
         return list(self.opponents())
+
+    def metric_opponents(self) -> Sequence[str]:
+        """Name further opponents for the final games. Only `metrics` gets those episodes."""
+        return ()
 
     def best_score(self) -> float | None:
         """The score that nothing can beat, if there is one. It tells solved from stuck."""
@@ -223,7 +255,7 @@ class Dialogue:
         return [{"role": "system", "content": self.rules}, *self._history]
 
     def answered(self, move: str) -> None:
-        self._history.append({"role": "assistant", "content": inert(move)})
+        self._history = [*self._history, {"role": "assistant", "content": inert(move)}]
 
 
 def inert(text: str) -> str:

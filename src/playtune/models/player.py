@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from playtune.games.loop import Decision, Exchanging
 from playtune.games.types import Messages, Turn
 from playtune.models.chat import Chat
-from playtune.models.samples import Completion, Ids, Request
+from playtune.models.samples import Completion, Ids, Request, Sample
 from playtune.utils.errors import ConfigError
 
 
@@ -19,11 +19,13 @@ class ModelPlayer(Exchanging):
     """Where decoding is greedy, a prompt is answered once and remembered here."""
     stream: Callable[[Mapping[int, Request]], dict[int, Completion]] | None = None
     """For a sampler that takes further requests while earlier ones are under way."""
+    read: Callable[[Sequence[Sample]], list[float]] | None = None
+    """It gives the log-probability of each whole answer."""
     _prompts: dict[str, Ids] = field(default_factory=dict)
     _under_way: dict[int, tuple[Decision, Request]] = field(default_factory=dict)
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn | None]:
-        requests = self._requests(decisions)
+        requests = self.requests(decisions)
         answers = self._answers(list(requests.values())) if requests else []
         turns: list[Turn | None] = [None] * len(decisions)
         for (index, request), answer in zip(requests.items(), answers, strict=True):
@@ -33,7 +35,7 @@ class ModelPlayer(Exchanging):
     def exchange(self, decisions: Sequence[Decision]) -> list[tuple[Decision, Turn | None]]:
         if not self.stream:
             return list(zip(decisions, self.answer(decisions), strict=True))
-        requests = self._requests(decisions)
+        requests = self.requests(decisions)
         new = {id(decisions[i]): (decisions[i], request) for i, request in requests.items()}
         self._under_way.update(new)
         answers = self.stream({key: request for key, (_, request) in new.items()})
@@ -45,7 +47,14 @@ class ModelPlayer(Exchanging):
             turns.append((decision, self._turn(decision, request, answer)))
         return turns
 
-    def _requests(self, decisions: Sequence[Decision]) -> dict[int, Request]:
+    def finish(self) -> list[tuple[Decision, Turn | None]]:
+        """Wait for all answers that are under way."""
+        turns = []
+        while self._under_way:
+            turns += self.exchange([])
+        return turns
+
+    def requests(self, decisions: Sequence[Decision]) -> dict[int, Request]:
         """By the index of each decision that fits the context."""
         requests = [Request(self._prompt(each.messages), each.seed) for each in decisions]
         return {i: each for i, each in enumerate(requests) if self._fits(each.prompt, decisions[i])}

@@ -17,13 +17,13 @@ from playtune.evaluation.controls import NAMES, with_legal_games
 from playtune.evaluation.holdout import Games, play_baseline, play_final
 from playtune.evaluation.played import as_record, unit_of
 from playtune.evaluation.results import GREEDY_START, FinalResult, Probs, compare
-from playtune.evaluation.seen import met_in_training
+from playtune.evaluation.seen import met_in_training, prompts_met
 from playtune.evaluation.stored import earlier_scores
 from playtune.evaluation.table import describe_diagnosis, final_table
 from playtune.evaluation.verdict import judge
 from playtune.games.answers import is_right
 from playtune.games.guarded import GuardedGame
-from playtune.games.types import Episode, Game, Picture
+from playtune.games.types import EXPERT, Episode, Game, Picture
 from playtune.models.backends.base import Backend
 from playtune.models.weights import Seats, Weights, adapter_distance
 from playtune.plan import Plan
@@ -93,7 +93,7 @@ class FinalEvaluation:
         return final
 
     def _judged(self, member: str | None, game: GuardedGame) -> tuple[FinalResult, Players]:
-        players, probs, ties = self._play(game)
+        players, (_, probs, for_metrics), ties = self._play(game)
         right = _right_answers(game, players)
         for name, episodes in players.items():
             if member:
@@ -104,8 +104,13 @@ class FinalEvaluation:
             self.directory.add_episodes(f"final_{name}", episodes, rewards, extras)
         # A game's own control that takes the place of one of the library's is required as that is.
         optional = [c.name for c in game.controls() if not c.required and c.name not in NAMES]
+        optional += [EXPERT] * all(control.name != EXPERT for control in game.controls())
         final = self._compared(game, players, ["teacher", *optional], probs, right, member)
+        if for_metrics:
+            final["metrics"] |= game.metrics([*players["model"], *for_metrics])
         final["no_legal_move"] = ties
+        if game.closed and not member:
+            final["prompts_met"] = prompts_met(self.directory.path)
         start, teacher = self.earlier.start, self.earlier.teacher
         if teacher and not isinstance(start, Backend):
             then, now = (
@@ -136,11 +141,11 @@ class FinalEvaluation:
         scores.update(self.earlier.ranges.get(member or "", ()))
         return compare(game, players, optional, probs, met, looks, right, scores)
 
-    def _play(self, game: GuardedGame) -> tuple[Players, Probs | None, dict[str, int]]:
-        """Return each player's games, the model's probabilities, and each control's given ties."""
+    def _play(self, game: GuardedGame) -> tuple[Players, Games, dict[str, int]]:
+        """Return each player's games, all that the model played, and each control's given ties."""
         playing = play_final(self.backend, game, game.controls(), by_seat(self.seats))
         ours = dict(self._announced(playing))
-        model, probs = ours.pop("model")
+        model = (played := ours.pop("model")).episodes
         earlier = {name: own.episodes for name, own in self._announced(self._earlier_models(game))}
         controls = {
             name: with_legal_games(own.episodes, earlier["start"], model)
@@ -148,7 +153,7 @@ class FinalEvaluation:
         }
         ties = {name: sum(map(is_, games, model)) for name, games in controls.items()}
         players = {"model": model, **earlier, **controls}
-        return players, probs, {name: count for name, count in ties.items() if count}
+        return players, played, {name: count for name, count in ties.items() if count}
 
     def _announced(self, players: Iterator[tuple[str, Games]]) -> Iterator[tuple[str, Games]]:
         for name, games in players:

@@ -228,6 +228,7 @@ class Run:
                 self._save_adapter(stage.name, state.weights, state.seats())
             if self.settings.validation_games and (is_last or stage.validates_at(state.stage_step)):
                 changes = self._validation.play(self.state, stage, scalars, is_last)
+                self._watchdog.groups.validation_score = scalars["validation/score"]
         scalars |= self._goodput.scalars()
         self.directory.add_metrics(state.steps, stage.name, scalars)
         with self._watching():

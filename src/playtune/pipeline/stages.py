@@ -24,7 +24,8 @@ from playtune.storage.checkpoints import CheckpointManager
 from playtune.storage.directory import RunDirectory
 from playtune.training.auxiliary import AuxiliaryAdapters, Replay
 from playtune.training.grpo import GameGRPOTrainer, collect
-from playtune.training.rollout import Rollout, group_seeds
+from playtune.training.matches import group_seeds
+from playtune.training.rollout import Rollout
 from playtune.training.sft import WarmStartTrainer
 from playtune.training.trainer import Hooks, StepMixin
 from playtune.utils.seeds import derive_seed
@@ -86,6 +87,8 @@ class SFTRunner(StageRunner):
 
     def describe(self) -> str:
         stage, source = self.stage, "the game's scripted teacher"
+        if stage.teacher:
+            source = f"the opponent {stage.teacher}"
         if stage.traces:
             source = f"the {len({each.origin for each in self.planned.traces})} in {stage.traces}"
         source += self._game_options
@@ -103,6 +106,7 @@ class GRPORunner(StageRunner):
     shown: ClassVar = {
         "rollout/reward/mean": "reward {:+.3f}",
         "rollout/valid": "valid {:4.0%}",
+        "rollout/legal_mass": "on legal moves {:4.0%}",
         "rollout/flat_groups": "flat groups {:4.0%}",
         "grad_norm": "gradient {:.2f}",
     }
@@ -122,6 +126,12 @@ class GRPORunner(StageRunner):
             what += f"; against {', '.join(stage.opponents)}"
         if self.planned.game.seats > 1 or stage.estimator != "group":
             what += f"; {stage.estimator} advantages"
+        if stage.legal_moves == "drawn":
+            what += "; only the moves that `random` makes"
+        if stage.optimizer == "muon":
+            what += "; Muon"
+        if stage.playouts:
+            what += f"; {stage.playouts} playouts of each legal move"
         return what
 
     def trainer(self, hooks: Hooks) -> StepMixin:
@@ -129,8 +139,10 @@ class GRPORunner(StageRunner):
         auxiliary, rollouts = self._rollouts()
         hooks = replace(hooks, on_rollout=partial(self._on_rollout, rollouts))
         start = state.snapshots.get("warm_start", state.start)
+        momentum = self.stage.momentum_for(self.planned.game.seats)
+        stage = self.stage.model_copy(update={"momentum": momentum})
         return GameGRPOTrainer(
-            run.backend, self.stage, rollouts, run.directory.scratch, hooks, auxiliary, start
+            run.backend, stage, rollouts, run.directory.scratch, hooks, auxiliary, start
         )
 
     def sample_first_groups(self) -> bool:

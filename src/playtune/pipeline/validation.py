@@ -52,7 +52,7 @@ class Validation:
     def play(self, state: State, stage: Stage, scalars: Scalars, is_last: bool) -> Changes:
         """Adds to `scalars`."""
         seats = state.seats()
-        episodes, probs = play_validation(self._backend, self._game, by_seat(seats))
+        episodes, probs, _ = play_validation(self._backend, self._game, by_seat(seats))
         result = summarise(self._game, episodes, probs)
         if teacher := self._teachers.get(stage.name):
             distance = measure_distance(self._backend, None, teacher, self._game, "validation")
@@ -153,7 +153,7 @@ class Validation:
         if not validations or (given and not self._has_adapter):
             return given
         if not self._games(BASE["step"]):
-            episodes, _ = play_validation(self._backend, self._game, [self._backend.base_weights])
+            episodes, *_ = play_validation(self._backend, self._game, [self._backend.base_weights])
             self._directory.add_episodes("validation_base", episodes, None, **BASE)
         return [*given, BASE]
 

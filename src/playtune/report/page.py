@@ -10,6 +10,7 @@ from playtune.evaluation.played import stored_game
 from playtune.evaluation.stages import describe_comparison, describe_place
 from playtune.evaluation.table import (
     describe_games,
+    final_remarks,
     game_title,
     ordered_baselines,
     show_interval,
@@ -59,6 +60,7 @@ def write_report(run: Path) -> Path:
         show_interval=show_interval,
         show_share=show_share,
         describe_games=describe_games,
+        final_remarks=final_remarks,
         describe_comparison=describe_comparison,
         describe_place=describe_place,
         duration=duration,

@@ -19,7 +19,7 @@ NOT_SHOWN = "[not shown]"
 _WORDS = {
     *("recipe", "profile", "stages", "backend", "cpu_precision", "sampler", "final_adapter"),
     *("export_precision", "report_to", "name", "kind", "schedule", "advantage_scale"),
-    *("kl_reference", "opponents", "estimator", "loss"),
+    *("kl_reference", "opponents", "estimator", "loss", "optimizer", "legal_moves"),
 }
 _LONGEST = 4000  # characters, which is more than the report shows of a text
 _WORD = re.compile(r"[\w-]{1,40}")

@@ -265,7 +265,7 @@ def episode_record(episode: Episode) -> dict[str, Any]:
     for turn in turns:
         turn["prompt_tokens"] = len(turn.pop("prompt_ids"))
         turn["answer_tokens"] = len(turn.pop("answer_ids"))
-        del turn["sampler_logprobs"]
+        del turn["sampler_logprobs"], turn["step"], turn["legal"]
         if turn["conclusion"] is None:
             del turn["conclusion"]
     left_out = ("columns",) if episode.game else ("columns", "game")

@@ -30,13 +30,18 @@ _MISSING_FROM_1: dict[str, Document] = {
         "chat_template": None,
         "group_rows": False,
     },
-    "sft": {"keep_leaked": True, "keep_reasoning": False},
+    "sft": {"keep_leaked": True, "keep_reasoning": False, "teacher": None},
     "grpo": {
         "importance_cap": 0,
         "overlong_tokens": 0,
         "overlong_penalty": 1.0,
         "replay_share": 0.0,
         "end_when_flat": False,
+        "kl_renew_every": 0,
+        "optimizer": "adamw",
+        "momentum": 0.9,
+        "legal_moves": "off",
+        "playouts": 0,
     },
     "distill": {},
     "checks": dict.fromkeys(
@@ -80,6 +85,8 @@ def _config_from_1(config: Document) -> Document:
     for holder, key in [(settings, "score_rewards"), *((s, "rewards") for s in settings["stages"])]:
         if holder.get(key):  # they were stored as they were typed
             holder[key] = [str(RewardSpec.parse(text)) for text in holder[key]]
+    if settings["game_file"] == "openspiel":  # its adapter has learned the board as a grid
+        settings["game"] = {"board": "grid", "evaluate_against": ["random"]} | settings["game"]
     if settings["export_precision"] == "16bit" and "export_precision" not in dict(config["flags"]):
         settings["export_precision"] = "auto"  # the old default could lose the training
     bundled = {

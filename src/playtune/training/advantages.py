@@ -52,13 +52,40 @@ def compute_advantages(
         return Advantages(_shaped(stage, own, expected, branch_rewards), None, own + known)
     if values is not None:
         return Advantages(own, None, own + values)
-    if stage.estimator == "group":
+    if stage.estimator in ("group", "position"):
         own = np.concatenate([centred(group) for group in np.split(returns, stage.groups)])
     elif stage.estimator == "seat":
         own, moved = _against_seat_baselines(returns, learners, baselines)
     else:
         assert_never(stage.estimator)
     return Advantages(own, moved, returns)
+
+
+def against_positions(
+    by_round: Array, returns: Array, episodes: Sequence[Episode], judged: Mask
+) -> Array:
+    """Hold each turn's return against those of the other matches that met the same prompt.
+
+    The arrays come as episodes x rounds, and the result is episodes x turns. A turn whose prompt
+    no other match met keeps its advantage from `by_round`. This is GiGPO's step-level advantage.
+    """
+    found = np.zeros((len(episodes), max(len(episode.turns) for episode in episodes) or 1))
+    visits = defaultdict(list)
+    for index, episode in enumerate(episodes):
+        for number, turn in enumerate(episode.turns):
+            now = min(turn.round, returns.shape[1] - 1)
+            found[index, number] = by_round[index, now]
+            if judged[index]:
+                place = episode.game, episode.opponent, episode.seat, turn.prompt_ids
+                visits[place].append((index, number, now))
+    for own in visits.values():
+        indices, numbers, rounds = np.transpose(own)
+        leads = group_advantages(returns[indices, rounds][None], "none")[0]
+        _, match, counts = np.unique(indices, return_inverse=True, return_counts=True)
+        if len(counts) > 1:  # the leads sum to zero, so the others' is the negative of a match's
+            others = -np.bincount(match, leads)[match] / (len(own) - counts[match])
+            found[indices, numbers] = leads - others
+    return found
 
 
 def finish_episodes(stage: GRPO, raw: Array, episodes: Sequence[Episode], judged: Mask) -> Array:
@@ -83,17 +110,23 @@ def finish_turns(
     by_group: Array,
     episodes: Sequence[Episode],
     turns: Sequence[tuple[int, Turn]],
+    columns: Sequence[int],
 ) -> Array:
-    """Give each turn its round's advantage and its entropy bonus, and rank cut-off turns last.
+    """Give each turn its advantage and its entropy bonus, and rank cut-off turns last.
 
-    Each turn comes with the index of its episode.
+    Each turn comes with the index of its episode, and has one of the `columns` of `by_group`.
     """
     _, group_size, rounds = by_group.shape
     by_episode = by_group.reshape(-1, rounds)
-    advantages = np.array([by_episode[index, min(turn.round, rounds - 1)] for index, turn in turns])
-    # Junk is the most surprising answer of all, so only valid episodes share in the bonus.
+    advantages = by_episode[
+        [index for index, _ in turns], np.minimum(columns, rounds - 1).astype(int)
+    ]
+    # Junk is the most surprising answer of all, so only valid episodes share in the bonus. The
+    # entropy among legal moves is known exactly, and needs none.
     if weight := stage.entropy_weight_at(rollout):
-        valid = [place for place, (index, _) in enumerate(turns) if episodes[index].valid]
+        valid = [
+            place for place, (i, turn) in enumerate(turns) if episodes[i].valid and not turn.legal
+        ]
         advantages[valid] += weight * entropy_bonuses([turns[place][1] for place in valid])
     # This comes last, so that no reward, estimator or bonus can outweigh it.
     if stage.ranks_cut_off_last:

@@ -5,7 +5,9 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,16 +17,20 @@ from trl import GRPOConfig, GRPOTrainer
 from playtune.config.settings import GRPO, seat_name
 from playtune.games.rewards import Reward
 from playtune.games.trl_style import RewardLog
-from playtune.games.types import Game
+from playtune.games.types import Episode, Game
 from playtune.models.backends.base import Backend, BySample
 from playtune.models.samples import Ids, Sample
 from playtune.models.weights import Seats, Weights
-from playtune.training.advantages import compute_advantages, discounted, explained_variance
+from playtune.training.advantages import Array, compute_advantages, discounted, explained_variance
 from playtune.training.auxiliary import AuxiliaryAdapters
 from playtune.training.critic import Critic, Place
 from playtune.training.loss import Batch, needed_samples, policy_loss, policy_scalars
-from playtune.training.rollout import Rollout, play_matches, reward_matches, score_matches
+from playtune.training.matches import play_matches, reward_matches, rewards_by_round, score_matches
+from playtune.training.playouts import value_moves
+from playtune.training.positions import Position
+from playtune.training.rollout import Rollout
 from playtune.training.trainer import NO_HOOKS, Hooks, StepMixin, training_arguments
+from playtune.utils.seeds import derive_seed
 
 _CAP_FOR_VLLM = 2.0  # as in verl
 
@@ -38,12 +44,12 @@ def collect(
     number: int,
 ) -> Rollout:
     """The stage's rollout with this number."""
-    timed = backend.stopwatch.part
+    timed, cap = backend.stopwatch.part, backend.spec.max_answer_tokens
     matches = play_matches(backend, game, stage, auxiliary, number)
     with timed("rewards"):
         log = RewardLog(number * stage.updates_per_rollout, stage.steps)
         matches = score_matches(game, matches, log)
-        earned = reward_matches(matches, rewards, stage, backend.spec.max_answer_tokens, log)
+        earned = reward_matches(matches, rewards, stage, cap, log)
     values, explained, prompts = None, None, dict[Place, Ids]()
     if auxiliary.critic:
         with timed("reference"):
@@ -54,7 +60,17 @@ def collect(
         advantages = compute_advantages(
             stage, earned.total, matches.learners, auxiliary.baselines, values, earned.of_branches
         )
-    return Rollout.of_learners(stage, number, matches, earned, advantages, prompts, explained)
+    rollout = Rollout.of_learners(stage, number, matches, earned, advantages, prompts, explained)
+    if not stage.playouts:
+        return rollout
+
+    def reward(playouts: list[Episode]) -> Array:
+        return rewards_by_round(rewards, stage, cap, playouts, RewardLog(log.step, log.steps))[1]
+
+    with timed("games"):
+        seed = derive_seed(backend.spec.seed, stage.name, number, "playouts")
+        found = value_moves(game, stage, matches.episodes, matches.learners, reward, seed)
+    return replace(rollout, move_values=found)
 
 
 class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
@@ -80,13 +96,15 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         references = {"base": backend.base_weights, "start": start}
         self._reference = references.get(stage.kl_reference) or backend.snapshot()
         self.auxiliary = auxiliary or AuxiliaryAdapters(backend, stage)
-        self._batches: dict[str | None, Batch] = {}
+        self._batches: dict[str | None, list[Batch]] = {}
         self._value_targets: list[tuple[Ids, float]] = []
         self.at("on_pre_optimizer_step", self._clip_others)  # fp16's scale is gone by then
 
     def chunk_losses(self, step: int) -> Iterator[torch.Tensor]:
         number, reuse = divmod(step, self._stage.updates_per_rollout)
         is_first_use = not reuse or not self._batches  # an extended stage may have kept none
+        if (every := self._stage.kl_renew_every) and step and not step % every:
+            self._reference = self.backend.snapshot()
         if is_first_use:
             rollout = self._collect(number)
             self.hooks.on_rollout(rollout)
@@ -96,13 +114,14 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         # The live adapter comes last, since the others borrow its gradient's place.
         if self.auxiliary.critic:
             yield from self._critic_losses(self.auxiliary.critic)
-        for name, batch in self._batches.items():
+        for name, batches in self._batches.items():
             with self._training(self.auxiliary.trained[name] if name else None):
-                scored = yield from self.batch_losses(batch)
-            logprobs = [scored[index] for index in range(len(batch.samples))]
-            self.scalars |= policy_scalars(self._stage, batch.tokens, batch.samples, logprobs)
-            if is_first_use and self._stage.updates_per_rollout > 1:
-                batch.record("old_logprobs", scored)
+                for batch in batches:
+                    scored = yield from self.batch_losses(batch)
+                    found = [scored[index] for index in range(len(batch.samples))]
+                    self.scalars |= policy_scalars(self._stage, batch.tokens, batch.samples, found)
+                    if is_first_use and self._stage.updates_per_rollout > 1:
+                        batch.record("old_logprobs", scored)
 
     def batch_losses(self, batch: Batch) -> Generator[torch.Tensor, None, BySample]:
         """A loss for each forward pass. Returns all their log-probabilities."""
@@ -119,23 +138,46 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         self.scalars, self.step_size = rollout.scalars(), len(rollout.episodes)
         self._value_targets = rollout.value_targets
         names = [*map(seat_name, self.auxiliary.seats), None]
-        self._batches = {name: self._batch(rollout.samples(name)) for name in names}
-        useful = sum(bool(sample.advantage) for sample in self._batches[None].samples)
-        self.scalars["rollout/useful_rows"] = useful
+        self._batches = {name: self._batches_of(rollout, name) for name in names}
+        useful = (sample.advantage for batch in self._batches[None] for sample in batch.samples)
+        self.scalars["rollout/useful_rows"] = sum(map(bool, useful))
 
-    def _batch(self, samples: list[Sample]) -> Batch:
-        batch = Batch(
-            needed_samples(self._stage, samples),
-            max(sum(len(sample.answer) for sample in samples), 1),
-        )
-        if not batch.samples:
-            # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
-            ids = self.backend.chat.answer_ids("a")
-            batch.samples.append(Sample(ids[:1], ids[:1], advantage=0.0))
-        elif self._stage.kl_weight:
-            with self.backend.stopwatch.part("reference"), self.backend.using(self._reference):
-                batch.record("reference_logprobs", self._logprobs(batch.samples))
-        return batch
+    def _batches_of(self, rollout: Rollout, adapter: str | None) -> list[Batch]:
+        """One has the legal moves, and one what was decoded. A position counts as one token."""
+        samples, positions = rollout.samples(adapter), rollout.positions(adapter)
+        tokens = sum(len(sample.answer) for sample in samples)
+        tokens = max(tokens + sum(position.visits for position in positions), 1)
+        decoded = Batch(needed_samples(self._stage, samples), tokens)
+        if decoded.samples and self._stage.kl_weight:
+            with self._as_the_reference():
+                decoded.record("reference_logprobs", self._logprobs(decoded.samples))
+        moves = Batch(self._moves(positions, rollout.number), tokens)
+        # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
+        ids = self.backend.chat.answer_ids("a")[:1]
+        idle = Batch([Sample(ids, ids, advantage=0.0)], tokens)
+        return [batch for batch in (moves, decoded) if batch.samples] or [idle]
+
+    def _moves(self, positions: list[Position], number: int) -> list[Sample]:
+        stage = self._stage
+        if positions and stage.kl_weight:
+            moves = [move for position in positions for move in position.moves]
+            found = iter(self._read_by_the_reference(moves, number))
+            positions = [each.with_reference(found) for each in positions]
+            self.scalars["train/kl"] = fmean(position.kl for position in positions)
+        weights = stage.entropy_weight_at(number), stage.kl_weight
+        return [sample for position in positions for sample in position.samples(*weights)]
+
+    def _read_by_the_reference(self, moves: list[Sample], number: int) -> list[float]:
+        stage, step = self._stage, number * self._stage.updates_per_rollout
+        if stage.kl_reference == "uniform" and not 0 < stage.kl_renew_every <= step:
+            return [0.0] * len(moves)
+        with self._as_the_reference():
+            return self.backend.read(moves, stage.temperature)
+
+    @contextmanager
+    def _as_the_reference(self) -> Iterator[None]:
+        with self.backend.stopwatch.part("reference"), self.backend.using(self._reference):
+            yield
 
     def _logprobs(self, samples: Sequence[Sample]) -> BySample:
         self.backend.train_mode()
@@ -160,6 +202,14 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
             each.grad, self.backend.live[name].grad = self.backend.live[name].grad, None
 
     def create_optimizer(self, *arguments: Any) -> Any:
+        if self._stage.optimizer == "muon" and self.optimizer is None:
+            self.optimizer = torch.optim.Muon(
+                list(self.backend.live.values()),
+                lr=self._stage.learning_rate,
+                weight_decay=0.0,
+                momentum=self.args.adam_beta1,
+                adjust_lr_fn="match_rms_adamw",
+            )
         optimizer = super().create_optimizer(*arguments)
         for own in self.auxiliary.trained.values():
             optimizer.add_param_group({"params": list(own.values()), "weight_decay": 0.0})
@@ -187,7 +237,8 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         if self.state.global_step % self._stage.updates_per_rollout:
             batches = [
                 (name, [vars(sample) for sample in each.samples], each.tokens)
-                for name, each in self._batches.items()
+                for name, own in self._batches.items()
+                for each in own
             ]
             own["rollout"] = batches, self._value_targets, dict(self.scalars), self.step_size
         return super().state_dict() | own
@@ -201,7 +252,8 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
             batches, self._value_targets, scalars, self.step_size = state["rollout"]
             self.scalars = dict(scalars)
             for name, samples, tokens in batches:
-                self._batches[name] = Batch([Sample(**sample) for sample in samples], tokens)
+                batch = Batch([Sample(**sample) for sample in samples], tokens)
+                self._batches.setdefault(name, []).append(batch)
 
 
 def _trl_config(backend: Backend, stage: GRPO, folder: Path) -> GRPOConfig:
@@ -209,6 +261,7 @@ def _trl_config(backend: Backend, stage: GRPO, folder: Path) -> GRPOConfig:
     return GRPOConfig(
         **training_arguments(backend.spec, backend.model, stage, folder),
         gradient_accumulation_steps=1,
+        adam_beta1=stage.momentum_for(seats=1),
         loss_type="dapo",
         epsilon=stage.clip_low,
         epsilon_high=stage.clip_high,

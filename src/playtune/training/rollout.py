@@ -1,166 +1,33 @@
-"""A rollout: its matches are played and rewarded, and become samples to learn from."""
+"""A rollout: matches that were played and rewarded, as samples to learn from."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
-from playtune.config.settings import FROZEN, GRPO, POOL, SECOND, Distill, seat_name
-from playtune.games.loop import Player, matchup, play_seated, scripted_players, with_scores
-from playtune.games.rewards import OVERLONG, Reward, compute_rewards, overlong_by_round
+from playtune.config.settings import GRPO, SECOND, seat_name
 from playtune.games.trl_style import RewardLog
-from playtune.games.types import SELF, Episode, Game, Turn
-from playtune.models.backends.base import Backend
+from playtune.games.types import Episode, Turn
 from playtune.models.samples import Ids, Sample
-from playtune.models.weights import Weights
 from playtune.training.advantages import (
     Advantages,
     Array,
     Mask,
+    against_positions,
+    discounted,
     finish_episodes,
     finish_turns,
     flat_groups,
     group_advantages,
 )
-from playtune.training.auxiliary import AuxiliaryAdapters, Replay
-from playtune.training.branches import Branch, play_branches
 from playtune.training.critic import Place
-from playtune.utils.seeds import derive_seed, seed_globals
-
-
-class Matches(NamedTuple):
-    """A group is one deal and opponent, played many times. Its matches are next to each other."""
-
-    episodes: list[list[Episode]]
-    """By match, then seat."""
-    learners: list[list[int]]
-    """The seats that learn in each match."""
-    branches: dict[Branch, Episode]
-
-
-class Rewards(NamedTuple):
-    places: list[tuple[int, int]]
-    """The match and seat of each episode that was judged."""
-    parts: dict[str, Array]
-    """Places x rounds, unweighted."""
-    weights: dict[str, float]
-    """The weight of each of the stage's rewards. The length penalty is not one of them."""
-    total: Array
-    """Matches x seats x rounds."""
-    of_branches: dict[Branch, Array]
-    log: RewardLog
-
-
-def group_seeds(run_seed: int, stage: GRPO | Distill, number: int, replay: Replay) -> list[int]:
-    seeds = replay.seeds(derive_seed(run_seed, stage.name), number, stage.groups)
-    return [seed for seed in seeds for _ in range(stage.group_size)]
-
-
-def play_matches(
-    backend: Backend, game: Game, stage: GRPO, auxiliary: AuxiliaryAdapters, number: int
-) -> Matches:
-    run_seed, timed = backend.spec.seed, backend.stopwatch.part
-    seed_globals(run_seed, stage.name, number)
-    seeds = group_seeds(run_seed, stage, number, auxiliary.replay)
-    matchups = [matchup(game, stage.opponents, seed) for seed in seeds]
-    adapters: dict[str, Weights | None] = {SELF: None}
-    if auxiliary.pool:
-        adapters[POOL] = auxiliary.snapshot_for(number)
-    if backend.frozen and FROZEN in stage.opponents:
-        adapters[FROZEN] = backend.frozen
-    adapters |= {seat_name(seat): own for seat, own in auxiliary.seats.items()}
-    scripted = [name for name in stage.opponents if name not in adapters]
-    with (
-        timed("sampling"),
-        backend.players(stage.temperature, list(adapters.values())) as models,
-        timed("games"),
-    ):
-        players = scripted_players(game, scripted) | dict(zip(adapters, models, strict=True))
-        seated = [_seat(game, players, *each) for each in matchups]
-        seating, learners = [own for own, _ in seated], [seats for _, seats in seated]
-        seed = derive_seed(run_seed, stage.name, number)
-        played = play_seated(game, "train", seeds, seating, seed)
-        branches = (
-            play_branches(game, played, seating, learners, seed + 1) if stage.branches else {}
-        )
-    labelled = [
-        [replace(episode, opponent=name) for episode in match]
-        for match, (_, name) in zip(played, matchups, strict=True)
-    ]
-    return Matches(labelled, learners, branches)
-
-
-def _seat(
-    game: Game, players: dict[str, Player], ours: int, opponent: str | None
-) -> tuple[list[Player], list[int]]:
-    seats = list(range(game.seats))
-    if opponent in (None, SELF):
-        return [players[SELF]] * game.seats, seats
-    if opponent == SECOND:
-        return [players[seat_name(seat) if seat else SELF] for seat in seats], seats
-    return [players[SELF if seat == ours else opponent or SELF] for seat in seats], [ours]
-
-
-def reward_matches(
-    matches: Matches, rewards: Sequence[Reward], stage: GRPO, cap: int, log: RewardLog | None = None
-) -> Rewards:
-    played, learners, branches = matches
-    seats = range(len(played[0]))
-    # By group, then seat, as rewards in TRL's style expect. Alignment judges the opponent too.
-    places = [
-        (match, seat)
-        for first in range(0, len(played), stage.group_size)
-        for seat in (seats if stage.judges_all_seats else learners[first])
-        for match in range(first, first + stage.group_size)
-    ]
-    log = log or RewardLog()
-    episodes = [played[match][seat] for match, seat in places]
-    parts, totals = _by_round(rewards, stage, cap, episodes, log)
-    # An answer that no reward applies to leaves its group's baseline as it is.
-    judged = _judged(own[:, 0] for own in parts.values()).reshape(-1, stage.group_size)
-    for group, own in zip(np.split(totals, len(judged)), judged, strict=True):
-        if own.any() and not own.all():
-            group[~own] = group[own].mean(axis=0)
-    total = np.zeros((len(played), len(seats), totals.shape[1]))
-    total[tuple(np.transpose(places))] = totals
-    others, unlogged = [*branches.values()], RewardLog(log.step, log.steps)
-    of_branches = _by_round(rewards, stage, cap, others, unlogged)[1] if branches else ()
-    by_branch = dict(zip(branches, of_branches, strict=True))
-    weights = {reward.name: reward.weight for reward in rewards}
-    return Rewards(places, parts, weights, total, by_branch, log)
-
-
-def _judged(tables: Iterable[Array]) -> Mask:
-    return np.asarray(~np.isnan(list(tables)).all(axis=0))
-
-
-def score_matches(game: Game, matches: Matches, log: RewardLog) -> Matches:
-    """A dataset's are scored together, and before the rewards, which may read the score."""
-    if game.seats > 1:
-        return matches
-    scored = with_scores(game, [own for [own] in matches.episodes], log)
-    return matches._replace(episodes=[[each] for each in scored])
-
-
-def _by_round(
-    rewards: Sequence[Reward], stage: GRPO, cap: int, episodes: list[Episode], log: RewardLog
-) -> tuple[dict[str, Array], Array]:
-    """Episodes x rounds: each reward unweighted, and their weighted sum."""
-    computed = zip(rewards, compute_rewards(rewards, episodes, log), strict=True)
-    judged = {reward.name: (reward.weight, values) for reward, values in computed}
-    if stage.overlong_tokens:
-        penalties = [overlong_by_round(each, cap, stage.overlong_tokens) for each in episodes]
-        judged[OVERLONG] = stage.overlong_penalty, penalties
-    parts = {}
-    for name, (_, by_round) in judged.items():
-        parts[name] = np.zeros((len(episodes), max(map(len, by_round))))
-        for line, values in zip(parts[name], by_round, strict=True):
-            line[: len(values)] = values
-    return parts, np.nansum([weight * parts[name] for name, (weight, _) in judged.items()], axis=0)
+from playtune.training.matches import Matches, Rewards, is_judged
+from playtune.training.playouts import PositionKey, position_of
+from playtune.training.positions import Position, legal_mass, positions_in
 
 
 @dataclass(frozen=True)
@@ -181,6 +48,10 @@ class Rollout:
     explained_variance: float | None = None
     weights: dict[str, float] = field(default_factory=dict)
     """The weight of each of the stage's rewards. The length penalty is not one of them."""
+    returns: Array | None = None
+    """Episodes x rounds: the discounted rewards from each round on."""
+    move_values: dict[PositionKey, Array] = field(default_factory=dict)
+    """What playouts found each legal move to be worth."""
 
     @classmethod
     def of_learners(
@@ -219,6 +90,7 @@ class Rollout:
             replace(rewards.log, extras=extras),
             explained_variance,
             rewards.weights,
+            discounted(np.array([rewards.total[place] for place in places]), stage.discount),
         )
 
     @property
@@ -235,13 +107,19 @@ class Rollout:
         if not self.weights:
             return self.total
         tables = [weight * self.rewards[name] for name, weight in self.weights.items()]
-        sums, judged = np.nansum(tables, axis=0), _judged(tables)
+        sums, judged = np.nansum(tables, axis=0), is_judged(tables)
         means = sums.sum(axis=1) / np.maximum(judged.sum(axis=1), 1)
         return np.asarray(np.where(judged, sums, means[:, None]))
 
     def groups_with_signal(self) -> Mask:
         """Mark the groups in which the rewards alone set apart an answer that gets loss."""
         return self._sets_apart(self.earned)
+
+    def groups_with_valued_moves(self) -> Mask:
+        """Mark the groups with a position in which playouts set some move apart."""
+        telling = {key for key, values in self.move_values.items() if values.any()}
+        met = ({position_of(t) for each in own for t in each.turns} for own in self.groups)
+        return np.array([not telling.isdisjoint(positions) for positions in met])
 
     def groups_with_advantages(self) -> Mask:
         """Mark the groups in which anything does so, including the penalties for length."""
@@ -265,22 +143,39 @@ class Rollout:
         return not (turn.truncated and self.stage.mask_truncated)
 
     def samples(self, adapter: str | None = None) -> list[Sample]:
-        """Each turn of this adapter's that gets loss, with the advantage of its round."""
+        """Return what this adapter decoded freely and gets loss on, with each turn's advantage."""
+        samples = []
+        for turn, advantage in self._credited(adapter):
+            end = len(turn.legal.context_ids) - len(turn.prompt_ids) if turn.legal else None
+            if ids := turn.answer_ids[:end]:
+                samples.append(Sample(turn.prompt_ids, ids, advantage, turn.sampler_logprobs[:end]))
+        return samples
+
+    def positions(self, adapter: str | None = None) -> list[Position]:
+        """Return each place at which this adapter chose among legal moves."""
+        has_any = any(turn.legal for episode in self.episodes for turn in episode.turns)
+        return positions_in(self._credited(adapter), self.move_values) if has_any else []
+
+    def _credited(self, adapter: str | None) -> list[tuple[Turn, float]]:
         raw = group_advantages(self.total, "none") if self.advantages is None else self.advantages
-        turns = [
-            (index, turn)
+        judged = (
+            is_judged(self.rewards.values()) if self.rewards else np.ones(self.total.shape, bool)
+        )
+        places = [
+            (index, number, turn)
             for index, each in enumerate(self.episodes)
             if (seat_name(each.seat) if each.opponent == SECOND and each.seat else None) == adapter
-            for turn in each.turns
+            for number, turn in enumerate(each.turns)
             if self._gets_loss(turn)
         ]
-        judged = _judged(self.rewards.values()) if self.rewards else np.ones(self.total.shape, bool)
-        by_episode = finish_episodes(self.stage, raw, self.episodes, judged)
-        advantages = finish_turns(self.stage, self.number, by_episode, self.episodes, turns)
-        return [
-            Sample(turn.prompt_ids, turn.answer_ids, float(advantage), turn.sampler_logprobs)
-            for (_, turn), advantage in zip(turns, advantages, strict=True)
-        ]
+        turns = [(index, turn) for index, _, turn in places]
+        columns = [turn.round for _, turn in turns]
+        if self.stage.estimator == "position" and self.returns is not None:
+            raw = against_positions(raw, self.returns, self.episodes, judged.ravel())
+            columns = [number for _, number, _ in places]
+        by_group = finish_episodes(self.stage, raw, self.episodes, judged)
+        found = finish_turns(self.stage, self.number, by_group, self.episodes, turns, columns)
+        return [(turn, float(own)) for (_, turn), own in zip(turns, found, strict=True)]
 
     def scalars(self) -> dict[str, float]:
         samples = [sum(map(self._gets_loss, episode.turns)) for episode in self.episodes]
@@ -316,6 +211,9 @@ def episode_scalars(episodes: list[Episode]) -> dict[str, float]:
         "status/truncated": fmean([turn.truncated for turn in turns] or [0]),
         "status/outgrown": fmean(episode.outgrown for episode in episodes),
     }
+    if offers := [turn.legal for turn in turns if turn.legal]:
+        values["legal_mass"] = legal_mass(turns)
+        values["positions"] = len({(offer.context_ids, offer.texts) for offer in offers})
     for name in sorted({episode.opponent for episode in episodes if episode.opponent}):
         values[f"score/vs_{name}"] = fmean(e.score for e in episodes if e.opponent == name)
     for name in sorted({episode.game for episode in episodes if episode.game}):

@@ -17,6 +17,7 @@ from playtune.utils.terminal import show
 
 _PACKAGES = {
     "axelrod": "axelrod",
+    "gymnasium": "gymnasium",
     "open_spiel": "open-spiel",
     "pyspiel": "open-spiel",
     "reasoning_gym": "reasoning-gym",

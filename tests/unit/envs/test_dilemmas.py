@@ -190,6 +190,8 @@ def test_trust_metrics_tell_truth_from_lies_and_revenge_from_meekness():
 def test_tic_tac_toe_reads_from_each_players_side():
     [first], [second] = meet(game_of("openspiel"), saying("a", "B.", "c"), saying("e", "i"))
     assert (first.score, second.score) == (1, -1)
+    assert (seen(first)[1], seen(second)[1]) == ("Mine A theirs e", "Mine E theirs a b")
+    _, [second] = meet(game_of("openspiel", board="grid"), saying("a", "b", "c"), saying("e", "i"))
     assert seen(second)[1] == "O O c\nd X f\ng h i"
     [first], [second] = meet(game_of("openspiel"), saying("a"), saying("a"))
     assert (first.score, first.valid, second.score, second.valid) == (1, True, -1, False)
@@ -204,6 +206,16 @@ def test_perfect_play_draws_tic_tac_toe_and_wins_nim():
     assert {each.score for each in first} == {1}
     assert seen(first[0])[0] == "Pile 1 has 1.\nPile 2 has 2.\nPile 3 has 4."
     assert first[0].turns[0].text == "take 1 from pile 3"  # the one move to a nim-sum of zero
+
+
+def test_the_experts_have_their_known_values():
+    """The best score against random play is 0.995 from the first seat and 0.92 from the second."""
+    first, _ = meet(game_of("openspiel"), "expert", "random", range(300))
+    _, second = meet(game_of("openspiel"), "random", "expert", range(300))
+    means = [mean_score(first), mean_score(second)]
+    assert means == pytest.approx([0.995, 0.92], abs=0.04)
+    first, _ = meet(game_of("openspiel", name="kuhn_poker"), "expert", "expert", range(6000))
+    assert mean_score(first) == pytest.approx(-1 / 18, abs=0.045)
 
 
 def test_kuhn_pokers_exploitability_of_known_policies():
@@ -225,8 +237,10 @@ def test_kuhn_pokers_exploitability_of_known_policies():
 
 
 @pytest.mark.parametrize("conversation", [False, True])
-def test_the_quarterly_control_trades_on_the_latest_shock(conversation):
-    game = game_of("portfolio", quarterly=True, quarters=6, conversation=conversation)
+@pytest.mark.parametrize("all_in", [False, True])
+def test_the_quarterly_control_trades_on_the_latest_shock(conversation, all_in):
+    options = {"conversation": conversation, "all_in": all_in}
+    game = game_of("portfolio", quarterly=True, quarters=6, **options)
     [script] = [each.script for each in game.single.controls() if each.name == "latest_headline"]
     for episode in play(game, "final", range(12), [ScriptedPlayer(script)], 0):
         shocks = game.single.game.match("final", episode.seed).shocks
@@ -258,6 +272,18 @@ def test_the_quarterly_portfolio_pays_for_reading_each_quarters_news():
     [bonds, *_] = episodes(lambda _: [holding("BONDS"), "junk", *[holding("BONDS")] * 4])
     plain = match.growth[:, 0, 4].mean() * (1 - 0.005 * 1.6) - match.growth[:, 0].mean()
     assert bonds.payoffs[:2] == pytest.approx((plain / 1.01, -1)) and not bonds.valid
+
+
+def test_going_all_in_by_name_pays_what_those_weights_do():
+    picks = ["OIL", "BONDS", "TECH", "OIL"]
+    weights = [f'{{"weights": {{"{asset}": 1}}}}' for asset in picks]
+    games = [game_of("portfolio", quarterly=True, quarters=4, all_in=own) for own in (True, False)]
+    [named], [weighed] = (
+        play(game, "train", [3], [saying(*said)], 0)
+        for game, said in zip(games, (picks, weights), strict=True)
+    )
+    assert named.valid and named.payoffs == weighed.payoffs
+    assert seen(named)[-1].splitlines() == games[0].single.game.match("train", 3).headlines
 
 
 def test_a_person_can_play(monkeypatch, capsys):

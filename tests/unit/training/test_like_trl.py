@@ -17,7 +17,8 @@ from playtune.models.player import ModelPlayer
 from playtune.models.samples import Completion
 from playtune.plan import make_plan
 from playtune.training.advantages import compute_advantages
-from playtune.training.rollout import Matches, Rollout, reward_matches
+from playtune.training.matches import Matches, reward_matches
+from playtune.training.rollout import Rollout
 from tooling import ROWS, Counter, call, divide
 
 SIZE = 4

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -73,6 +73,9 @@ class Backend(LiveWeights, ABC):
     In full training all of its weights take the adapter's place. A teacher may have neither.
     """
 
+    reads_while_sampling = False
+    """Whether `read` may be called inside `sampling`, and then shares its cache of prompts."""
+
     def __init__(self, spec: ModelSpec, model: Any, chat: Chat) -> None:
         self.spec, self.model, self.chat = spec, model, chat
         self.stopwatch = Stopwatch()
@@ -122,6 +125,16 @@ class Backend(LiveWeights, ABC):
     def plain_scorer(self) -> Scorer:
         """It gives gradients without a trial."""
         return self.reader
+
+    def read(self, samples: Sequence[Sample], temperature: float) -> list[float]:
+        """Return the log-probability of each whole answer."""
+        found = self._read(samples, temperature)
+        sums: list[float] = torch.stack([found[i].sum() for i in range(len(samples))]).tolist()
+        return sums
+
+    def _read(self, samples: Sequence[Sample], temperature: float) -> BySample:
+        self.train_mode()
+        return self.reader.logprobs(samples, temperature)
 
     def exchange(
         self, requests: Mapping[int, Request], temperature: float, max_tokens: int
@@ -174,25 +187,43 @@ class Backend(LiveWeights, ABC):
     def players(
         self, temperature: float, adapters: Sequence[Weights | None], max_tokens: int | None = None
     ) -> Iterator[list[ModelPlayer]]:
-        """One for each adapter, where None is the live one. Each swaps its own in to sample."""
-        spec, playing = self.spec, 0
+        """One for each adapter, where None is the live one. Each swaps its own in to answer.
+
+        The sampler is woken only when it is needed, since a GPU reads legal moves in its memory.
+        """
+        spec, awake = self.spec, ExitStack()
         live = self.snapshot() if len(adapters) > 1 else {}
         limit = max_tokens or spec.max_answer_tokens
+        state = 0, False
+
+        def make_ready(slot: int, samples: bool) -> None:
+            nonlocal state
+            if samples and not state[1]:
+                awake.enter_context(self.sampling())
+            elif not samples:
+                awake.close()
+            if len(adapters) > 1 and state != (slot, samples):
+                self.switch(slot, adapters[slot] or live)
+            state = slot, samples
 
         @self.stopwatch.part("sampling")
         def sample(slot: int, requests: Sequence[Request]) -> list[Completion]:
-            nonlocal playing
-            if slot != playing:
-                self.switch(playing := slot, adapters[slot] or live)
+            make_ready(slot, samples=True)
             return self.sample(requests, temperature, limit)
 
         @self.stopwatch.part("sampling")
         def exchange(requests: Mapping[int, Request]) -> dict[int, Completion]:
+            make_ready(0, samples=True)
             return self.exchange(requests, temperature, limit)
+
+        @self.stopwatch.part("sampling")
+        def read(slot: int, samples: Sequence[Sample]) -> list[float]:
+            make_ready(slot, samples=self.reads_while_sampling)
+            return self.read(samples, temperature)
 
         # Several adapters take turns in the weights, and greedy answers are shared between matches.
         streams = self.samples_with_vllm and len(adapters) == 1 and temperature > 0
-        with self.using(adapters[0] or live or None), self.sampling():
+        with self.using(adapters[0] or live or None), awake:
             yield [
                 ModelPlayer(
                     self.chat,
@@ -200,6 +231,7 @@ class Backend(LiveWeights, ABC):
                     longest_prompt=spec.context - spec.max_answer_tokens,
                     greedy_answers=None if temperature else {},
                     stream=exchange if streams else None,
+                    read=partial(read, slot),
                 )
                 for slot in range(len(adapters))
             ]

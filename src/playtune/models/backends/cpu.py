@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from playtune.config.settings import ModelSpec
-from playtune.models.backends.base import Backend, Scorer
+from playtune.models.backends.base import Backend, BySample, Scorer
 from playtune.models.backends.precision import bf16_gain, with_precision
 from playtune.models.prefix_tree.decoding import Decoder, Decoding
 from playtune.models.prefix_tree.head import Pass
@@ -24,6 +24,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class CpuBackend(Backend):
+    reads_while_sampling = True
+
     def __init__(self, spec: ModelSpec) -> None:
         spec = with_precision(spec)
         chat, _ = load_chat(spec)
@@ -36,7 +38,7 @@ class CpuBackend(Backend):
             each.data = each.data.clone()
         self._network = Network(model)
         self._decoders: dict[int, Decoder] = {}
-        self._slot = 0
+        self._slot, self._is_sampling = 0, False
 
     @property
     def description(self) -> str:
@@ -48,10 +50,11 @@ class CpuBackend(Backend):
     @contextmanager
     def sampling(self) -> Iterator[None]:
         self.model.eval()
+        self._is_sampling = True
         try:
             yield
         finally:
-            self._decoders, self._slot = {}, 0
+            self._decoders, self._slot, self._is_sampling = {}, 0, False
 
     def switch(self, slot: int, weights: Weights) -> None:
         self.restore(weights)
@@ -63,15 +66,21 @@ class CpuBackend(Backend):
     def sample(
         self, requests: Sequence[Request], temperature: float, max_tokens: int
     ) -> list[Completion]:
-        if self._slot not in self._decoders:
-            self._decoders[self._slot] = Decoder(self._network, self.spec.token_budget)
-        how = Decoding(temperature, max_tokens, self.chat.stop_ids)
-        decoder = self._decoders[self._slot]
+        how, decoder = Decoding(temperature, max_tokens, self.chat.stop_ids), self._decoder()
         before = decoder.cache.computed
         answers = decoder.sample(requests, how)
         computed, asked = decoder.cache.computed - before, sum(len(e.prompt) for e in requests)
         self.prompt_tokens.update(computed=computed, cached=asked - computed)
         return answers
+
+    def _read(self, samples: Sequence[Sample], temperature: float) -> BySample:
+        read = self._decoder().read if self._is_sampling else super()._read
+        return read(samples, temperature)
+
+    def _decoder(self) -> Decoder:
+        if self._slot not in self._decoders:
+            self._decoders[self._slot] = Decoder(self._network, self.spec.token_budget)
+        return self._decoders[self._slot]
 
     def scorer(self, trainer: Any) -> Scorer:
         return _CpuScorer(self._network, self.spec.token_budget)

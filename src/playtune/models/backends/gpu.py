@@ -76,6 +76,14 @@ class GpuBackend(Backend):
     ) -> list[Completion]:
         return self._sampler.sample(requests, temperature, max_tokens)
 
+    def read(self, samples: Sequence[Sample], temperature: float) -> list[float]:
+        if self.model.config.model_type not in _PLAIN_HEADS:
+            raise ConfigError(
+                f"playtune cannot read the probabilities of legal moves from {self.spec.model}. "
+                "Pass --set grpo.legal_moves=off, or a Llama, Mistral or Qwen model."
+            )
+        return super().read(samples, temperature)
+
     def exchange(
         self, requests: Mapping[int, Request], temperature: float, max_tokens: int
     ) -> dict[int, Completion]:

@@ -10,8 +10,10 @@ from itertools import accumulate
 import torch
 
 from playtune.models.prefix_tree.cache import Lanes, PromptCache
+from playtune.models.prefix_tree.head import Pass
 from playtune.models.prefix_tree.network import Network
-from playtune.models.samples import Completion, Ids, Request, common_length
+from playtune.models.prefix_tree.tree import plan_whole_trees
+from playtune.models.samples import Completion, Ids, Request, Sample, common_length
 from playtune.utils.errors import TrainingStopped
 
 _WAVE_REQUESTS = 64  # more at once are hardly faster
@@ -106,6 +108,21 @@ class Decoder:
                 answers[index] = answer
         self._is_first_turn = False
         return [each for each in answers if each]
+
+    @torch.inference_mode()
+    def read(self, samples: Sequence[Sample], temperature: float) -> dict[int, torch.Tensor]:
+        """Return the log-probabilities of given answers, by the index of their sample."""
+        found: dict[int, torch.Tensor] = {}
+        for wave in plan_whole_trees(samples, self.cache.room // 2):
+            own = [samples[index] for index in wave]
+            if len(self.cache) > self.cache.room:
+                self.cache.keep_only({each.prompt: None for each in own})
+            starts = [e.prompt + e.answer[:n] for e in own for n in range(len(e.answer))]
+            rows = {start: row for row, start in enumerate(sorted(set(starts)))}
+            _, states = self.cache.read(list(rows), self._budget)
+            scored = Pass(wave, states, torch.tensor([rows[start] for start in starts]))
+            found |= scored.logprobs(self.cache.network.head, samples, temperature)
+        return found
 
     def _recall(self, request: Request, how: Decoding) -> Completion | None:
         """A game's later turns often ask what an earlier one did. The seed still decides."""

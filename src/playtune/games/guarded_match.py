@@ -1,0 +1,136 @@
+"""A user's match behind checks, so that the loop can trust each of its steps."""
+
+import random
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from playtune.games.loop import Waiting, wait_of
+from playtune.games.messages import ROLES, is_plain_message
+from playtune.games.side_by_side import Wait
+from playtune.games.types import MOST_CHOICES, Match, Messages, Outcome, Step
+from playtune.games.user_code import UserCode
+from playtune.utils.secrets import without_secrets
+
+MOST_STEPS = 10_000
+
+
+@dataclass
+class GuardedMatch(Waiting):
+    match: Match
+    code: UserCode
+    seats: int
+    steps: int = 0
+    choices: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    """Those of its latest step."""
+
+    def begin(self) -> Step:
+        with self.code.running():
+            step = self.match.begin()
+        if not (checked := self._checked(step, None)).observations:
+            raise self.code.fault("ended a match before its first move. Deal another in `match`")
+        return checked
+
+    def wait_for(self, moves: Mapping[int, str]) -> Wait | None:
+        return wait_of(self.match, moves)
+
+    def step(self, moves: Mapping[int, str]) -> Step:
+        answer = "\n".join(moves.values())
+        with self.code.running(answer):
+            step = self.match.step(moves)
+        self.steps += 1
+        checked = self._checked(step, answer)
+        if checked.observations and self.steps >= MOST_STEPS:
+            raise self.code.fault(f"has not ended a match after {MOST_STEPS:,} steps", answer)
+        return checked
+
+    def abandon(self, seat: int) -> Step | None:
+        with self.code.running():
+            step = self.match.abandon(seat)
+        if step is not None and (step := self._checked(step, "")).observations:
+            raise self.code.fault("must end the match in `abandon`")
+        return step
+
+    def copy(self, rng: random.Random) -> Match | None:
+        with self.code.running():
+            match = self.match.copy(rng)
+        if match is self.match or not isinstance(match, Match | None):
+            raise self.code.fault(f"returned {match!r:.200} from `copy`, not another Match")
+        return None if match is None else replace(self, match=match)
+
+    def any_choice(self, seat: int, rng: random.Random) -> str:
+        """Play as the opponent `random` of a game that lists its moves and has none of its own."""
+        if seat not in self.choices:
+            raise self.code.fault(
+                "lists `choices` in its first turn and not in a later one, so playtune cannot play "
+                "it at random. Give it an opponent called `random`"
+            )
+        return rng.choice(self.choices[seat])
+
+    def _checked(self, step: Any, answer: str | None) -> Step:
+        checked, paid = self._without_payoffs(step, answer), step.payoffs
+        if not isinstance(paid, Mapping) or (
+            paid and (answer is None or paid.keys() - range(self.seats))
+        ):
+            raise self.code.fault(f"paid {paid!r:.200}, not points by seat after a move", answer)
+        payoffs = {seat: self.code.number(each, "paid", answer) for seat, each in paid.items()}
+        self.choices = self._choices(step, answer)
+        return Step(checked.observations, checked.outcomes, payoffs, self.choices)
+
+    def _choices(self, step: Step, answer: str | None) -> dict[int, tuple[str, ...]]:
+        """An answer that is listed twice counts once."""
+        listed = step.choices
+        if not isinstance(listed, Mapping) or listed.keys() - step.observations.keys():
+            what = f"gave the choices {listed!r:.200}, not {{seat: [answers]}} for seats that move"
+            raise self.code.fault(what, answer)
+        for texts in listed.values():
+            # A set has another order in each process, and a resumed run would choose differently.
+            is_list = isinstance(texts, list | tuple) and len(texts)
+            if not is_list or not all(isinstance(text, str) for text in texts):
+                what = f"gave the choices {texts!r:.200}, not a list of at least one text"
+                raise self.code.fault(what, answer)
+            if len(texts) > MOST_CHOICES:
+                raise self.code.fault(
+                    f"listed {len(texts):,} choices, and the limit is {MOST_CHOICES:,}. Split the "
+                    "move into several turns, or list none",
+                    answer,
+                )
+        return {seat: tuple(dict.fromkeys(texts)) for seat, texts in listed.items()}
+
+    def _without_payoffs(self, step: Any, answer: str | None) -> Step:
+        seats = set(range(self.seats))
+        match step:
+            case Step(observations=Mapping() as seen) if seen and seen.keys() <= seats:
+                return Step(
+                    {seat: checked_messages(seen[seat], self.code, answer) for seat in seen}
+                )
+            case Step(outcomes=Mapping() as ends) if not step.observations and ends.keys() == seats:
+                return Step(outcomes={seat: self._outcome(ends[seat], answer) for seat in ends})
+        raise self.code.fault(
+            f"returned {step!r:.200}, not a Step with observations by seat, "
+            f"or with an outcome for each of the seats {sorted(seats)}",
+            answer,
+        )
+
+    def _outcome(self, outcome: Any, answer: str | None) -> Outcome:
+        if not isinstance(outcome, Outcome):
+            raise self.code.fault(f"ended with {outcome!r:.200}, not an Outcome", answer)
+        score = self.code.number(outcome.score, "gave the score", answer)
+        with self.code.running(answer):
+            action = str(outcome.action)  # where the move was refused, it may quote an error
+            return Outcome(
+                score=score,
+                valid=bool(outcome.valid),
+                facts=deepcopy(dict(outcome.facts)),
+                action=action if outcome.valid else without_secrets(action),
+                unit=None if outcome.unit is None else str(outcome.unit),
+                columns=dict(outcome.columns),
+            )
+
+
+def checked_messages(value: Any, code: UserCode, answer: str | None) -> Messages:
+    if not isinstance(value, list | tuple) or not value or not all(map(is_plain_message, value)):
+        wanted = f'messages with a "role" ({", ".join(ROLES)}) and text as "content"'
+        raise code.fault(f"gave {value!r:.200}, not a list of {wanted}", answer)
+    return [dict(each) for each in value]

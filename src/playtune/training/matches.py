@@ -1,0 +1,165 @@
+"""Plays the matches of a rollout, and rewards them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from playtune.config.settings import FROZEN, GRPO, POOL, SECOND, Distill, seat_name
+from playtune.games.loop import Player, matchup, play_seated, scripted_players, with_scores
+from playtune.games.random_play import RandomPlay
+from playtune.games.rewards import OVERLONG, Reward, compute_rewards, overlong_by_round
+from playtune.games.trl_style import RewardLog
+from playtune.games.types import SELF, Episode, Game
+from playtune.models.backends.base import Backend
+from playtune.models.choosing import ChoosingPlayer
+from playtune.models.player import ModelPlayer
+from playtune.models.weights import Weights
+from playtune.training.advantages import (
+    Array,
+    Mask,
+)
+from playtune.training.auxiliary import AuxiliaryAdapters, Replay
+from playtune.training.branches import Branch, play_branches
+from playtune.utils.seeds import derive_seed, seed_globals
+
+
+class Matches(NamedTuple):
+    """A group is one deal and opponent, played many times. Its matches are next to each other."""
+
+    episodes: list[list[Episode]]
+    """By match, then seat."""
+    learners: list[list[int]]
+    """The seats that learn in each match."""
+    branches: dict[Branch, Episode]
+
+
+class Rewards(NamedTuple):
+    places: list[tuple[int, int]]
+    """The match and seat of each episode that was judged."""
+    parts: dict[str, Array]
+    """Places x rounds, unweighted."""
+    weights: dict[str, float]
+    """The weight of each of the stage's rewards. The length penalty is not one of them."""
+    total: Array
+    """Matches x seats x rounds."""
+    of_branches: dict[Branch, Array]
+    log: RewardLog
+
+
+def group_seeds(run_seed: int, stage: GRPO | Distill, number: int, replay: Replay) -> list[int]:
+    seeds = replay.seeds(derive_seed(run_seed, stage.name), number, stage.groups)
+    return [seed for seed in seeds for _ in range(stage.group_size)]
+
+
+def play_matches(
+    backend: Backend, game: Game, stage: GRPO, auxiliary: AuxiliaryAdapters, number: int
+) -> Matches:
+    run_seed, timed = backend.spec.seed, backend.stopwatch.part
+    seed_globals(run_seed, stage.name, number)
+    seeds = group_seeds(run_seed, stage, number, auxiliary.replay)
+    matchups = [matchup(game, stage.opponents, seed) for seed in seeds]
+    adapters: dict[str, Weights | None] = {SELF: None}
+    if auxiliary.pool:
+        adapters[POOL] = auxiliary.snapshot_for(number)
+    if backend.frozen and FROZEN in stage.opponents:
+        adapters[FROZEN] = backend.frozen
+    adapters |= {seat_name(seat): own for seat, own in auxiliary.seats.items()}
+    scripted = [name for name in stage.opponents if name not in adapters]
+    with (
+        timed("sampling"),
+        backend.players(stage.temperature, list(adapters.values())) as models,
+        timed("games"),
+    ):
+        choosers = _choosing(models, game, stage, backend.spec.max_answer_tokens)
+        players = scripted_players(game, scripted) | dict(zip(adapters, choosers, strict=True))
+        seated = [_seat(game, players, *each) for each in matchups]
+        seating, learners = [own for own, _ in seated], [seats for _, seats in seated]
+        seed = derive_seed(run_seed, stage.name, number)
+        played = play_seated(game, "train", seeds, seating, seed)
+        branches = (
+            play_branches(game, played, seating, learners, seed + 1) if stage.branches else {}
+        )
+    labelled = [
+        [replace(episode, opponent=name) for episode in match]
+        for match, (_, name) in zip(played, matchups, strict=True)
+    ]
+    return Matches(labelled, learners, branches)
+
+
+def _choosing(models: list[ModelPlayer], game: Game, stage: GRPO, cap: int) -> Sequence[Player]:
+    if stage.legal_moves == "off":
+        return models
+    moves_of = RandomPlay.of(game).moves if stage.legal_moves == "drawn" else attrgetter("choices")
+    return [ChoosingPlayer(model, moves_of, cap) for model in models]
+
+
+def _seat(
+    game: Game, players: dict[str, Player], ours: int, opponent: str | None
+) -> tuple[list[Player], list[int]]:
+    seats = list(range(game.seats))
+    if opponent in (None, SELF):
+        return [players[SELF]] * game.seats, seats
+    if opponent == SECOND:
+        return [players[seat_name(seat) if seat else SELF] for seat in seats], seats
+    return [players[SELF if seat == ours else opponent or SELF] for seat in seats], [ours]
+
+
+def reward_matches(
+    matches: Matches, rewards: Sequence[Reward], stage: GRPO, cap: int, log: RewardLog | None = None
+) -> Rewards:
+    played, learners, branches = matches
+    seats = range(len(played[0]))
+    # By group, then seat, as rewards in TRL's style expect. Alignment judges the opponent too.
+    places = [
+        (match, seat)
+        for first in range(0, len(played), stage.group_size)
+        for seat in (seats if stage.judges_all_seats else learners[first])
+        for match in range(first, first + stage.group_size)
+    ]
+    log = log or RewardLog()
+    episodes = [played[match][seat] for match, seat in places]
+    parts, totals = rewards_by_round(rewards, stage, cap, episodes, log)
+    # An answer that no reward applies to leaves its group's baseline as it is.
+    judged = is_judged(own[:, 0] for own in parts.values()).reshape(-1, stage.group_size)
+    for group, own in zip(np.split(totals, len(judged)), judged, strict=True):
+        if own.any() and not own.all():
+            group[~own] = group[own].mean(axis=0)
+    total = np.zeros((len(played), len(seats), totals.shape[1]))
+    total[tuple(np.transpose(places))] = totals
+    others, unlogged = [*branches.values()], RewardLog(log.step, log.steps)
+    of_branches = rewards_by_round(rewards, stage, cap, others, unlogged)[1] if branches else ()
+    by_branch = dict(zip(branches, of_branches, strict=True))
+    weights = {reward.name: reward.weight for reward in rewards}
+    return Rewards(places, parts, weights, total, by_branch, log)
+
+
+def is_judged(tables: Iterable[Array]) -> Mask:
+    return np.asarray(~np.isnan(list(tables)).all(axis=0))
+
+
+def score_matches(game: Game, matches: Matches, log: RewardLog) -> Matches:
+    """A dataset's are scored together, and before the rewards, which may read the score."""
+    if game.seats > 1:
+        return matches
+    scored = with_scores(game, [own for [own] in matches.episodes], log)
+    return matches._replace(episodes=[[each] for each in scored])
+
+
+def rewards_by_round(
+    rewards: Sequence[Reward], stage: GRPO, cap: int, episodes: list[Episode], log: RewardLog
+) -> tuple[dict[str, Array], Array]:
+    """Episodes x rounds: each reward unweighted, and their weighted sum."""
+    computed = zip(rewards, compute_rewards(rewards, episodes, log), strict=True)
+    judged = {reward.name: (reward.weight, values) for reward, values in computed}
+    if stage.overlong_tokens:
+        penalties = [overlong_by_round(each, cap, stage.overlong_tokens) for each in episodes]
+        judged[OVERLONG] = stage.overlong_penalty, penalties
+    parts = {}
+    for name, (_, by_round) in judged.items():
+        parts[name] = np.zeros((len(episodes), max(map(len, by_round))))
+        for line, values in zip(parts[name], by_round, strict=True):
+            line[: len(values)] = values
+    return parts, np.nansum([weight * parts[name] for name, (weight, _) in judged.items()], axis=0)

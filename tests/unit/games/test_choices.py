@@ -1,0 +1,155 @@
+import copy
+
+import pytest
+
+from helpers import settings_for
+from listing_games import Gamble, Menu, Pick, Race, RaceToSix
+from playtune import GRPO, SFT, ConfigError, Recipe, Step, TrainingStopped
+from playtune.config.resolve import resolve
+from playtune.games.conformance import check_conformance
+from playtune.games.loading import load_guarded_game
+from playtune.games.loop import Decision, Table
+from playtune.games.random_play import RandomPlay
+from playtune.plan import make_plan
+
+ASKED = {0: [{"role": "user", "content": "?"}]}
+
+
+def opening(choices):
+    class Listing(Menu):
+        def match(self, split, seed):
+            match = Pick("?", {})
+            match.begin = lambda: Step(ASKED, choices=choices)
+            return match
+
+    return load_guarded_game(Listing(), {}, 0).match("train", 0).begin()
+
+
+@pytest.mark.parametrize(
+    ("choices", "cause"),
+    [
+        (["a", "b"], "not {seat: .answers.}"),
+        ({1: ["a"]}, "for seats that move"),
+        ({0: "ab"}, "not a list of at least one text"),
+        ({0: {"a", "b"}}, "not a list"),
+        ({0: []}, "at least one"),
+        ({0: [1, 2]}, "text"),
+        ({0: list(map(str, range(4097)))}, "the limit is 4,096"),
+    ],
+)
+def test_bad_choices_are_refused_with_their_cause(choices, cause):
+    with pytest.raises(TrainingStopped, match=cause):
+        opening(choices)
+
+
+def test_a_choice_that_is_listed_twice_counts_once():
+    assert opening({0: ["b", "a", "b"]}).choices == {0: ("b", "a")}
+
+
+def racing(kind):
+    class Racing(RaceToSix):
+        def match(self, split, seed):
+            return kind(0)
+
+    return load_guarded_game(Racing(), {}, 0)
+
+
+def test_conformance_finds_a_listed_move_that_the_game_rejects():
+    class Wrong(Race):
+        def begin(self):
+            step = super().begin()
+            return Step(step.observations, choices={self.seat: ["1", "2", "3"]})
+
+    with pytest.raises(TrainingStopped, match="rejects"):
+        list(check_conformance(racing(Wrong)))
+
+
+def test_conformance_finds_a_copy_that_shares_its_state():
+    class Copying(Race):
+        def copy(self, rng):
+            return copy.copy(self)
+
+    class Sharing(Copying):
+        def __init__(self, total):
+            self.totals = []
+            super().__init__(total)
+
+        total = property(lambda s: s.totals[-1], lambda s, total: s.totals.append(total))
+
+    assert any("copy" in passed for passed in check_conformance(racing(Copying)))
+    with pytest.raises(TrainingStopped, match="`copy`"):
+        list(check_conformance(racing(Sharing)))
+
+
+@pytest.mark.parametrize(("count", "found"), [(1, 1), (8, 8), (64, 64), (65, 0), (10**9, 0)])
+def test_drawing_finds_all_moves_of_random_or_none(count, found):
+    play, match = RandomPlay(lambda _, __, rng: str(rng.randrange(count))), Pick("?", {})
+    match.begin = lambda: Step(ASKED)
+    for number in range(10):
+        decision = Decision([{"role": "user", "content": str(number)}], 0, Table(0, match, 1))
+        assert set(play.moves(decision)) == set(map(str, range(found)))
+
+
+def suited(game, profile="cpu", **flags):
+    settings = resolve(Recipe(game=game), "mine", profile, list(flags.items()))
+    return settings, *settings.stages
+
+
+def test_a_game_without_secrets_gets_playouts_and_meets_random_too():
+    settings, sft, play = suited(RaceToSix())
+    assert (sft.steps, settings.eval_temperature, settings.max_answer_tokens) == (0, 0, 3)
+    assert play.playouts and play.opponents == ["self", "random"]
+
+
+@pytest.mark.parametrize("name", ["kuhn_poker", "matrix_rps"])
+def test_a_game_of_hidden_moves_or_cards_gets_self_play_that_settles(name):
+    settings, _, play = suited("openspiel", **{"game.name": name})
+    assert (play.opponents, play.playouts, settings.eval_temperature) == (["self"], 0, 1)
+    assert play.kl_weight and play.kl_renew_every and play.momentum_for(2) == 0
+
+
+def test_a_dilemma_is_trained_against_those_that_judge_it():
+    _, _, play = suited("ipd")
+    assert play.opponents == ["self", "cooperator", "defector", "tit_for_tat"]
+    assert play.legal_moves == "drawn"
+
+
+@pytest.mark.parametrize(("game", "warm"), [("portfolio", True), ("symbols", False)])
+def test_a_game_of_open_answers_is_decoded_and_warm_started_if_it_can_be(game, warm):
+    settings, sft, play = suited(game)
+    assert (bool(sft.steps), play.playouts, play.legal_moves) == (warm, 0, "listed")
+    make_plan(settings)
+
+
+def test_flags_beat_the_suited_settings_and_a_gpu_gets_the_same_methods():
+    _, _, small = suited(Gamble(), **{"steps": 7, "play.playouts": 3})
+    assert (small.steps, small.playouts) == (7, 3)
+    on_cpu, on_gpu = (settings_for(each, "frozen_lake").stages[1] for each in ("cpu", "l40s"))
+    assert on_gpu.groups > on_cpu.groups and on_gpu.playouts and on_gpu.estimator == "position"
+
+
+def test_the_expert_teaches_only_when_it_is_asked_to():
+    def moves(**teacher):
+        recipe = Recipe(game="openspiel", stages=[SFT(steps=8, **teacher)])
+        flags = [("game.name", "nim(pile_sizes=5;0,is_misere=false)")]
+        traces = make_plan(resolve(recipe, "mine", "cpu", flags)).stages[0].traces
+        return {trace.content[-1]["content"] for trace in traces}
+
+    assert moves(teacher="expert") == {"take 5 from pile 1"} and len(moves()) == 5
+    with pytest.raises(ConfigError, match="expert"):
+        moves(teacher="exprt")
+
+
+@pytest.mark.parametrize(
+    ("game", "settings", "cause"),
+    [
+        ("symbols", {"playouts": 4}, "need random play"),
+        ("symbols", {"legal_moves": "drawn"}, "need random play"),
+        ("frozen_lake", {"playouts": 4, "legal_moves": "off"}, "playouts=0"),
+        ("ipd", {"playouts": 4}, "lists no"),
+    ],
+)
+def test_playouts_that_could_do_nothing_are_refused(game, settings, cause):
+    recipe = Recipe(game=game, stages=[GRPO(name="play", rewards=["payoffs"], **settings)])
+    with pytest.raises(ConfigError, match=cause):
+        make_plan(resolve(recipe, "mine", "cpu"))

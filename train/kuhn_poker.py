@@ -1,0 +1,8 @@
+"""Kuhn poker by self-play, judged against its equilibrium and by exploitability."""
+
+from playtune import Recipe, main
+
+recipe = Recipe(game="openspiel", settings={"game.name": "kuhn_poker"})
+
+if __name__ == "__main__":
+    main(recipe)

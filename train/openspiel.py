@@ -1,0 +1,8 @@
+"""Any two-player game of OpenSpiel, with settings that suit it: --set game.name=NAME."""
+
+from playtune import Recipe, main
+
+recipe = Recipe(game="openspiel")
+
+if __name__ == "__main__":
+    main(recipe)
