@@ -118,7 +118,7 @@ def test_a_kill_at_any_moment_resumes_to_the_same_run(begin, unbroken, owner, na
         # The preflight takes a trial step of each kind. An update that has begun is finished.
         (torch.optim.AdamW, "step", 2 + 7, 7),
         (validation, "play_validation", 1, 24),
-        (GameGRPOTrainer, "_batch", 3, 27),
+        (GameGRPOTrainer, "_batches_of", 3, 27),
         (grpo, "policy_scalars", 1 + 3, 26),
     ],
 )

@@ -1,6 +1,5 @@
 """A game of three players, through training, resuming, evaluation and the export."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -83,7 +82,10 @@ def test_a_person_plays_one_seat_and_scripts_the_others(monkeypatch, capsys):
     assert "You scored 0, with an invalid move" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("arguments", [["ipd"], [GAME], ["three.py", "--set", "game=ipd"]])
-def test_a_game_in_place_of_a_recipe_is_named_as_such(arguments, capsys):
-    assert run_cli(*arguments, "--profile", "smoke") == 2
-    assert re.search("training takes a recipe|A recipe names its game", capsys.readouterr().err)
+def test_a_recipes_game_cannot_be_replaced_by_a_setting(capsys):
+    assert run_cli("three.py", "--set", "game=ipd", "--profile", "smoke") == 2
+    assert "A recipe names its game" in capsys.readouterr().err
+
+
+def test_the_game_trains_without_a_recipe():
+    assert run_cli(GAME, "--profile", "smoke", "--steps", 2, "--set", "export=false") == 0

@@ -93,7 +93,7 @@ def errors(make_backend, folder):
             found[f"sampling {seat}"] = sampling_gap(backend, turns)
 
     auxiliary, rollout, gradient = one_step(backend, folder, opponents=["pool"])
-    with patch("playtune.training.rollout.play_seated", partial(noting, played := [])):
+    with patch("playtune.training.matches.play_seated", partial(noting, played := [])):
         collect(
             backend,
             GAME,

@@ -19,6 +19,14 @@ _FEWEST_PLAYOUTS, _MOST_PLAYOUTS = 2, 32
 _NOISE_LEFT = 1 / 50  # of one playout's variance
 # Playouts would value the moves against a random opponent, and momentum would circle.
 _FOR_MIXED_PLAY: dict[str, Any] = {"eval_temperature": 1, "grpo.playouts": 0, "grpo.momentum": None}
+_TO_SETTLE: dict[str, Any] = {
+    "grpo.entropy_weight": 0.0,
+    "grpo.kl_weight": 0.2,
+    "grpo.kl_reference": "uniform",
+    "grpo.kl_renew_every": 50,
+}
+# Logits in 16 bits move in steps of up to a quarter, which is too coarse to bluff with.
+_FINE_LOGITS = {"cpu_precision": "fp32", "export_precision": "fp32"}
 
 
 class _Size(NamedTuple):
@@ -49,35 +57,29 @@ def suited_settings(settings: Settings) -> dict[str, Any]:
     )
     traits = traits_of(game)
     found: dict[str, Any] = {"grpo.estimator": "position"}
-    if game.seats > 1:
-        found |= _for_several_seats(game, traits, settings.backend == "cpu")
-    has_a_teacher = game.demonstration(0) != scripted_demonstration(game, 0)
-    if traits and traits.legal_moves in ("listed", *["drawn"] * (not has_a_teacher)):
-        size = _SIZES.get(settings.profile, _ON_A_LARGE_GPU)
-        found = _for_legal_moves(traits, size, settings) | found
-        if found.get("grpo.kl_weight"):  # large steps circle around an equilibrium
-            found["grpo.learning_rate"] /= 4
+    if traits and _chooses_among_moves(game, traits):
+        found |= _for_legal_moves(traits, _SIZES.get(settings.profile, _ON_A_LARGE_GPU), settings)
     elif game.demonstration(0) is None:
         found["sft.steps"] = 0
-    return found
-
-
-def _for_several_seats(game: Game, traits: Traits | None, on_a_cpu: bool) -> dict[str, Any]:
+    if game.seats == 1:
+        return found
     if not (traits and traits.is_zero_sum):
         # Self-play alone would learn to defect, so it trains against those that it is judged by.
         judges = [name for name in game.evaluation_opponents() if name != EXPERT]
-        return _FOR_MIXED_PLAY | {"grpo.opponents": judges or [SELF]}
+        return found | _FOR_MIXED_PLAY | {"grpo.opponents": judges or [SELF]}
     if not traits.hides_something:  # a blunder of `random` misleads nobody, and opens new positions
-        return {"grpo.opponents": [SELF, RANDOM]}
-    return _FOR_MIXED_PLAY | {
-        # Logits in 16 bits move in steps of up to a quarter, which is too coarse to bluff with.
-        "cpu_precision": "fp32",
-        "export_precision": "fp32" if on_a_cpu else "auto",
-        "grpo.entropy_weight": 0.0,
-        "grpo.kl_weight": 0.2,
-        "grpo.kl_reference": "uniform",
-        "grpo.kl_renew_every": 50,
-    }
+        return found | {"grpo.opponents": [SELF, RANDOM]}
+    if "grpo.learning_rate" in found:  # large steps circle around an equilibrium
+        found["grpo.learning_rate"] /= 4
+    found |= _FOR_MIXED_PLAY | _TO_SETTLE
+    return found | _FINE_LOGITS if settings.backend == "cpu" else found
+
+
+def _chooses_among_moves(game: Game, traits: Traits) -> bool:
+    """A teacher of the game's own may know answers that `random` never gives."""
+    if traits.legal_moves == "drawn":
+        return game.demonstration(0) == scripted_demonstration(game, 0)
+    return traits.legal_moves == "listed"
 
 
 def _for_legal_moves(traits: Traits, size: _Size, settings: Settings) -> dict[str, Any]:

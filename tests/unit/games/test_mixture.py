@@ -60,8 +60,8 @@ def test_the_files_of_its_games_are_fingerprinted():
 
 
 def test_each_game_has_its_own_scale_of_advantages():
-    rewards = np.array([[0.0, 2], [0, 6], [0, 1000]])
-    episodes = [replace(episode(), game=name) for name in ["small"] * 4 + ["large"] * 2]
+    rewards, names = np.array([[0.0, 2], [0, 6], [0, 1000]]), ["small"] * 4 + ["large"] * 2
+    episodes = [replace(episode(answer_ids=(5,)), game=name) for name in names]
     stage = GRPO(name="rl", rewards=["payoffs"], group_size=2)
     samples = Rollout(stage, episodes, {"payoffs": rewards}, rewards).samples()
     small = np.array([-1, 1, -3, 3]) / 5**0.5
