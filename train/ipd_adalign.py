@@ -40,6 +40,7 @@ recipe = Recipe(
             rewards=["payoffs:0.2"],
             estimator="aligned",
             discount=0.9,
+            momentum=0.9,  # as published; the dilemma has no mixed equilibrium to circle around
             advantage_scale="none",
             invalid_penalty=2,
             mask_truncated=False,

@@ -27,6 +27,7 @@ recipe = Recipe(
             estimator="aligned",
             alignment=2,
             discount=0.96,
+            momentum=0.9,  # as published
             advantage_scale="none",
             invalid_penalty=0.5,
             mask_truncated=False,  # or a rambling turn would be the one to escape the penalty

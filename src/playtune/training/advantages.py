@@ -121,11 +121,13 @@ def finish_turns(
     advantages = by_episode[
         [index for index, _ in turns], np.minimum(columns, rounds - 1).astype(int)
     ]
-    # Junk is the most surprising answer of all, so only valid episodes share in the bonus. The
-    # entropy among legal moves is known exactly, and needs none.
+    # Junk is the most surprising answer of all, so only ended turns of valid episodes share in the
+    # bonus. The entropy among legal moves is known exactly, and needs none.
     if weight := stage.entropy_weight_at(rollout):
         valid = [
-            place for place, (i, turn) in enumerate(turns) if episodes[i].valid and not turn.legal
+            place
+            for place, (i, turn) in enumerate(turns)
+            if episodes[i].valid and not (turn.truncated or turn.legal)
         ]
         advantages[valid] += weight * entropy_bonuses([turns[place][1] for place in valid])
     # This comes last, so that no reward, estimator or bonus can outweigh it.

@@ -28,6 +28,7 @@ from playtune.training.loss import Batch, needed_samples, policy_loss, policy_sc
 from playtune.training.matches import play_matches, reward_matches, rewards_by_round, score_matches
 from playtune.training.playouts import value_moves
 from playtune.training.positions import Position
+from playtune.training.reference import KlReference
 from playtune.training.rollout import Rollout
 from playtune.training.trainer import NO_HOOKS, Hooks, StepMixin, training_arguments
 from playtune.utils.seeds import derive_seed
@@ -94,7 +95,8 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         self._stage = stage
         self._collect = collect
         references = {"base": backend.base_weights, "start": start}
-        self._reference = references.get(stage.kl_reference) or backend.snapshot()
+        weights = references.get(stage.kl_reference) or backend.snapshot()
+        self._reference = KlReference(backend, weights, self._logprobs)
         self.auxiliary = auxiliary or AuxiliaryAdapters(backend, stage)
         self._batches: dict[str | None, list[Batch]] = {}
         self._value_targets: list[tuple[Ids, float]] = []
@@ -104,7 +106,7 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         number, reuse = divmod(step, self._stage.updates_per_rollout)
         is_first_use = not reuse or not self._batches  # an extended stage may have kept none
         if (every := self._stage.kl_renew_every) and step and not step % every:
-            self._reference = self.backend.snapshot()
+            self._reference.renew()
         if is_first_use:
             rollout = self._collect(number)
             self.hooks.on_rollout(rollout)
@@ -121,7 +123,7 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
                     found = [scored[index] for index in range(len(batch.samples))]
                     self.scalars |= policy_scalars(self._stage, batch.tokens, batch.samples, found)
                     if is_first_use and self._stage.updates_per_rollout > 1:
-                        batch.record("old_logprobs", scored)
+                        batch.record_old_logprobs(scored)
 
     def batch_losses(self, batch: Batch) -> Generator[torch.Tensor, None, BySample]:
         """A loss for each forward pass. Returns all their log-probabilities."""
@@ -147,15 +149,15 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         samples, positions = rollout.samples(adapter), rollout.positions(adapter)
         tokens = sum(len(sample.answer) for sample in samples)
         tokens = max(tokens + sum(position.visits for position in positions), 1)
-        decoded = Batch(needed_samples(self._stage, samples), tokens)
-        if decoded.samples and self._stage.kl_weight:
-            with self._as_the_reference():
-                decoded.record("reference_logprobs", self._logprobs(decoded.samples))
-        moves = Batch(self._moves(positions, rollout.number), tokens)
+        samples = needed_samples(self._stage, samples)
+        if self._stage.kl_weight:
+            pairs = zip(samples, self._reference.logprobs(samples), strict=True)
+            samples = [replace(each, reference_logprobs=found) for each, found in pairs]
+        both = self._moves(positions, rollout.number), samples
         # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
         ids = self.backend.chat.answer_ids("a")[:1]
         idle = Batch([Sample(ids, ids, advantage=0.0)], tokens)
-        return [batch for batch in (moves, decoded) if batch.samples] or [idle]
+        return [Batch(own, tokens) for own in both if own] or [idle]
 
     def _moves(self, positions: list[Position], number: int) -> list[Sample]:
         stage = self._stage
@@ -171,13 +173,7 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         stage, step = self._stage, number * self._stage.updates_per_rollout
         if stage.kl_reference == "uniform" and not 0 < stage.kl_renew_every <= step:
             return [0.0] * len(moves)
-        with self._as_the_reference():
-            return self.backend.read(moves, stage.temperature)
-
-    @contextmanager
-    def _as_the_reference(self) -> Iterator[None]:
-        with self.backend.stopwatch.part("reference"), self.backend.using(self._reference):
-            yield
+        return [sum(each) for each in self._reference.logprobs(moves)]
 
     def _logprobs(self, samples: Sequence[Sample]) -> BySample:
         self.backend.train_mode()
@@ -233,7 +229,8 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
     def state_dict(self) -> dict[str, Any]:
         own: dict[str, Any] = {"auxiliary": self.auxiliary.state_dict()}
         if self._stage.kl_weight:
-            own["reference"] = self._reference
+            own["reference"] = self._reference.weights
+            own["read_by_reference"] = dict(self._reference.known)
         if self.state.global_step % self._stage.updates_per_rollout:
             batches = [
                 (name, [vars(sample) for sample in each.samples], each.tokens)
@@ -247,7 +244,8 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         super().load_state_dict(state)
         if "auxiliary" in state:
             self.auxiliary.load_state_dict(state["auxiliary"])
-        self._reference = state.get("reference", self._reference)
+        self._reference.weights = state.get("reference", self._reference.weights)
+        self._reference.known |= state.get("read_by_reference", {})
         if "rollout" in state:
             batches, self._value_targets, scalars, self.step_size = state["rollout"]
             self.scalars = dict(scalars)

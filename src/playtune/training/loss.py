@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -22,10 +22,9 @@ class Batch(NamedTuple):
     tokens: int
     """The answer tokens of the whole step, counted before samples were merged or left out."""
 
-    def record(self, field: str, logprobs: BySample) -> None:
+    def record_old_logprobs(self, logprobs: BySample) -> None:
         for index, values in logprobs.items():
-            change: dict[str, Any] = {field: tuple(values.tolist())}
-            self.samples[index] = replace(self.samples[index], **change)
+            self.samples[index] = replace(self.samples[index], old_logprobs=tuple(values.tolist()))
 
 
 def sft_loss(batch: Batch, logprobs: BySample) -> torch.Tensor:

@@ -150,7 +150,7 @@ class StepMixin:
         waited = sum(self.backend.stopwatch.lap().values())
         self.backend.prompt_tokens.clear()
         total = torch.zeros((), device=self.accelerator.device)
-        with self.backend.stopwatch.part("gradient"):
+        with self.backend.stopwatch.part("gradient"), self.backend.one_step():
             for loss in self.chunk_losses(self.state.global_step):
                 self.accelerator.backward(loss)
                 total += loss.detach()

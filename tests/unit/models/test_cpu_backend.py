@@ -1,4 +1,5 @@
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -14,12 +15,14 @@ from helpers import (
     prefixes,
     random_rows,
     relative_error,
+    shake_adapter,
     shaken_backend,
     tokens_run,
 )
 from playtune.models.prefix_tree import head
+from playtune.models.prefix_tree.activations import no_memo
 from playtune.models.prefix_tree.network import MODEL_TYPES
-from playtune.models.prefix_tree.projections import Fused
+from playtune.models.prefix_tree.projections import FrozenWeight, Fused
 from playtune.models.samples import Request, Sample
 from playtune.utils.errors import ConfigError
 
@@ -43,6 +46,63 @@ def test_steps_on_random_deep_trees_equal_the_row_by_row_ones(tiny_model, tmp_pa
 def backpropagate(backend, rows):
     passes = backend.scorer(None).passes(rows, 1.0)
     return gradient_of(backend.model, (-torch.cat([*each.values()]).sum() for each in passes))
+
+
+def sampled(backend, rows):
+    """Answer each prompt, and answer again after that, as in a game's second turn."""
+    with backend.sampling():
+        first = backend.sample([Request(row.prompt, n) for n, row in enumerate(rows)], 1.0, 6)
+        first = [Sample(row.prompt, ids) for row, (ids, _) in zip(rows, first, strict=True)]
+        second = backend.sample([Request((*row.ids, 7, 7), 0) for row in first], 1.0, 3)
+    return first + [Sample((*r.ids, 7, 7), ids) for r, (ids, _) in zip(first, second, strict=True)]
+
+
+def reuse_error(backend, rows, between=lambda: None):
+    """Return the error of a gradient that follows the sampler, and is partly on its answers."""
+    with backend.one_step():
+        rows = sampled(backend, rows[1:]) + rows[:2]
+        between()
+        ours = backpropagate(backend, rows)
+    plain = (-plain_logprobs(backend.model, row.prompt, row.answer).sum() for row in rows)
+    return relative_error(ours, gradient_of(backend.model, plain))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_samplers_activations_give_the_plain_gradient_however_many_fit(
+    tiny_model, monkeypatch, seed
+):
+    monkeypatch.setattr("playtune.models.backends.cpu.ACTIVATION_BYTES", [2**20, 2**30][seed % 2])
+    backend = shaken_backend(tiny_model, token_budget=[8, 60, 4096][seed % 3])
+    assert reuse_error(backend, branching_rows(seed)) < 1e-4
+    assert reuse_error(backend, branching_rows(seed + 9)) < 1e-4
+    assert (
+        reuse_error(backend, branching_rows(seed), lambda: shake_adapter(backend.model, 1)) < 1e-4
+    )
+
+
+def test_another_adapters_activations_are_not_kept(tiny_model):
+    backend, rows = shaken_backend(tiny_model), branching_rows(0)
+    with backend.one_step():
+        with backend.using(backend.base_weights):
+            rows = sampled(backend, rows)
+        ours = backpropagate(backend, rows)
+    assert torch.equal(ours, backpropagate(backend, rows))
+
+
+def test_the_update_computes_again_only_the_end_of_the_last_layer(tiny_model, monkeypatch):
+    backend, times, products = shaken_backend(tiny_model), FrozenWeight.times, Counter()
+
+    def counted(weight, rows, plus=None):
+        products[weight] += 1
+        return times(weight, rows, plus)
+
+    with backend.one_step():
+        rows = sampled(backend, game_rows(2))
+        monkeypatch.setattr(FrozenWeight, "times", counted)
+        backpropagate(backend, rows)
+    assert len(products) == 3
+    backpropagate(backend, rows)
+    assert len(products) == 4 * backend.model.config.num_hidden_layers
 
 
 def game_rows(groups):
@@ -149,6 +209,7 @@ def test_each_kind_of_model_samples_and_trains_as_its_own_code_does(
     for row, (ids, logprobs) in zip(rows, answers, strict=True):
         expected = plain_logprobs(backend.model, row.prompt, ids).tolist()
         assert logprobs == pytest.approx(expected, abs=1e-3)
+    assert reuse_error(backend, rows[:6]) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -194,9 +255,9 @@ def test_bf16_keeps_a_change_that_is_far_below_the_residuals_rounding():
     rows, residual = torch.randn(2, 4000, 64, dtype=torch.bfloat16)
     fused = Fused(layer, packs=True)
     with torch.no_grad():
-        before = fused.as_it_is()(rows, residual).float()
+        before = fused.as_it_is()(rows, residual, no_memo).float()
         layer.lora_B["default"].weight.normal_(std=1e-4)
-        found = fused.as_it_is()(rows, residual) - before
+        found = fused.as_it_is()(rows, residual, no_memo) - before
         true = rows.float() @ layer.get_delta_weight("default").float().T
     assert true.std() < torch.finfo(torch.bfloat16).eps / 20
     assert (found * true).sum() / true.square().sum() == pytest.approx(1, abs=0.1)

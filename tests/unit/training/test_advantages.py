@@ -165,8 +165,9 @@ def test_the_entropy_bonus_is_the_gradient_of_the_entropy():
         for i in (0, 1, 1, 1)
     ]
     junk = episode(valid=False, prompt_ids=(1,), answer_ids=(9,), sampler_logprobs=(-20,))
-    stage = GRPO(name="rl", rewards=["none"], entropy_weight=2)
-    *rows, last = Rollout(stage, [*played, junk], {}, np.zeros((1, 5))).samples()
+    unended = episode(truncated=True, prompt_ids=(1,), answer_ids=(8,), sampler_logprobs=(-20,))
+    stage = GRPO(name="rl", rewards=["none"], entropy_weight=2, mask_truncated=False)
+    *rows, cut, last = Rollout(stage, [*played, unended, junk], {}, np.zeros((1, 6))).samples()
     by_first_logit = np.mean([row.advantage * ((row.answer == (0,)) - odds[0]) for row in rows])
     assert by_first_logit == pytest.approx(2 * odds.prod() * np.log(odds[1] / odds[0]))
-    assert last.advantage == 0
+    assert cut.advantage == last.advantage == 0

@@ -20,6 +20,7 @@ from playtune.models.samples import Completion, Sample
 from playtune.training.advantages import against_positions
 from playtune.training.auxiliary import AuxiliaryAdapters
 from playtune.training.grpo import GameGRPOTrainer, collect
+from playtune.training.reference import KlReference
 from playtune.training.trainer import Hooks
 
 ASKED = [{"role": "user", "content": "Say the colour."}]
@@ -200,6 +201,24 @@ def test_a_turn_is_held_against_the_other_matches_that_met_its_prompt(seed):
             place = index, turn.round
             expected = returns[place] - fmean(others) if others else by_round[place]
             assert found[index, number] == pytest.approx(expected)
+
+
+def test_the_reference_reads_an_answer_once_and_forgets_the_least_used(backend, monkeypatch):
+    monkeypatch.setattr("playtune.training.reference.MOST_KEPT_TOKENS", 4)
+    a, b, c = rows = [Sample((5, 6), (token, 9)) for token in (10, 11, 12)]
+    expected = [plain_logprobs(backend.model, row.prompt, row.answer).tolist() for row in rows]
+    asked = []
+
+    def read(samples):
+        asked.append(samples)
+        return backend.reader.logprobs(samples, 1.0)
+
+    reference = KlReference(backend, backend.snapshot(), read)
+    with backend.using(backend.base_weights):
+        for wanted in ([a, b, a], [b, a], [c], [a], [b], rows):
+            for row, found in zip(wanted, reference.logprobs(wanted), strict=True):
+                assert found == pytest.approx(expected[rows.index(row)], abs=1e-4)
+    assert asked == [[a, b], [c], [b], [c]]
 
 
 def test_the_reference_is_renewed_and_momentum_reaches_adam(backend, tmp_path):

@@ -105,6 +105,11 @@ class Backend(LiveWeights, ABC):
     def sampling(self) -> AbstractContextManager[None]:
         """Holds the model ready to sample. Nothing may train inside it."""
 
+    @contextmanager
+    def one_step(self) -> Iterator[None]:
+        """Mark a step's sampling and its gradient, which a backend may share work between."""
+        yield
+
     @abstractmethod
     def train_mode(self) -> None: ...
 

@@ -1,7 +1,7 @@
 """The CPU backend: transformers and PEFT, sampling and training on prefix trees."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from playtune.config.settings import ModelSpec
 from playtune.models.backends.base import Backend, BySample, Scorer
 from playtune.models.backends.precision import bf16_gain, with_precision
+from playtune.models.prefix_tree.activations import Activations
 from playtune.models.prefix_tree.decoding import Decoder, Decoding
 from playtune.models.prefix_tree.head import Pass
 from playtune.models.prefix_tree.network import Network
@@ -21,6 +22,7 @@ from playtune.models.samples import Completion, Request, Sample
 from playtune.models.weights import Weights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+ACTIVATION_BYTES = 2**30
 
 
 class CpuBackend(Backend):
@@ -39,6 +41,8 @@ class CpuBackend(Backend):
         self._network = Network(model)
         self._decoders: dict[int, Decoder] = {}
         self._slot, self._is_sampling = 0, False
+        self._kept = Activations(ACTIVATION_BYTES // self._network.bytes_a_token)
+        self._kept_for: Weights = {}
 
     @property
     def description(self) -> str:
@@ -55,6 +59,20 @@ class CpuBackend(Backend):
             yield
         finally:
             self._decoders, self._slot, self._is_sampling = {}, 0, False
+
+    @contextmanager
+    def one_step(self) -> Iterator[None]:
+        self._kept_for = self.snapshot() if self.spec.has_lora else {}
+        try:
+            yield
+        finally:
+            self._kept_for = {}
+            self._kept.clear()
+
+    def _activations(self) -> Activations:
+        """Return the step's, unless another adapter has taken the place of the live one."""
+        same = (torch.equal(each, self.live[name]) for name, each in self._kept_for.items())
+        return self._kept if self._kept_for and all(same) else Activations(room=0)
 
     def switch(self, slot: int, weights: Weights) -> None:
         self.restore(weights)
@@ -79,11 +97,12 @@ class CpuBackend(Backend):
 
     def _decoder(self) -> Decoder:
         if self._slot not in self._decoders:
-            self._decoders[self._slot] = Decoder(self._network, self.spec.token_budget)
+            budget = self.spec.token_budget
+            self._decoders[self._slot] = Decoder(self._network, budget, self._activations())
         return self._decoders[self._slot]
 
     def scorer(self, trainer: Any) -> Scorer:
-        return _CpuScorer(self._network, self.spec.token_budget)
+        return _CpuScorer(self._network, self.spec.token_budget, self._activations)
 
     def _save_merged(self, folder: Path, dtype: torch.dtype) -> None:
         # A fresh copy, since merging is destructive and TRL has altered the live configuration.
@@ -95,11 +114,12 @@ class CpuBackend(Backend):
 
 
 class _CpuScorer(Scorer):
-    def __init__(self, network: Network, budget: int) -> None:
+    def __init__(self, network: Network, budget: int, known: Callable[[], Activations]) -> None:
         self._network, self._budget, self.head = network, budget, network.head
+        self._known = known
 
     def run(self, samples: Sequence[Sample]) -> Iterator[Pass]:
-        return run_passes(self._network, samples, self._budget)
+        return run_passes(self._network, samples, self._budget, self._known())
 
 
 def load_with_lora(spec: ModelSpec) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from playtune.models.prefix_tree.activations import Memo
 from playtune.models.prefix_tree.network import Network
 
 _BLOCK = 128
@@ -74,10 +75,12 @@ def additive_mask(network: Network, allowed: torch.Tensor) -> torch.Tensor:
     return mask.repeat_interleave(network.heads // network.key_heads, dim=0)
 
 
-def attend(queries: torch.Tensor, entries: torch.Tensor, blocks: Sequence[Block]) -> torch.Tensor:
+def attend(
+    queries: torch.Tensor, entries: torch.Tensor, blocks: Sequence[Block], memo: Memo
+) -> torch.Tensor:
     """`entries` are by node."""
     apply: Callable[..., torch.Tensor] = _BlockAttention.apply
-    return apply(queries, entries, blocks)
+    return apply(queries, entries, blocks, memo)
 
 
 def by_key_head(heads: torch.Tensor, key_heads: int) -> torch.Tensor:
@@ -100,16 +103,15 @@ class _BlockAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, queries: torch.Tensor, entries: torch.Tensor, blocks: Sequence[Block]
+        context: Any,
+        queries: torch.Tensor,
+        entries: torch.Tensor,
+        blocks: Sequence[Block],
+        memo: Memo,
     ) -> torch.Tensor:
-        outputs = []
-        for rows, visible, mask in blocks:
-            keys, values = keys_and_values(entries, visible)
-            weights = _weights(by_key_head(queries[rows], len(keys)), keys, mask)
-            outputs.append(by_token(weights @ values, rows.stop - rows.start))
         context.save_for_backward(queries, entries)
         context.blocks = blocks
-        return torch.cat(outputs).view(queries.shape)
+        return memo(lambda: _attended(queries, entries, blocks))
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -124,7 +126,18 @@ class _BlockAttention(torch.autograd.Function):
             found = [(for_scores.mT @ own).transpose(0, 1), (weights.mT @ incoming).transpose(0, 1)]
             found_here = torch.stack(found, dim=1).add_(for_entries.index_select(0, visible))
             for_entries.index_copy_(0, visible, found_here)
-        return torch.cat(for_queries).view(queries.shape), for_entries, None
+        return torch.cat(for_queries).view(queries.shape), for_entries, None, None
+
+
+def _attended(
+    queries: torch.Tensor, entries: torch.Tensor, blocks: Sequence[Block]
+) -> torch.Tensor:
+    outputs = []
+    for rows, visible, mask in blocks:
+        keys, values = keys_and_values(entries, visible)
+        weights = _weights(by_key_head(queries[rows], len(keys)), keys, mask)
+        outputs.append(by_token(weights @ values, rows.stop - rows.start))
+    return torch.cat(outputs).view(queries.shape)
 
 
 def _weights(queries: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,12 @@
 """The CPU sampler's keys and values: of the prompts it has read, and of the answers in progress."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 import torch
 
+from playtune.models.prefix_tree.activations import Activations, Memo
 from playtune.models.prefix_tree.attention import (
     Stretch,
     additive_mask,
@@ -29,8 +30,8 @@ Path = list[int]
 class PromptCache:
     """A tree of the prompts that one set of weights has read. It must not outlive them."""
 
-    def __init__(self, network: Network) -> None:
-        self.network, self.forward = network, network.as_it_is()
+    def __init__(self, network: Network, activations: Activations) -> None:
+        self.network, self.forward, self.activations = network, network.as_it_is(), activations
         self._children: dict[tuple[int, int], int] = {}
         """By parent and token. Nodes are numbered as they come."""
         shape = network.layers, 0, 2, network.key_heads, network.width
@@ -62,17 +63,19 @@ class PromptCache:
     def read(self, prompts: Sequence[Ids], budget: int) -> tuple[list[Path], torch.Tensor]:
         """The paths of distinct prompts in sorted order, and the hidden states at their ends."""
         before, stretches, tokens = len(self), [], dict[int, int]()
+        rows: dict[int, int] = {}
         for prompt in prompts:
             known, node = len(self), _ROOT
             path = [node := self._children.setdefault((node, e), len(self)) for e in prompt]
             # A known prompt's last token is computed again, for its hidden state.
             first = len(path) - max(len(self) - known, 1)
             tokens |= zip(path[first:], prompt[first:], strict=True)
+            rows |= zip(path[first:], self.activations.add_path(prompt)[first:], strict=True)
             stretches.append(Stretch(path, first))
         self._make_room(before)
         ends, states = {path[-1] for path, _ in stretches}, []
         for own in _within(budget, stretches):
-            states.append(self._run(own, tokens, ends))
+            states.append(self._run(own, tokens, rows, ends))
         return [list(path) for path, _ in stretches], torch.cat(states)
 
     def _make_room(self, used: int) -> None:
@@ -82,7 +85,11 @@ class PromptCache:
             grown[:, :used], self.entries = self.entries[:, :used], grown
 
     def _run(
-        self, stretches: Sequence[Stretch], tokens: dict[int, int], ends: set[int]
+        self,
+        stretches: Sequence[Stretch],
+        tokens: dict[int, int],
+        rows: dict[int, int],
+        ends: set[int],
     ) -> torch.Tensor:
         blocks = plan_blocks(self.network, stretches)
         nodes = [node for stretch in stretches for node in stretch.nodes]
@@ -90,11 +97,15 @@ class PromptCache:
         wanted, places = torch.tensor([node in ends for node in nodes]), torch.tensor(nodes)
         self.computed += len(nodes)
 
-        def attention(layer: int, queries: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
-            return attend(queries, self.entries[layer].index_copy_(0, places, entries), blocks)
+        def attention(
+            layer: int, queries: torch.Tensor, entries: torch.Tensor, memo: Memo
+        ) -> torch.Tensor:
+            known = self.entries[layer].index_copy_(0, places, entries)
+            return attend(queries, known, blocks, memo)
 
         ids = torch.tensor([tokens[node] for node in nodes])
-        return self.forward(ids, torch.tensor(depths), attention, wanted)
+        memo = self.activations.writer([rows[node] for node in nodes])
+        return self.forward(ids, torch.tensor(depths), attention, memo, wanted)
 
 
 def _within(budget: int, stretches: Iterable[Stretch]) -> Iterator[list[Stretch]]:
@@ -115,10 +126,12 @@ class Lanes:
     """
 
     def __init__(
-        self, cache: PromptCache, paths: Sequence[Path], requests: Sequence[int], tokens: int
+        self, cache: PromptCache, paths: Sequence[Path], counts: Mapping[Ids, int], tokens: int
     ) -> None:
-        """Starts with a lane for each path, which that many requests have."""
+        """Start with a lane for each path. `counts` has their prompts, with how many ask each."""
         self._forward: Forward = cache.forward
+        self._activations, requests = cache.activations, list(counts.values())
+        self._rows = [cache.activations.add_path(prompt)[-1] for prompt in counts]
         network, readers = cache.network, Counter(chain.from_iterable(paths))
         alone = [
             sum(readers[node] == 1 for node in path) if count == 1 else 0
@@ -159,9 +172,13 @@ class Lanes:
                 filled[:, :, lane] = filled[:, :, parent]
         self._masks, self._depths = self._masks[parents], self._depths[parents] + 1
         self._length += 1
-        return places, self._forward(tokens, self._depths, self._attention)
+        self._rows = [self._activations.add(self._rows[lane], token) for lane, token in by_place]
+        memo = self._activations.writer(self._rows)
+        return places, self._forward(tokens, self._depths, self._attention, memo)
 
-    def _attention(self, layer: int, queries: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+    def _attention(
+        self, layer: int, queries: torch.Tensor, entries: torch.Tensor, memo: Memo
+    ) -> torch.Tensor:
         lanes, _, key_heads, width = entries.shape
         own: torch.Tensor = self._own[layer, :, :lanes, :, : self._length]
         own[..., -1, :] = entries.transpose(0, 1)
@@ -172,7 +189,7 @@ class Lanes:
         weights = scores.add_(self._masks[:, None, :, : scores.shape[3]]).softmax(dim=3)
         on_shared, on_own = weights.split([keys.shape[1], self._length], dim=3)
         result = by_token(on_shared.transpose(0, 1).flatten(1, 2) @ values, lanes)
-        return torch.add(on_own @ own[1], result).view(queries.shape)
+        return memo(lambda: torch.add(on_own @ own[1], result).view(queries.shape))
 
 
 def _places(parents: Sequence[int]) -> list[int]:

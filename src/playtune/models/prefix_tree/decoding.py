@@ -9,6 +9,7 @@ from itertools import accumulate
 
 import torch
 
+from playtune.models.prefix_tree.activations import Activations
 from playtune.models.prefix_tree.cache import Lanes, PromptCache
 from playtune.models.prefix_tree.head import Pass
 from playtune.models.prefix_tree.network import Network
@@ -89,8 +90,8 @@ class Decoder:
     """For one set of weights, since it keeps what they have read and predicted."""
 
     @torch.inference_mode()
-    def __init__(self, network: Network, token_budget: int) -> None:
-        self.cache, self._budget = PromptCache(network), token_budget
+    def __init__(self, network: Network, token_budget: int, activations: Activations) -> None:
+        self.cache, self._budget = PromptCache(network, activations), token_budget
         self._memo: dict[tuple[Ids, Ids, float], NextToken] = {}
         """By prompt, start of an answer and temperature."""
         self._is_first_turn = True
@@ -142,7 +143,7 @@ class Decoder:
         drafts = [_Draft(random.Random(e.seed), e.prompt, lane_of[e.prompt]) for e in requests]
         running, lanes = drafts, None
         while running := self._extend(running, hidden, how):
-            lanes = lanes or Lanes(self.cache, paths, list(counts.values()), how.max_tokens - 1)
+            lanes = lanes or Lanes(self.cache, paths, counts, how.max_tokens - 1)
             steps = sorted({(draft.lane, draft.ids[-1]) for draft in running})
             places, hidden = lanes.advance(steps)
             new_lanes = dict(zip(steps, places, strict=True))

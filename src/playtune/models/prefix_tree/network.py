@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import silu
 
+from playtune.models.prefix_tree.activations import Memo, no_memo
 from playtune.models.prefix_tree.projections import FrozenWeight, Fused, Project
 
 # Those with plain attention, a gated MLP and a bare linear head. A test runs each one.
 MODEL_TYPES = ("llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
 _MOST_BYTES_TO_COPY = 2**31
 
-Attention = Callable[[int, torch.Tensor, torch.Tensor], torch.Tensor]
+Attention = Callable[[int, torch.Tensor, torch.Tensor, Memo], torch.Tensor]
 """From a layer's number, its scaled queries (tokens x heads x width) and its entries (tokens x
 keys, values x key heads x width) to the result, shaped as the queries."""
 
 Forward = Callable[..., torch.Tensor]
-"""From tokens, their positions and an attention to the last hidden states: of the rows `wanted`,
-or else of all."""
+"""From tokens, their positions, an attention and a memo to the last hidden states: of the rows
+`wanted`, or else of all."""
 
 
 class _Rotation(NamedTuple):
@@ -58,6 +59,12 @@ class Network:
         self._norms_come_last = model.config.model_type == "olmo2"
         self._has_silu = model.config.hidden_act == "silu"
 
+    @property
+    def bytes_a_token(self) -> int:
+        """A memo of all layers needs so many."""
+        outputs = sum(each.outputs for each in self._fused[0]) + self.heads * self.width
+        return int(self.layers * outputs * self.dtype.itemsize)
+
     def as_it_is(self) -> Forward:
         """It holds until the weights next change, or for one backward pass."""
         layers = [
@@ -69,19 +76,20 @@ class Network:
             tokens: torch.Tensor,
             positions: torch.Tensor,
             attention: Attention,
+            memo: Memo,
             wanted: torch.Tensor | None = None,
         ) -> torch.Tensor:
             hidden = self._decoder.embed_tokens(tokens)
             rotation = self._rotation(hidden, positions)
             for number, (layer, own) in enumerate(layers):
                 first = hidden if self._norms_come_last else _norm(layer.input_layernorm, hidden)
-                attended = attention(
-                    number, *self._heads(layer.self_attn, own.qkv(first), rotation)
-                )
-                if wanted is not None and number == self.layers - 1:
-                    hidden, attended = hidden[wanted], attended[wanted]
+                heads = self._heads(layer.self_attn, own.qkv(first, None, memo), rotation)
+                attended = attention(number, *heads, memo)
+                if number == self.layers - 1:  # the rest is not computed for every row
+                    memo, rows = no_memo, slice(None) if wanted is None else wanted
+                    hidden, attended = hidden[rows], attended[rows]
                 if len(hidden):
-                    hidden = self._rest(layer, own, hidden, attended)
+                    hidden = self._rest(layer, own, hidden, attended.flatten(1), memo)
             return _norm(self._decoder.norm, hidden)
 
         return forward
@@ -112,16 +120,24 @@ class Network:
         return queries, torch.stack([keys, values], dim=1)
 
     def _rest(
-        self, layer: Any, own: _Projections, hidden: torch.Tensor, attended: torch.Tensor
+        self,
+        layer: Any,
+        own: _Projections,
+        hidden: torch.Tensor,
+        attended: torch.Tensor,
+        memo: Memo,
     ) -> torch.Tensor:
         """All that follows the attention."""
         if self._norms_come_last:
-            hidden = hidden + _norm(layer.post_attention_layernorm, own.output(attended.flatten(1)))
-            change = own.down(self._gated(layer.mlp, own.gate_and_up(hidden)))
+            hidden = hidden + _norm(
+                layer.post_attention_layernorm, own.output(attended, None, memo)
+            )
+            gated = self._gated(layer.mlp, own.gate_and_up(hidden, None, memo))
+            change = own.down(gated, None, memo)
             return hidden + _norm(layer.post_feedforward_layernorm, change)
-        hidden = own.output(attended.flatten(1), hidden)
-        both = own.gate_and_up(_norm(layer.post_attention_layernorm, hidden))
-        return own.down(self._gated(layer.mlp, both), hidden)
+        hidden = own.output(attended, hidden, memo)
+        both = own.gate_and_up(_norm(layer.post_attention_layernorm, hidden), None, memo)
+        return own.down(self._gated(layer.mlp, both), hidden, memo)
 
     def _gated(self, mlp: Any, both: torch.Tensor) -> torch.Tensor:
         if self._has_silu:

@@ -4,14 +4,17 @@ The products go to oneDNN, since torch's usual library leaves half of an AMD pro
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch.nn.functional import linear
 
-Project = Callable[..., torch.Tensor]
-"""From rows of inputs, and optionally a residual to add, to rows of outputs."""
+from playtune.models.prefix_tree.activations import Memo
+
+Project = Callable[[torch.Tensor, torch.Tensor | None, Memo], torch.Tensor]
+"""From rows of inputs, and any residual to add, to rows of outputs."""
 
 _USUAL_ROWS = 64
 _HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
@@ -55,6 +58,7 @@ class Fused:
         self._adapted = [each for each in layers if isinstance(each, LoraLayer)]
         self._bases = [getattr(each, "base_layer", each) for each in layers]
         weights, self._frozen = [base.weight for base in self._bases], None
+        self.outputs = sum(map(len, weights))
         if not weights[0].requires_grad:
             self._frozen = FrozenWeight(torch.cat(weights), packs)
             parts = self._frozen.plain.split(list(map(len, weights)))
@@ -66,7 +70,7 @@ class Fused:
         if not self._frozen:
             project = _trained(_joined([base.weight for base in self._bases]))
         else:
-            project = self._with_lora(self._frozen) if self._adapted else self._frozen.times
+            project = self._with_lora(self._frozen) if self._adapted else _plain(self._frozen)
         if self._bases[0].bias is None:
             return project
         bias = _joined([base.bias for base in self._bases])
@@ -78,16 +82,17 @@ class Fused:
         down = _joined([down for down, _, _ in parts]).to(frozen.plain.dtype)
         up = torch.block_diag(*((up * scale).to(down.dtype) for _, up, scale in parts))
         if torch.is_grad_enabled():
-            apply: Project = _Adapted.apply
-            return lambda rows, plus=None: apply(rows, plus, frozen, down, up)
-        return lambda rows, plus=None: _with_change(frozen, rows, product(rows, down), up, plus)
+            apply: Callable[..., torch.Tensor] = _Adapted.apply
+            return lambda rows, plus, memo: apply(rows, plus, frozen, down, up, memo)
+        changed = partial(_with_change, frozen, up)
+        return lambda rows, plus, memo: memo(changed, rows, product(rows, down), plus)
 
 
 def _with_change(
     frozen: FrozenWeight,
+    up: torch.Tensor,
     rows: torch.Tensor,
     narrow: torch.Tensor,
-    up: torch.Tensor,
     plus: torch.Tensor | None,
 ) -> torch.Tensor:
     """LoRA's part joins a sum that is not yet rounded. Added to 16 bits, a small one is lost."""
@@ -99,9 +104,13 @@ def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
 
 
+def _plain(frozen: FrozenWeight) -> Project:
+    return lambda rows, plus, _: frozen.times(rows, plus)
+
+
 def _trained(weight: torch.Tensor) -> Project:
-    apply: Project = _Trained.apply
-    return lambda rows, plus=None: apply(rows, plus, weight)
+    apply: Callable[..., torch.Tensor] = _Trained.apply
+    return lambda rows, plus, _: apply(rows, plus, weight)
 
 
 class _Trained(torch.autograd.Function):
@@ -130,11 +139,12 @@ class _Adapted(torch.autograd.Function):
         frozen: FrozenWeight,
         down: torch.Tensor,
         up: torch.Tensor,
+        memo: Memo,
     ) -> torch.Tensor:
         narrow = product(rows, down)
         context.save_for_backward(rows, narrow, down, up)
         context.frozen = frozen
-        return _with_change(frozen, rows, narrow, up, plus)
+        return memo(partial(_with_change, frozen, up), rows, narrow, plus)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -144,7 +154,7 @@ class _Adapted(torch.autograd.Function):
             for_rows = product(gradient, context.frozen.plain.T, product(for_narrow, down.T))
         for_plus = gradient if context.needs_input_grad[1] else None
         for_down, for_up = product(for_narrow.T, rows.T), product(narrow.T, gradient.T).T
-        return for_rows, for_plus, None, for_down, for_up
+        return for_rows, for_plus, None, for_down, for_up, None
 
 
 def lora_layers(model: Any) -> list[Any]:

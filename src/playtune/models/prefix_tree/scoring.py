@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from playtune.models.prefix_tree.activations import Activations, Memo
 from playtune.models.prefix_tree.attention import Stretch, attend, plan_blocks
 from playtune.models.prefix_tree.head import Pass
 from playtune.models.prefix_tree.network import Network
@@ -14,7 +15,9 @@ _Entries = Sequence[torch.Tensor]
 """Each layer's keys and values, by node."""
 
 
-def run_passes(network: Network, samples: Sequence[Sample], budget: int) -> Iterator[Pass]:
+def run_passes(
+    network: Network, samples: Sequence[Sample], budget: int, known: Activations
+) -> Iterator[Pass]:
     """Backpropagate through each before asking for the next.
 
     A trunk collects the gradients of its passes, and takes its own backward pass after the last.
@@ -25,9 +28,9 @@ def run_passes(network: Network, samples: Sequence[Sample], budget: int) -> Iter
             own = [samples[index] for index in part]
             tree = PrefixTree([sample.inputs for sample in own])
             wanted, positions = predictors(tree, own)
-            yield Pass(part, _run_tree(network, tree, earlier, wanted)[0], positions)
+            yield Pass(part, _run_tree(network, tree, earlier, wanted, known)[0], positions)
             return
-        computed = _run_tree(network, PrefixTree([part.ids]), earlier, torch.arange(0))[1]
+        computed = _run_tree(network, PrefixTree([part.ids]), earlier, torch.arange(0), known)[1]
         detached = [_detach(each) for each in computed]
         for inner in part.passes:
             yield from visit(inner, detached)
@@ -39,7 +42,7 @@ def run_passes(network: Network, samples: Sequence[Sample], budget: int) -> Iter
 
 
 def _run_tree(
-    network: Network, tree: PrefixTree, earlier: _Entries, wanted: torch.Tensor
+    network: Network, tree: PrefixTree, earlier: _Entries, wanted: torch.Tensor, known: Activations
 ) -> tuple[torch.Tensor, _Entries]:
     """Runs the nodes after the `earlier` ones. Returns the `wanted` states, and all entries."""
     first = done = len(earlier[0]) if earlier else 0
@@ -50,12 +53,15 @@ def _run_tree(
             done += new
     blocks = plan_blocks(network, stretches)
 
-    def attention(layer: int, queries: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+    def attention(
+        layer: int, queries: torch.Tensor, entries: torch.Tensor, memo: Memo
+    ) -> torch.Tensor:
         so_far.append(torch.cat([earlier[layer], entries]) if earlier else entries)
-        return attend(queries, so_far[-1], blocks)
+        return attend(queries, so_far[-1], blocks, memo)
 
-    forward = network.as_it_is()
-    return forward(tree.tokens[first:], tree.depths[first:], attention, wanted - first), so_far
+    tokens, depths = tree.tokens[first:], tree.depths[first:]
+    memo = known.reader(known.rows_of(tree)[first:])
+    return network.as_it_is()(tokens, depths, attention, memo, wanted - first), so_far
 
 
 def _detach(tensor: torch.Tensor) -> torch.Tensor:
