@@ -70,6 +70,11 @@ class OpenSpiel(Game):
     def closed(self) -> bool:  # type: ignore[override]
         return self.kind in _CLOSED or self.kind.startswith("matrix_")
 
+    @property
+    def perfect_information(self) -> bool:  # type: ignore[override]
+        kind = load(self.name).game.get_type()
+        return (kind.information.name, kind.dynamics.name) == ("PERFECT_INFORMATION", "SEQUENTIAL")
+
     def model_post_init(self, _: Any) -> None:
         load(self.name)  # the default is not validated
 

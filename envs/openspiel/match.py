@@ -37,7 +37,7 @@ class SpielMatch(Match):
         return self._next()
 
     def abandon(self, seat: int) -> Step:
-        return Step(outcomes=self._forfeit([seat], "outgrew the context"))
+        return Step(outcomes=self._forfeit([seat], "let the match grow too long"))
 
     def copy(self, rng: random.Random) -> "SpielMatch":
         other = copy(self)

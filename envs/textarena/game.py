@@ -108,7 +108,7 @@ class Arena(Match):
         return str([f"[{last}]", *_BRACKETED.findall(answer)][-1])
 
     def abandon(self, seat: int) -> Step:
-        return self._forfeit(seat, "outgrew the context")
+        return self._forfeit(seat, "let the match grow too long")
 
     def _forfeit(self, loser: int, why: str) -> Step:
         won, lost = Outcome(score=1), Outcome(score=-1, valid=False, action=why)
@@ -207,7 +207,7 @@ class TextArena(Game):
         return Arena(self, OwnRandomness(split, seed))
 
     def opponents(self) -> dict[str, Opponent]:
-        has_one = self.seats > 1 or _is_among(self.name, WITH_RANDOM)
+        has_one = self.seats > 1 or _is_among(self.name, [*WITH_CHOICES, *WITH_RANDOM])
         return {"random": at_random} if has_one else {}
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:

@@ -86,6 +86,37 @@ def test_each_game_has_its_yardsticks_and_shows_its_expert_as_the_ceiling(recipe
     assert "warm start" not in " ".join(final["diagnosis"])
 
 
+def test_a_model_that_stalls_still_gets_its_verdict(monkeypatch):
+    for module in ("models.player", "diagnosis.answers"):
+        monkeypatch.setattr(f"playtune.{module}.MOST_TURNS", 20)
+    Path("stall.py").write_text(
+        "import listing_games as listing\n"
+        "class Passing(listing.Pick):\n"
+        "    passes = 0\n"
+        "    def step(self, moves):\n"
+        "        self.passes += 1\n"
+        "        if moves[0] == 'fox': return self.begin()\n"
+        "        return listing.Step(outcomes={0: listing.Outcome(score=self.passes)})\n"
+        "class Stall(listing.Menu):\n"
+        "    def match(self, split, seed): return Passing('?', {'fox': 0, 'the': 0})\n"
+    )
+    flags = sets("play.groups=2", "validation_games=0")
+    assert smoke("stall.py", *BRIEF, "--steps", 16, *flags) == 0
+    assert final_of()["outgrown"] == 16 and "the model stalls" in final_of()["diagnosis"][0]
+
+
+def test_a_small_game_that_is_not_closed_is_told_so_before_and_rightly_diagnosed_after(capsys):
+    Path("small.py").write_text(
+        "import listing_games as listing\nclass Small(listing.RaceToSix):\n    closed = False\n"
+    )
+    assert run_cli("check", "small.py", "--profile", "smoke") == 0
+    assert "declare `closed = True`" in "".join(capsys.readouterr())
+    assert smoke("small.py", *BRIEF, "--steps", 1) == 0
+    assert run_cli("eval", "run", "--out", "again") == 0
+    for run in ("run", "again"):
+        assert "Training chose among legal moves" in final_of(run)["diagnosis"][0]
+
+
 @pytest.mark.parametrize("validation_games", [8, 0])
 def test_a_solved_game_ends_early_only_once_free_decoding_solves_it(validation_games):
     Path("easy.py").write_text(

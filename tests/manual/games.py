@@ -28,19 +28,17 @@ GAMES = {
     "leduc_poker": ("openspiel", {"game.name": "leduc_poker"}),
 }
 PLAIN = {
+    "final_games": 1024,
+    "max_answer_tokens": 12,
     "sft.steps": 40,
     "sft.batch_size": 32,
     "play.steps": 10_000,
     "play.legal_moves": "off",
-    "play.playouts": 0,
+    "play.eval_every": 50,
     "play.estimator": "group",
     "play.groups": 4,
     "play.group_size": 8,
-    "play.optimizer": "adamw",
     "play.momentum": 0.9,
-    "play.learning_rate": 2e-4,
-    "play.schedule": "constant_with_warmup",
-    "play.entropy_weight": 0,
     "play.kl_weight": 0,
     "play.kl_renew_every": 0,
 }

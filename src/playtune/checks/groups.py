@@ -9,7 +9,7 @@ import numpy as np
 
 from playtune.checks.findings import Findings, sample_answer
 from playtune.distillation.answers import is_looping
-from playtune.games.types import Turn
+from playtune.games.types import MOST_TURNS, Turn
 from playtune.training.advantages import flat_groups
 from playtune.training.rollout import Rollout
 
@@ -73,7 +73,7 @@ class GroupWatch:
             rollout = next(later)
             seen += self._count(rollout)
         self._findings.say(
-            f"  First {seen['groups']} groups: {seen['valid'] / seen['answers']:.0%} valid, "
+            f"  First {seen['groups']} groups: {seen['valid'] / (seen['moved'] or 1):.0%} valid, "
             f"{seen['distinct'] / seen['groups']:.1f} different answers in {stage.group_size}, "
             f"rewards differ in {seen['rewards_differ'] / seen['groups']:.0%}"
         )
@@ -112,7 +112,8 @@ class GroupWatch:
             self._findings.report(
                 "outgrown",
                 f"{count} of {len(rollout.episodes)} matches were ended because a prompt outgrew "
-                "the context. Raise context, or shorten the game or max_answer_tokens.",
+                f"the context, or a seat took {MOST_TURNS:,} turns. Raise context, or shorten the "
+                "game or max_answer_tokens.",
             )
         self._watch_truncation(seen, rollout)
         self._watch_rewards(rollout)
@@ -150,6 +151,7 @@ class GroupWatch:
         counts = {
             "groups": len(scores),
             "answers": len(episodes),
+            "moved": sum(bool(each.turns) for each in episodes),
             "valid": sum(each.valid and bool(each.turns) for each in episodes),
             "turns": len(turns),
             "cut": sum(turn.truncated for turn in turns),

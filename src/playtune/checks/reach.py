@@ -3,6 +3,8 @@
 from playtune.checks.findings import Findings
 from playtune.evaluation.intervals import POWER, fewest_units
 from playtune.evaluation.outlook import MOST_GAMES, deal, smallest_gain
+from playtune.games.guarded import GuardedGame
+from playtune.games.traits import traits_of
 from playtune.plan import Plan
 
 _TRAINING_MATCHES = 512
@@ -22,6 +24,13 @@ def check_reach(plan: Plan, findings: Findings, has_begun: bool) -> None:
         units = count if game.closed or units == MOST_GAMES else units
         if units >= fewest_units():
             findings.say(f"  ok  {count:,} final games{of}, {_reach(units)}")
+            if not game.closed and _is_small(game, plan):
+                findings.warn(
+                    "verdict",
+                    f"Random play soon meets all of the prompts{of}. Training will too, and a "
+                    "final game with no new prompt does not count. If the game has no others, "
+                    f"{_DECLARE}",
+                )
             continue
         if count < fewest_units():
             cause, cure = f"final_games is {count}", "Raise it, or set final_evaluation=false."
@@ -42,6 +51,13 @@ def check_reach(plan: Plan, findings: Findings, has_begun: bool) -> None:
             f"No verdict is possible: it takes {fewest_units()} different games that training has "
             f"not met, and {cause}. {cure}",
         )
+
+
+def _is_small(game: GuardedGame, plan: Plan) -> bool:
+    """Only a game whose moves are known is quick to play at random."""
+    is_drawn = any(getattr(each, "legal_moves", "") == "drawn" for each in plan.settings.stages)
+    traits = traits_of(game) if is_drawn or game.lists_its_first_moves else None
+    return traits is not None and traits.is_small
 
 
 def _met(plan: Plan, name: str | None) -> set[object]:

@@ -63,7 +63,9 @@ def named_recipe(
 
 
 def check_recipe(arguments: list[str]) -> None:
-    if arguments and not arguments[0].startswith("-") and _is_game(arguments[0]):
+    has_profile = any(each.partition("=")[0] == "--profile" for each in arguments)
+    is_named = bool(arguments) and not arguments[0].startswith("-")
+    if is_named and not has_profile and _is_game(arguments[0]):
         check_game(arguments)
         return
     example = "check v2_phase_all --profile smoke\nOr name a game, to try its conformance."

@@ -16,6 +16,7 @@ SUITED = (SFT(), GRPO(name="play", rewards=["payoffs"]))
 
 _PLAYOUT_TURNS = 12_000  # in a step on a CPU
 _FEWEST_PLAYOUTS, _MOST_PLAYOUTS = 2, 32
+_MUONS_RATE = 6  # as a multiple of AdamW's
 _NOISE_LEFT = 1 / 50  # of one playout's variance
 # Playouts would value the moves against a random opponent, and momentum would circle.
 _FOR_MIXED_PLAY: dict[str, Any] = {"eval_temperature": 1, "grpo.playouts": 0, "grpo.momentum": None}
@@ -46,7 +47,7 @@ _ON_A_LARGE_GPU = _Size(300, 8000, 5e-4, 1024)
 
 
 def suited_settings(settings: Settings) -> dict[str, Any]:
-    """Return them with the keys of `--set`. They depend on the game and the profile alone."""
+    """Return them with the keys of `--set`. They make way for a method that `settings` chooses."""
     game = load_guarded_game(
         settings.game_file,
         settings.game,
@@ -56,10 +57,14 @@ def suited_settings(settings: Settings) -> dict[str, Any]:
         settings.group_rows,
     )
     traits = traits_of(game)
+    sft, play = settings.stages
+    assert isinstance(sft, SFT) and isinstance(play, GRPO)
     found: dict[str, Any] = {"grpo.estimator": "position"}
-    if traits and _chooses_among_moves(game, traits):
-        found |= _for_legal_moves(traits, _SIZES.get(settings.profile, _ON_A_LARGE_GPU), settings)
-    elif game.demonstration(0) is None:
+    if traits and play.legal_moves != "off" and _chooses_among_moves(game, traits):
+        size = _SIZES.get(settings.profile, _ON_A_LARGE_GPU)
+        found |= _for_legal_moves(traits, size, settings) | _optimizer(play, size)
+    needs_none = "grpo.legal_moves" in found or game.demonstration(0) is None
+    if needs_none and not (sft.teacher or sft.traces):
         found["sft.steps"] = 0
     if game.seats == 1:
         return found
@@ -82,22 +87,28 @@ def _chooses_among_moves(game: Game, traits: Traits) -> bool:
     return traits.legal_moves == "listed"
 
 
+def _optimizer(play: GRPO, size: _Size) -> dict[str, Any]:
+    if "optimizer" in play.model_fields_set and play.optimizer == "adamw":
+        return {"grpo.learning_rate": size.learning_rate / _MUONS_RATE}
+    return {
+        "grpo.optimizer": "muon",
+        "grpo.momentum": 0.8,
+        "grpo.learning_rate": size.learning_rate,
+    }
+
+
 def _for_legal_moves(traits: Traits, size: _Size, settings: Settings) -> dict[str, Any]:
     matches = min(bisect_left(traits.tokens, size.tokens) + 1, len(traits.tokens))
     positions = min(matches * traits.turns_a_match, 40)
     turns = positions * traits.moves_a_turn * (traits.turns_a_match + 1) / 2
     playouts = min(_PLAYOUT_TURNS / turns, traits.luck / _NOISE_LEFT, _MOST_PLAYOUTS)
     found = {
-        "sft.steps": 0,
         "final_games": size.final_games,
         "grpo.legal_moves": traits.legal_moves,
         "grpo.steps": size.steps,
         "grpo.groups": max(round(matches / 2), 2),
         "grpo.group_size": 2,
         "grpo.playouts": max(int(playouts), _FEWEST_PLAYOUTS),
-        "grpo.optimizer": "muon",
-        "grpo.momentum": 0.8,
-        "grpo.learning_rate": size.learning_rate,
         "grpo.schedule": "linear",
         "grpo.entropy_weight": 0.2,
         "grpo.eval_every": size.steps // 6,

@@ -10,6 +10,7 @@ from playtune.diagnosis.evidence import Evidence, move_of, moves_of, quoted
 from playtune.evaluation.played import Record
 from playtune.evaluation.results import Common
 from playtune.evaluation.seen import digest
+from playtune.games.types import MOST_TURNS
 from playtune.utils.secrets import without_secrets
 
 _NEARLY_ALL = 0.9
@@ -80,6 +81,8 @@ def _why_cut_off(turn: Record, cap: int) -> tuple[str, str, str]:
 
 def _why_invalid(game: Record) -> tuple[str, str, str]:
     teach = "Teach valid answers with a longer warm start"
+    if len(game["turns"]) >= MOST_TURNS:
+        return "invalid", "the model stalls", "Have the game end a match after some turns."
     if game.get("outgrown"):
         return "invalid", "the match outgrew the context", "Raise context, or shorten the game."
     if not (moves := moves_of(game)) or not moves[-1]:

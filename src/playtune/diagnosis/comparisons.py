@@ -19,7 +19,8 @@ _WITHIN_REACH = 4  # A margin of this many times the lead takes some thirty time
 
 
 def met_in_training(final: FinalResult) -> Iterator[tuple[str, str]]:
-    if final["counted"] <= final["n"] / 2:
+    """A model that mostly forfeits sees only the openings, which training has met as well."""
+    if final["counted"] <= final["n"] / 2 and final["valid_rate"] > 0.5:
         yield (
             "met_in_training",
             f"The model has met {show_share(final['seen'] or 0)} of the final games in training, "

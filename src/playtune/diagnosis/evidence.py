@@ -8,6 +8,7 @@ from pathlib import Path
 from playtune.config.settings import GRPO, Stage
 from playtune.evaluation.played import Record
 from playtune.plan import Plan
+from playtune.storage.directory import run_of
 from playtune.utils.files import read_lines
 from playtune.utils.secrets import without_secrets
 
@@ -37,16 +38,12 @@ class Evidence:
     cap: int = 0
     """The value of max_answer_tokens."""
     rolled_back: Collection[str] = ()
+    legal_mass: float | None = None
+    """How likely a free answer was to be legal at the end, if training chose among moves."""
 
     @property
     def rl_stages(self) -> list[Trained]:
         return [trained for trained in self.stages if isinstance(trained.stage, GRPO)]
-
-    @property
-    def legal_mass(self) -> float | None:
-        """How likely a free answer was to be legal at the end, if training chose among moves."""
-        masses = self.stages[-1].curves.get("rollout/legal_mass") if self.stages else None
-        return masses[-1] if masses else None
 
 
 def read_evidence(
@@ -81,7 +78,13 @@ def read_evidence(
         game.seats,
         plan.settings.max_answer_tokens,
         rolled_back,
+        _legal_mass(run if stages else run_of(plan.settings.adapter or plan.settings.model)),
     )
+
+
+def _legal_mass(trained_in: Path | None) -> float | None:
+    lines = list(read_lines(trained_in / "metrics.jsonl", _LAST_BYTES)) if trained_in else []
+    return lines[-1]["scalars"].get("rollout/legal_mass") if lines else None
 
 
 def move_of(turn: Record) -> str:

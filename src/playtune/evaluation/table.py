@@ -17,7 +17,7 @@ def describe(result: Result) -> str:
     if "cut_off" in result:
         headline += f", {show_share(result['cut_off'])} cut off"
     if result["outgrown"]:
-        headline += f", {result['outgrown']} ended for outgrowing the context"
+        headline += f", {result['outgrown']} ended for growing too long"
     tables: dict[str, dict[str, float]] = defaultdict(dict)
     for name, value in result["metrics"].items():
         title, _, column = name.rpartition("/")

@@ -16,12 +16,13 @@ from playtune.games.loop import (
 )
 from playtune.games.random_play import RandomPlay
 from playtune.games.rewards import Reward
-from playtune.games.types import RANDOM, Episode, Game, Turn
+from playtune.games.types import MOST_TURNS, RANDOM, Episode, Game, Turn
+from playtune.games.visits import visits_in
 from playtune.utils.errors import FaultInUserCode
 
-MOST_TURNS = 1000
 _SEEDS = range(6)
 _JUNK_SEEDS = range(32)
+_VISITS, _COPIES = 24, 8
 # What breaks parsers: structure, numbers at their limits, and characters that are not as they seem.
 _PIECES = (
     *"{}[]()<>\"',:\\%$ \n\t\r\0\x1b-+.e0",
@@ -42,16 +43,17 @@ def check_conformance(game: Game) -> Iterator[str]:
     for junk in (ScriptedPlayer(lambda _: ""), odd):
         _play(game, _JUNK_SEEDS, junk)
     yield "matches end, whatever junk the players write"
+    if RANDOM in scripts:
+        yield from _check_choices(game)
     for name, script in scripts.items():
         for episode in (each for match in _play(game, _SEEDS, script) for each in match):
             if not episode.valid:
                 raise FaultInUserCode(
-                    f"The game rejects a move of its own opponent {name}: {episode.action}"
+                    f"The game rejects a move of its own opponent {name}: "
+                    f"{episode.action or repr(episode.text)}"
                 )
     if scripts:
         yield f"the moves of {', '.join(scripts)} are valid"
-    if RANDOM in scripts:
-        yield from _check_choices(game)
     for player in (*scripts.values(), odd):
         _check_repeatable(game, player)
     yield "a seed and the same moves give the same match, alone or beside others"
@@ -65,12 +67,34 @@ def _check_choices(game: Game) -> Iterator[str]:
             if not episode.valid:
                 raise FaultInUserCode(
                     f"The game rejects {episode.text!r:.200} or an earlier move, although each was "
-                    f"one of its own `choices`: {episode.action}"
+                    f"one of its own `choices`. {episode.action}".rstrip()
                 )
         yield "the moves that it lists are valid"
     if player.copied:
         _check_repeatable(game, player, ", and a copy from `copy` share nothing with its match")
-        yield "playing on a copy of a match leaves the match as it was"
+        _check_copies_go_on(game, player.play)
+        yield "a copy goes on from its match, and leaves the match as it was"
+
+
+def _check_copies_go_on(game: Game, play: RandomPlay) -> None:
+    """Luck may part a copy from its match, but it will not mostly part all copies in one way."""
+    matches, rng = _play(game, _SEEDS, play), random.Random(0)
+    visits = [visit for match in matches for visit in visits_in(game, match, range(game.seats))]
+    strays = 0
+    for visit in (tried := rng.sample(visits, min(len(visits), _VISITS))):
+        copies = [visit.table.copy(random.Random(seed)) for seed in range(_COPIES)]
+        moves, sequels = play.turns(visit.table, rng), []
+        for table in filter(None, [visit.replayed(), *copies]):
+            table.advance(moves)
+            scores = {seat: each.score for seat, each in table.step.outcomes.items()}
+            sequels.append((table.step.observations, scores))
+        own, *others = sequels
+        strays += own not in others and all(each == others[0] for each in others)
+    if strays > len(tried) / 2:
+        raise FaultInUserCode(
+            "A copy from `copy` goes on otherwise than its match does after the same move. Copy "
+            "all of the match's state."
+        )
 
 
 @dataclass

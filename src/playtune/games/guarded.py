@@ -58,6 +58,10 @@ class GuardedGame(Scoring):
         return bool(self.game.closed)
 
     @property
+    def perfect_information(self) -> bool | None:  # type: ignore[override]
+        return self.game.perfect_information
+
+    @property
     def dataset(self) -> DatasetGame | None:
         return self.game if isinstance(self.game, DatasetGame) else None
 
@@ -102,24 +106,25 @@ class GuardedGame(Scoring):
                     f"must give the opponent {name!r} a function and a plain name"
                 )
         guarded = {name: self._guarded_opponent(each) for name, each in opponents.items()}
-        if RANDOM not in guarded and self._lists_its_first_moves:
+        if RANDOM not in guarded and self.lists_its_first_moves:
             guarded[RANDOM] = GuardedMatch.any_choice
         return guarded
 
     @cached_property
-    def _lists_its_first_moves(self) -> bool:
-        with suppress(FaultInUserCode):  # the first match that is played reports it
+    def lists_its_first_moves(self) -> bool:
+        # A game of several seats would be refused for lack of opponents before a match reports it.
+        with suppress(*[FaultInUserCode] * (self.seats == 1)):
             return not self.dataset and bool(self.match("train", 0).begin().choices)
         return False
 
     def evaluation_opponents(self) -> list[str]:
         with self.code.running():
             names = list(self.game.evaluation_opponents())
-        names = names or [RANDOM] * self._lists_its_first_moves
+        names = names or [RANDOM] * self.lists_its_first_moves
         if not names or not set(map(str, names)) <= {SELF, *self.opponents()}:
             raise self.code.fault(
-                f"names {names!r:.200} for evaluation. A game of several seats needs "
-                "`opponents`, and `evaluation_opponents` can name only those and `self`"
+                f"names {names!r:.200} for evaluation. A game of several seats needs `choices` "
+                "or `opponents`, and `evaluation_opponents` can name only opponents and `self`"
             )
         return names
 

@@ -80,7 +80,7 @@ class GuardedMatch(Waiting):
 
     def _choices(self, step: Step, answer: str | None) -> dict[int, tuple[str, ...]]:
         """An answer that is listed twice counts once."""
-        listed = step.choices
+        listed = step.choices or {}
         if not isinstance(listed, Mapping) or listed.keys() - step.observations.keys():
             what = f"gave the choices {listed!r:.200}, not {{seat: [answers]}} for seats that move"
             raise self.code.fault(what, answer)
@@ -90,6 +90,8 @@ class GuardedMatch(Waiting):
             if not is_list or not all(isinstance(text, str) for text in texts):
                 what = f"gave the choices {texts!r:.200}, not a list of at least one text"
                 raise self.code.fault(what, answer)
+            if not all(map(str.strip, texts)):
+                raise self.code.fault("listed an empty choice. Give that move a word", answer)
             if len(texts) > MOST_CHOICES:
                 raise self.code.fault(
                     f"listed {len(texts):,} choices, and the limit is {MOST_CHOICES:,}. Split the "

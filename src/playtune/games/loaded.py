@@ -42,6 +42,11 @@ class LoadedGame(Scoring):
     def closed(self) -> bool:  # type: ignore[override]
         return all(member.closed for member in self.trained)
 
+    @property
+    def perfect_information(self) -> bool | None:  # type: ignore[override]
+        declared = {member.perfect_information for member in self.trained}
+        return False if False in declared else None if None in declared else True
+
     def _dealt(self, seed: int) -> str | None:
         ends = list(itertools.accumulate(self.weights.values()))
         position = (seed * _GOLDEN % 2**64 >> 11) / 2**53 * ends[-1]

@@ -65,7 +65,7 @@ class Decision:
 
 class Player(Protocol):
     def answer(self, decisions: Sequence[Decision]) -> Sequence[Turn | None]:
-        """None for a decision that has outgrown the player's context."""
+        """None for a decision whose match has grown too long for the player."""
 
 
 class Exchanging(ABC):
@@ -155,7 +155,7 @@ class Table:
 
 
 def abandoned(match: Match, seat: int, seats: int) -> Step:
-    ended = Outcome(score=0.0, valid=False, action="the match outgrew the context")
+    ended = Outcome(score=0.0, valid=False, action="the match grew too long")
     return match.abandon(seat) or Step({}, dict.fromkeys(range(seats), ended))
 
 

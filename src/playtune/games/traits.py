@@ -15,13 +15,13 @@ from playtune.games.types import RANDOM, Episode, Game, Turn
 from playtune.games.visits import visits_in
 
 _MOST_MATCHES, _MOST_TURNS = 512, 1500
-_TURNS_TO_DRAW_FOR = 24
+_TURNS_TO_DRAW_FOR, _MANY = 24, 64
 _BYTES_A_TOKEN, _TEMPLATE_TOKENS = 4, 8
 
 
 @dataclass(frozen=True)
 class Traits:
-    legal_moves: Literal["listed", "drawn", "off"]
+    legal_moves: Literal["listed", "partly listed", "drawn", "off"]
     longest_move: int
     """In bytes, which no tokenizer exceeds."""
     moves_a_turn: float
@@ -30,11 +30,16 @@ class Traits:
     is_zero_sum: bool
     """Whether one seat's gain is the others' loss."""
     hides_something: bool
-    """Whether a prompt and a move leave open what follows, as cards and dice do."""
+    """Whether a prompt and a move may leave open what follows, as cards and dice do."""
     luck: float
     """The share of a playout's variance between moves that is noise."""
     tokens: list[float]
     """Roughly what a model would read of the first match, of the first two, and so on."""
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the later half of many matches brought nothing new."""
+        return len(self.tokens) >= _MANY and self.tokens[len(self.tokens) // 2] == self.tokens[-1]
 
 
 @dataclass(frozen=True)
@@ -77,13 +82,15 @@ def traits_of(game: Game) -> Traits | None:
     move_tokens = fmean(len(move.encode()) / _BYTES_A_TOKEN + 1 for move in moves)
     moves_a_turn = fmean(map(len, offers)) if offers else 1
     sums = [sum(episode.score for episode in match) for match in matches]
+    listed: Literal["listed", "partly listed"] = "partly listed" if player.drawn else "listed"
+    is_open = game.perfect_information
     return Traits(
-        "listed" if player.listed else "drawn" if is_drawn else "off",
+        listed if player.listed else "drawn" if is_drawn else "off",
         max(len(move.encode()) for move in moves),
         moves_a_turn,
         len(turns) / len(matches),
         game.seats > 1 and max(sums) - min(sums) < 1e-9,
-        _hides_something(matches),
+        _hides_something(matches) if is_open is None else not is_open,
         _luck(game, matches, player.drawn if is_drawn else player.listed),
         list(_tokens(matches, _TEMPLATE_TOKENS + moves_a_turn * move_tokens)),
     )
@@ -91,19 +98,22 @@ def traits_of(game: Game) -> Traits | None:
 
 def lists_moves(game: Game) -> bool:
     traits = traits_of(game)
-    return traits is not None and traits.legal_moves == "listed"
+    return traits is not None and traits.legal_moves in ("listed", "partly listed")
 
 
 def _hides_something(matches: Sequence[Sequence[Episode]]) -> bool:
-    sequels = defaultdict(set)
+    """Where deals are too many to recur, nothing shows that they are open."""
+    sequels, openings = defaultdict(set), set()
     for match in matches:
         turns = sorted(((t.step, e.seat, t) for e in match for t in e.turns), key=lambda t: t[:2])
         if len({step for step, _, _ in turns}) < len(turns):  # seats moved at once
             return True
+        openings.add(repr(turns[0][2].messages))
         later = [repr(turn.messages) for _, _, turn in turns[1:]]
         for (_, seat, turn), sequel in zip(turns, [*later, None], strict=True):
             sequels[repr(turn.messages), turn.text].add(sequel or match[seat].score)
-    return any(len(own) > 1 for own in sequels.values())
+    has_many_deals = len(openings) > max(len(matches) / 2, 1)
+    return has_many_deals or any(len(own) > 1 for own in sequels.values())
 
 
 def _luck(

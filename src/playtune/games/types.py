@@ -20,6 +20,7 @@ Picture = Mapping[str, Mapping[str, float]]
 SELF = "self"
 RANDOM, EXPERT = "random", "expert"  # opponents that playtune has a use for
 MOST_SEATS = 16
+MOST_TURNS = 1000  # of one seat in a match
 MOST_CHOICES = 4096
 PROMPT, ENVIRONMENT = "prompt", "environments"  # among an outcome's columns
 
@@ -141,7 +142,10 @@ class Match(ABC):
         """Takes a move from each seat that the last step gave an observation."""
 
     def abandon(self, seat: int) -> Step | None:
-        """The end, if this seat's prompt outgrows the context. None: invalid, at 0 for all."""
+        """Return the end of a match that has grown too long for this seat.
+
+        None means that it is invalid, at 0 for all.
+        """
         return None
 
     def copy(self, rng: random.Random) -> "Match | None":
@@ -170,6 +174,8 @@ class Game(BaseModel, ABC):
     seats: ClassVar[int] = 1
     closed: ClassVar[bool] = False
     """Whether training may meet all of its situations, so that knowing them is the skill."""
+    perfect_information: ClassVar[bool | None] = None
+    """Whether the seats move in turn and see everything. By default, random play is to show it."""
 
     @abstractmethod
     def match(self, split: Split, seed: int) -> Match:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from playtune.games.loop import Decision, Exchanging
-from playtune.games.types import Messages, Turn
+from playtune.games.types import MOST_TURNS, Messages, Turn
 from playtune.models.chat import Chat
 from playtune.models.samples import Completion, Ids, Request, Sample
 from playtune.utils.errors import ConfigError
@@ -76,7 +76,12 @@ class ModelPlayer(Exchanging):
         return self._prompts[key]
 
     def _fits(self, prompt: Ids, decision: Decision) -> bool:
-        """A match can outgrow the context, but must at least begin within it."""
+        """A match can outgrow the context, but must at least begin within it.
+
+        A model that stalls would never outgrow it where each observation stands alone.
+        """
+        if decision.table and len(decision.table.turns[decision.seat]) >= MOST_TURNS:
+            return False
         has_begun = decision.table is not None and any(decision.table.turns)
         if len(prompt) > self.longest_prompt and not has_begun:
             raise ConfigError(

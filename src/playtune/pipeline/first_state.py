@@ -10,9 +10,9 @@ from playtune.evaluation.stored import eval_settings
 from playtune.games.types import MOST_SEATS
 from playtune.models.backends.base import Backend
 from playtune.pipeline.request import RunRequest
-from playtune.pipeline.targets import run_of, stored_settings, warm_start_of
+from playtune.pipeline.targets import stored_settings, warm_start_of
 from playtune.storage.checkpoints import State, read_seats, with_seats
-from playtune.storage.directory import RunDirectory
+from playtune.storage.directory import RunDirectory, run_of
 from playtune.storage.documents import read_summary
 
 

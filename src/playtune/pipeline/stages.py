@@ -130,6 +130,8 @@ class GRPORunner(StageRunner):
             what += "; only the moves that `random` makes"
         if stage.optimizer == "muon":
             what += "; Muon"
+        if stage.kl_weight and stage.kl_renew_every:
+            what += f"; a KL reference that is renewed every {stage.kl_renew_every} steps"
         if stage.playouts:
             what += f"; {stage.playouts} playouts of each legal move"
         return what

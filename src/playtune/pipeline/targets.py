@@ -12,7 +12,7 @@ from playtune.config.settings import SFT, Settings
 from playtune.evaluation.stored import BASE
 from playtune.games import plugins
 from playtune.pipeline.models import OWN_MODELS, own_model
-from playtune.storage.directory import checkpoint_folders
+from playtune.storage.directory import checkpoint_folders, is_run, run_of
 from playtune.storage.documents import read_summary, require_config
 from playtune.storage.resume import Flags
 from playtune.utils.errors import ConfigError
@@ -47,7 +47,7 @@ def find_target(name: str) -> EvalTarget:
     path = Path(name).expanduser()
     if not name or is_missing_folder(name):
         raise ConfigError(f"There is no run, adapter or model at {name!r}. Pass its folder.")
-    if _is_run(path):
+    if is_run(path):
         return _of_run(name, path)
     if path.is_dir() and not any(path.glob("*config.json")):
         inside = (
@@ -62,12 +62,6 @@ def find_target(name: str) -> EvalTarget:
     is_trained_model = not (path / "adapter_config.json").is_file() and path.name not in OWN_MODELS
     start = _starting_model(run) if run and is_trained_model else None
     return EvalTarget(name, _weights(path, run), run, start)
-
-
-def run_of(name: str) -> Path | None:
-    """The run that an adapter or a model is part of."""
-    path = Path(name).expanduser()
-    return next(filter(_is_run, path.resolve().parents[:3]), None) if path.is_dir() else None
 
 
 def warm_start_of(adapter: Path) -> Path:
@@ -88,10 +82,6 @@ def _warm_starts(run: Path) -> list[str]:
 
 def _starting_model(run: Path) -> str:
     return str(own_model(run) or stored_settings(run).model)
-
-
-def _is_run(path: Path) -> bool:
-    return (path / "training.log").is_file() and (path / "config.json").is_file()
 
 
 def _of_run(name: str, run: Path) -> EvalTarget:

@@ -299,3 +299,13 @@ def is_whole(folder: Path) -> bool:
         return all(plugins.fingerprint(folder / name) == hashes[name] for name in hashed(folder))
     except (OSError, ValueError, LookupError, TypeError):
         return False
+
+
+def run_of(name: str) -> Path | None:
+    """The run that an adapter or a model is part of."""
+    path = Path(name).expanduser()
+    return next(filter(is_run, path.resolve().parents[:3]), None) if path.is_dir() else None
+
+
+def is_run(path: Path) -> bool:
+    return (path / "training.log").is_file() and (path / "config.json").is_file()

@@ -53,6 +53,23 @@ def test_the_random_opponent_takes_each_free_cell_about_equally():
     assert all(30 < moves.count(f"[{cell}]") < 75 for cell in (0, 1, 2, 3, 5, 6, 7, 8))
 
 
+@pytest.mark.parametrize(
+    ("name", "moves", "choices"),
+    [
+        ("TicTacToe-v0", ["[4]", "[0]"], [f"[{cell}]" for cell in (1, 2, 3, 5, 6, 7, 8)]),
+        ("KuhnPoker-v0", [], ["[check]", "[bet]"]),
+        ("KuhnPoker-v0", ["[bet]"], ["[fold]", "[call]"]),
+        ("Nim-v0", [], []),
+    ],
+)
+def test_a_game_has_the_choices_that_its_latest_list_names(name, moves, choices):
+    match = load_game("textarena", {"id": name}).match("train", 0)
+    step = match.begin()
+    for move in moves:
+        step = match.step(dict.fromkeys(step.observations, move))
+    assert [move for own in step.choices.values() for move in own] == choices
+
+
 def test_no_question_is_in_two_splits_and_only_a_full_score_counts():
     game = load_game("reasoning_gym", {"options": {"max_terms": 2, "max_digits": 1}})
     splits = [

@@ -34,6 +34,7 @@ def opening(choices):
         ({0: {"a", "b"}}, "not a list"),
         ({0: []}, "at least one"),
         ({0: [1, 2]}, "text"),
+        ({0: ["a", " "]}, "empty choice"),
         ({0: list(map(str, range(4097)))}, "the limit is 4,096"),
     ],
 )
@@ -60,8 +61,29 @@ def test_conformance_finds_a_listed_move_that_the_game_rejects():
             step = super().begin()
             return Step(step.observations, choices={self.seat: ["1", "2", "3"]})
 
-    with pytest.raises(TrainingStopped, match="rejects"):
+    with pytest.raises(TrainingStopped, match=r"rejects '3' .* `choices`"):
         list(check_conformance(racing(Wrong)))
+
+
+def test_a_fault_in_the_opening_is_not_taken_for_a_lack_of_opponents():
+    class Misspelt(Race):
+        def begin(self):
+            return self.ask()
+
+    with pytest.raises(TrainingStopped, match="no attribute 'ask'"):
+        list(check_conformance(racing(Misspelt)))
+
+
+def test_conformance_finds_a_copy_that_loses_its_state_and_allows_for_luck():
+    class Forgetful(Race):
+        def copy(self, rng):
+            other = Race(-9)
+            other.seat = self.seat
+            return other
+
+    with pytest.raises(TrainingStopped, match="goes on otherwise"):
+        list(check_conformance(racing(Forgetful)))
+    assert any("copy" in e for e in check_conformance(load_guarded_game("frozen_lake", {}, 0)))
 
 
 def test_conformance_finds_a_copy_that_shares_its_state():
@@ -106,6 +128,53 @@ def test_a_game_of_hidden_moves_or_cards_gets_self_play_that_settles(name):
     settings, _, play = suited("openspiel", **{"game.name": name})
     assert (play.opponents, play.playouts, settings.eval_temperature) == (["self"], 0, 1)
     assert play.kl_weight and play.kl_renew_every and play.momentum_for(2) == 0
+
+
+@pytest.mark.parametrize(("declared", "playouts"), [(None, False), (True, True), (False, False)])
+def test_deals_that_never_recur_count_as_hidden_unless_the_game_says_otherwise(declared, playouts):
+    class Dealt(Race):
+        def begin(self):
+            step = super().begin()
+            step.observations[self.seat][-1]["content"] += f" You hold {self.hands[self.seat]}."
+            return step
+
+    class Cards(RaceToSix):
+        perfect_information = declared
+
+        def match(self, split, seed):
+            match = Dealt(0)
+            match.hands = seed, -seed
+            return match
+
+    assert bool(suited(Cards())[2].playouts) == playouts
+
+
+def test_a_free_turn_keeps_its_room_and_its_warm_start():
+    class Haggling(Pick):
+        def begin(self):
+            return Step(ASKED)
+
+        def step(self, moves):
+            self.step = super().step
+            return super().begin()
+
+    class Market(Menu):
+        def match(self, split, seed):
+            return Haggling("Buy?", {"hi": 1, "no": 0})
+
+        def opponents(self):
+            return {"random": lambda *_: "hi"}
+
+    settings, sft, _ = suited(Market())
+    assert sft.steps and settings.max_answer_tokens == 64
+
+
+def test_the_suited_settings_make_way_for_a_chosen_method():
+    muon, adamw = (suited(Menu(), **{"grpo.optimizer": e})[2] for e in ("muon", "adamw"))
+    assert muon.learning_rate == pytest.approx(6 * adamw.learning_rate)
+    settings, sft, play = suited(Menu(), **{"grpo.legal_moves": "off"})
+    assert sft.steps and not play.playouts and make_plan(settings)
+    assert suited("frozen_lake", **{"sft.teacher": "expert"})[1].steps
 
 
 def test_a_dilemma_is_trained_against_those_that_judge_it():
