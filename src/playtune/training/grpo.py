@@ -26,6 +26,7 @@ from playtune.training.auxiliary import AuxiliaryAdapters
 from playtune.training.critic import Critic, Place
 from playtune.training.loss import Batch, needed_samples, policy_loss, policy_scalars
 from playtune.training.matches import play_matches, reward_matches, rewards_by_round, score_matches
+from playtune.training.muon import Muon
 from playtune.training.playouts import value_moves
 from playtune.training.positions import Position
 from playtune.training.reference import KlReference
@@ -199,13 +200,8 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
 
     def create_optimizer(self, *arguments: Any) -> Any:
         if self._stage.optimizer == "muon" and self.optimizer is None:
-            self.optimizer = torch.optim.Muon(
-                list(self.backend.live.values()),
-                lr=self._stage.learning_rate,
-                weight_decay=0.0,
-                momentum=self.args.adam_beta1,
-                adjust_lr_fn="match_rms_adamw",
-            )
+            weights = list(self.backend.live.values())
+            self.optimizer = Muon(weights, self._stage.learning_rate, self.args.adam_beta1)
         optimizer = super().create_optimizer(*arguments)
         for own in self.auxiliary.trained.values():
             optimizer.add_param_group({"params": list(own.values()), "weight_decay": 0.0})

@@ -20,6 +20,7 @@ from playtune.models.samples import Completion, Sample
 from playtune.training.advantages import against_positions
 from playtune.training.auxiliary import AuxiliaryAdapters
 from playtune.training.grpo import GameGRPOTrainer, collect
+from playtune.training.muon import Muon
 from playtune.training.reference import KlReference
 from playtune.training.trainer import Hooks
 
@@ -201,6 +202,22 @@ def test_a_turn_is_held_against_the_other_matches_that_met_its_prompt(seed):
             place = index, turn.round
             expected = returns[place] - fmean(others) if others else by_round[place]
             assert found[index, number] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.8])
+def test_muon_takes_the_steps_of_torchs_own(momentum):
+    torch.manual_seed(0)
+    shapes = [(4, 24), (24, 4), (4, 24), (8, 8)]
+    ours, theirs = ([torch.zeros(shape, requires_grad=True) for shape in shapes] for _ in "ab")
+    plain = torch.optim.Muon(theirs, 0.1, 0, momentum, adjust_lr_fn="match_rms_adamw")
+    muon = Muon(ours, 0.1, momentum)
+    for step in range(4):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = torch.randn(one.shape) * step
+            other.grad = one.grad.clone()
+        muon.step(), plain.step()
+    for one, other in zip(ours, theirs, strict=True):
+        assert (one - other).norm() < 0.04 * other.norm()  # torch's rounds to bf16
 
 
 def test_the_reference_reads_an_answer_once_and_forgets_the_least_used(backend, monkeypatch):
