@@ -100,6 +100,8 @@ class GroupWatch:
         if 0 < self._limit(rollout) <= self._flat_streak["groups"]:
             self._judge_flat_streak(self._flat_streak, rollout)
         self._highest_reward = max(self._highest_reward, float(rollout.earned.max()))
+        if rollout.stage.end_when_flat and self._is_solved_but_explores(seen, rollout):
+            self.nothing_left = "every validation game had the best score"
         if _are_empty(seen):
             self._findings.warn("empty_answers", _empty_answers(seen, rollout))
         elif not self._run["valid"] and 0 < rollout.stage.dead_group_limit <= self._run["groups"]:
@@ -117,6 +119,12 @@ class GroupWatch:
             )
         self._watch_truncation(seen, rollout)
         self._watch_rewards(rollout)
+
+    def _is_solved_but_explores(self, seen: Seen, rollout: Rollout) -> bool:
+        """An entropy bonus keeps a few poor moves in play, so that no streak of groups is flat."""
+        chooses = any(turn.legal for each in rollout.episodes for turn in each.turns)
+        is_best = self.best_score is not None and self.validation_score >= self.best_score
+        return chooses and is_best and 2 * seen["solved"] > seen["groups"]
 
     def _limit(self, rollout: Rollout) -> float:
         """A task whose successes have been rare is given longer."""
