@@ -22,6 +22,7 @@ _NOISE_LEFT = 1 / 50  # of one playout's variance
 _FOR_MIXED_PLAY: dict[str, Any] = {"eval_temperature": 1, "grpo.playouts": 0, "grpo.momentum": None}
 _TO_SETTLE: dict[str, Any] = {
     "grpo.entropy_weight": 0.0,
+    "grpo.schedule": "cosine",  # its long, low end lets the circling die down
     "grpo.kl_weight": 0.2,
     "grpo.kl_reference": "uniform",
     "grpo.kl_renew_every": 50,
