@@ -77,6 +77,8 @@ def suited_settings(settings: Settings) -> dict[str, Any]:
         return found | {"grpo.opponents": [SELF, RANDOM]}
     if "grpo.learning_rate" in found:  # large steps circle around an equilibrium
         found["grpo.learning_rate"] /= 4
+    if traits.is_small and "final_games" in found:  # luck hides a small edge, and games are cheap
+        found["final_games"] *= 4
     found |= _FOR_MIXED_PLAY | _TO_SETTLE
     return found | _FINE_LOGITS if settings.backend == "cpu" else found
 
