@@ -310,7 +310,7 @@ def test_the_other_recipes_train(recipe, flags):
         ("v2_phase_all", "grpo.estimator=aligned", "needs a game of two seats"),
         ("tictactoe_selfplay", "play.critic=true", "optimizer=adamw"),
         ("tictactoe_selfplay", "game.name=hearts", "for two players"),
-        ("tictactoe_selfplay", "game.evaluate_against=nobody", "can name only those"),
+        ("tictactoe_selfplay", "game.evaluate_against=nobody", "can name only opponents"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(capsys, recipe, flag, message):

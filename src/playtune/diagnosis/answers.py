@@ -16,6 +16,7 @@ from playtune.utils.secrets import without_secrets
 _NEARLY_ALL = 0.9
 _MANY = 0.2
 _FEWEST_TURNS = 10
+_STEPS_TO_SETTLE = 5  # after fewer, one answer is what the model began with
 _LISTED = 5
 _LONGEST = 500  # characters
 _REWORD_THE_POSITION = (
@@ -98,7 +99,8 @@ def _why_invalid(game: Record) -> tuple[str, str, str]:
 def one_answer(evidence: Evidence) -> Iterator[tuple[str, str]]:
     turns = [turn for game in evidence.games for turn in game["turns"]]
     prompts = len({digest(turn["messages"]) for turn in turns})
-    if len(turns) < _FEWEST_TURNS or prompts < 2:
+    steps = sum(len(each.curves.get("grad_norm", ())) for each in evidence.stages)
+    if len(turns) < _FEWEST_TURNS or prompts < 2 or 0 < steps < _STEPS_TO_SETTLE:
         return
     [(move, count)] = Counter(map(move_of, turns)).most_common(1)
     what = f"answers {quoted(move)}"

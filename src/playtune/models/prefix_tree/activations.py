@@ -33,11 +33,12 @@ class Activations:
         self._room = room
         self._rows: dict[tuple[int, int], int] = {}
         """By the parent's row and the token."""
+        self._written = {_MISSING}
         self._tables: list[torch.Tensor] = []
 
     def clear(self) -> None:
         """The memory stays, since touching new memory is slow."""
-        self._rows = {}
+        self._rows, self._written = {}, {_MISSING}
 
     def add(self, parent: int, token: int) -> int:
         """Return the token's row, which the caller must then write."""
@@ -58,8 +59,10 @@ class Activations:
         return rows
 
     def writer(self, rows: Sequence[int]) -> Memo:
-        if not (kept := [index for index, row in enumerate(rows) if row != _MISSING]):
+        """A row is written once, or further sampling would change how the update rounds."""
+        if not (kept := [index for index, row in enumerate(rows) if row not in self._written]):
             return no_memo
+        self._written.update(rows)
         sources = torch.tensor(kept) if len(kept) < len(rows) else slice(None)
         targets, parts = torch.tensor(rows)[sources], count()
 
