@@ -15,7 +15,7 @@ class Muon(torch.optim.Muon):
         super().__init__(weights, learning_rate, weight_decay=0.0, momentum=momentum)
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for weight in group["params"]:
