@@ -48,7 +48,7 @@ _ON_A_LARGE_GPU = _Size(300, 8000, 5e-4, 1024)
 
 
 def suited_settings(settings: Settings) -> dict[str, Any]:
-    """Return them with the keys of `--set`. They make way for a method that `settings` chooses."""
+    """Return the suited settings by their `--set` keys, fitted to any method already chosen."""
     game = load_guarded_game(
         settings.game_file,
         settings.game,

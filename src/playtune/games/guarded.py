@@ -3,7 +3,6 @@
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -112,10 +111,12 @@ class GuardedGame(Scoring):
 
     @cached_property
     def lists_its_first_moves(self) -> bool:
-        # A game of several seats would be refused for lack of opponents before a match reports it.
-        with suppress(*[FaultInUserCode] * (self.seats == 1)):
+        try:
             return not self.dataset and bool(self.match("train", 0).begin().choices)
-        return False
+        except FaultInUserCode:
+            if self.seats > 1:  # the game would be refused for lack of opponents instead
+                raise
+            return False  # the first match that is played reports the fault
 
     def evaluation_opponents(self) -> list[str]:
         with self.code.running():

@@ -45,7 +45,9 @@ class LoadedGame(Scoring):
     @property
     def perfect_information(self) -> bool | None:  # type: ignore[override]
         declared = {member.perfect_information for member in self.trained}
-        return False if False in declared else None if None in declared else True
+        if False in declared:
+            return False
+        return None if None in declared else True
 
     def _dealt(self, seed: int) -> str | None:
         ends = list(itertools.accumulate(self.weights.values()))

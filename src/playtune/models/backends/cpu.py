@@ -70,7 +70,7 @@ class CpuBackend(Backend):
             self._kept.clear()
 
     def _activations(self) -> Activations:
-        """Return the step's, unless another adapter has taken the place of the live one."""
+        """Return this step's activations, or none if another adapter has been swapped in."""
         same = (torch.equal(each, self.live[name]) for name, each in self._kept_for.items())
         return self._kept if self._kept_for and all(same) else Activations(room=0)
 

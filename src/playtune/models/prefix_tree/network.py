@@ -61,7 +61,7 @@ class Network:
 
     @property
     def bytes_a_token(self) -> int:
-        """A memo of all layers needs so many."""
+        """The memory that one token's activations take, over all layers."""
         outputs = sum(each.outputs for each in self._fused[0]) + self.heads * self.width
         return int(self.layers * outputs * self.dtype.itemsize)
 
