@@ -1,6 +1,7 @@
 """A model's linear layers on a CPU: those that read the same input are one product, with LoRA's.
 
-The products go to oneDNN, since torch's usual library leaves half of an AMD processor idle.
+The products go to oneDNN, since torch's usual library leaves AMD's AVX-512 idle. On a processor
+with AVX2 alone, the usual library is a tenth faster for weights that are not packed.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,13 +19,15 @@ Project = Callable[[torch.Tensor, torch.Tensor | None, Memo], torch.Tensor]
 
 _USUAL_ROWS = 64
 _HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
+_HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def product(
     rows: torch.Tensor, weight: torch.Tensor, plus: torch.Tensor | None = None
 ) -> torch.Tensor:
     """`rows @ weight.T + plus`, without a gradient."""
-    if not has_fast_products(rows):
+    usual_is_faster = _HAS_ONLY_AVX2 and rows.dtype == torch.float32 and not weight.is_mkldnn
+    if usual_is_faster or not has_fast_products(rows):
         return linear(rows, weight) if plus is None else torch.addmm(plus, rows, weight.T)
     onednn: Any = torch.ops.mkldnn._linear_pointwise
     if plus is None:
