@@ -80,7 +80,7 @@ class GuardedMatch(Waiting):
 
     def _choices(self, step: Step, answer: str | None) -> dict[int, tuple[str, ...]]:
         """An answer that is listed twice counts once."""
-        listed = step.choices or {}
+        listed = {} if step.choices is None else step.choices
         if not isinstance(listed, Mapping) or listed.keys() - step.observations.keys():
             what = f"gave the choices {listed!r:.200}, not {{seat: [answers]}} for seats that move"
             raise self.code.fault(what, answer)

@@ -29,6 +29,7 @@ def opening(choices):
     ("choices", "cause"),
     [
         (["a", "b"], "not {seat: .answers.}"),
+        ([], "not {seat: .answers.}"),
         ({1: ["a"]}, "for seats that move"),
         ({0: "ab"}, "not a list of at least one text"),
         ({0: {"a", "b"}}, "not a list"),
