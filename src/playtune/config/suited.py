@@ -17,6 +17,7 @@ SUITED = (SFT(), GRPO(name="play", rewards=["payoffs"]))
 _PLAYOUT_TURNS = 12_000  # in a step on a CPU
 _FEWEST_PLAYOUTS, _MOST_PLAYOUTS = 2, 32
 _MUONS_RATE = 6  # as a multiple of AdamW's
+_FINAL_SHARE = 1 / 3  # of training's tokens. The model and its start each read the final games.
 _NOISE_LEFT = 1 / 50  # of one playout's variance
 # Playouts would value the moves against a random opponent, and momentum would circle.
 _FOR_MIXED_PLAY: dict[str, Any] = {"eval_temperature": 1, "grpo.playouts": 0, "grpo.momentum": None}
@@ -105,8 +106,10 @@ def _for_legal_moves(traits: Traits, size: _Size, settings: Settings) -> dict[st
     positions = min(matches * traits.turns_a_match, 40)
     turns = positions * traits.moves_a_turn * (traits.turns_a_match + 1) / 2
     playouts = min(_PLAYOUT_TURNS / turns, traits.luck / _NOISE_LEFT, _MOST_PLAYOUTS)
+    final_tokens = size.final_games * traits.tokens[-1] / len(traits.tokens)
+    is_costly = final_tokens > _FINAL_SHARE * size.steps * size.tokens
     found = {
-        "final_games": size.final_games,
+        "final_games": size.final_games // 2 if is_costly else size.final_games,
         "grpo.legal_moves": traits.legal_moves,
         "grpo.steps": size.steps,
         "grpo.groups": max(round(matches / 2), 2),

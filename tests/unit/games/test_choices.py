@@ -178,6 +178,15 @@ def test_the_suited_settings_make_way_for_a_chosen_method():
     assert suited("frozen_lake", **{"sft.teacher": "expert"})[1].steps
 
 
+@pytest.mark.parametrize(("words", "on_cpu"), [(10, 1024), (200, 512)])
+def test_long_prompts_that_never_recur_get_fewer_final_games_on_a_cpu(words, on_cpu):
+    class Wordy(Menu):
+        def match(self, split, seed):
+            return Pick(f"{seed}" + " fox" * words, {"yes": 1, "no": 0})
+
+    assert [suited(Wordy(), each)[0].final_games for each in ("cpu", "l40s")] == [on_cpu, 1024]
+
+
 def test_a_dilemma_is_trained_against_those_that_judge_it():
     _, _, play = suited("ipd")
     assert play.opponents == ["self", "cooperator", "defector", "tit_for_tat"]
