@@ -17,7 +17,7 @@ from playtune.pipeline.launch import launch
 from playtune.pipeline.request import make_request
 from playtune.pipeline.targets import find_target, settings_to_play, stored_settings
 from playtune.storage.documents import read_summary, require_config
-from playtune.storage.trust import vetting
+from playtune.storage.trust import guarding_run_code
 from playtune.utils.errors import ConfigError, explaining, unknown
 from playtune.utils.files import read_lines
 
@@ -110,7 +110,7 @@ def train(
     given: Given = {}
     flags = [(key, _storable(key, value, given)) for key, value in asked]
     folder = None if out is None else Path(out).expanduser()
-    with explaining(), vetting([folder] if resume else [], trust_code):
+    with explaining(), guarding_run_code([folder] if resume else [], trust_code):
         return load_run(launch(make_request(recipe, name, flags, profile, folder, resume, given)))
 
 

@@ -165,9 +165,9 @@ def in_this_process(monkeypatch):
         started.append(job.name)
         work(str(job.file(".json")))
 
-    monkeypatch.setattr(queue.LocalPlaces, "start", start)
-    monkeypatch.setattr(queue.LocalPlaces, "has_ended", lambda *_: True)
-    monkeypatch.setattr(queue.LocalPlaces, "seconds_between_looks", 0)
+    monkeypatch.setattr(queue.LocalScheduler, "start", start)
+    monkeypatch.setattr(queue.LocalScheduler, "has_ended", lambda *_: True)
+    monkeypatch.setattr(queue.LocalScheduler, "seconds_between_looks", 0)
     return started
 
 
@@ -222,7 +222,7 @@ def test_each_process_has_a_card_to_itself_and_a_killed_one_leaves_the_others(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     arms = arms_of(*(f"{name}=sft.steps={ord(name)}" for name in "abc"))
     orders = plan_runs(arms, [0, 1], tmp_path)
-    failures = run_all(orders, tmp_path, queue.LocalPlaces(True, None), lambda _: None)
+    failures = run_all(orders, tmp_path, queue.LocalScheduler(True, None), lambda _: None)
     assert sorted(failures) == ["b/seed0", "b/seed1"] and "signal 9" in failures["b/seed0"]
     cards = [json.loads(each.read_text())["card"] for each in tmp_path.glob("*/*/summary.json")]
     assert len(cards) == 4 and set(cards) == {"card3", "card5"}

@@ -27,7 +27,7 @@ Repetition = Literal["same", "tied", "different"]
 
 
 @dataclass
-class Comparison:
+class ExportComparison:
     distances: dict[str, float] | None = None
     """Of the `merged`, `base` and `start` models from the adapter."""
     answers: Counter[Repetition] = field(default_factory=Counter)
@@ -68,18 +68,18 @@ class ExportCheck:
         for name, own in adapters.items():
             backend.save_adapter(scratch / name, own)
 
-    def compare(self, folder: Path, precision: str) -> Comparison:
+    def compare(self, folder: Path, precision: str) -> ExportComparison:
         try:
             return with_export(folder, self._backend, partial(self._compare, precision))
         except ReloadingFailed as failure:
             if failure.is_broken:
-                return Comparison(fault=f"does not load ({failure})")
-            return Comparison(unverified=str(failure))
+                return ExportComparison(fault=f"does not load ({failure})")
+            return ExportComparison(unverified=str(failure))
 
-    def _compare(self, precision: str, exported: Exported) -> Comparison:
+    def _compare(self, precision: str, exported: Exported) -> ExportComparison:
         base = self._backend.export_source()
         examples = [self._example(turn) for turn in self._turns[:_EXAMPLES]]
-        found = Comparison(
+        found = ExportComparison(
             exported.ask("distances", base=base, adapters=self._adapters, examples=examples)
         )
         tie, chat = max(_TIES[precision], _TIES[self.judged_in]), self._backend.chat

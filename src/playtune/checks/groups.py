@@ -22,7 +22,7 @@ _SHORTEST_REPEAT = 8  # tokens
 # A streak this many times the usual wait for a useful group has a chance of e^-20.
 _USUAL_WAITS = 20
 
-Seen = Counter[str]
+Tally = Counter[str]
 
 
 class AlreadySolved(Exception):
@@ -37,10 +37,10 @@ class GroupWatch:
 
     def __init__(self, findings: Findings, state: dict[str, Any]) -> None:
         self._findings = findings
-        self._run: Seen = Counter(state.get("run", {}))
-        self._stage: Seen = Counter(state.get("stage", {}))
-        self._flat_streak: Seen = Counter(state.get("flat_streak", {}))
-        self._latest: Seen = Counter(state.get("latest", {}))
+        self._run: Tally = Counter(state.get("run", {}))
+        self._stage: Tally = Counter(state.get("stage", {}))
+        self._flat_streak: Tally = Counter(state.get("flat_streak", {}))
+        self._latest: Tally = Counter(state.get("latest", {}))
         self._highest_reward: float = state.get("highest_reward", -np.inf)
         self.nothing_left: str | None = state.get("nothing_left")
         self.validation_score: float = state.get("validation_score", -np.inf)
@@ -120,7 +120,7 @@ class GroupWatch:
         self._watch_truncation(seen, rollout)
         self._watch_rewards(rollout)
 
-    def _is_solved_but_explores(self, seen: Seen, rollout: Rollout) -> bool:
+    def _is_solved_but_explores(self, seen: Tally, rollout: Rollout) -> bool:
         """An entropy bonus keeps a few poor moves in play, so that no streak of groups is flat."""
         chooses = any(turn.legal for each in rollout.episodes for turn in each.turns)
         is_best = self.best_score is not None and self.validation_score >= self.best_score
@@ -132,7 +132,7 @@ class GroupWatch:
         usual_wait = self._run["waited"] / useful if useful else 0
         return max(limit, _USUAL_WAITS * usual_wait) if limit else 0
 
-    def _count(self, rollout: Rollout) -> Seen:
+    def _count(self, rollout: Rollout) -> Tally:
         stage, episodes = rollout.stage, rollout.episodes
         scores = np.reshape([each.score for each in episodes], rollout.total.shape)
         rewards_differ, scores_differ = ~flat_groups(rollout.earned), ~flat_groups(scores)
@@ -179,7 +179,7 @@ class GroupWatch:
             counts[f"varies/{name}"] = (~flat_groups(table)).sum()
         return Counter({name: int(count) for name, count in counts.items()})
 
-    def _judge_flat_streak(self, seen: Seen, rollout: Rollout) -> None:
+    def _judge_flat_streak(self, seen: Tally, rollout: Rollout) -> None:
         stage = rollout.stage
         if seen["solved"] == seen["groups"]:
             solved = f"{seen['answers']} answers in a row had the best score"
@@ -198,7 +198,7 @@ class GroupWatch:
         if stage.end_when_flat and is_stuck and not is_dead:
             self.nothing_left = streak
 
-    def _diagnose(self, seen: Seen, rollout: Rollout) -> tuple[str, bool, str]:
+    def _diagnose(self, seen: Tally, rollout: Rollout) -> tuple[str, bool, str]:
         """The check, whether the run is dead rather than converged, and the likely cause."""
         has_learned, names = bool(self._run["useful"]), ", ".join(rollout.weights)
         reward = float(rollout.earned.mean())
@@ -243,7 +243,7 @@ class GroupWatch:
     def _responds(self, reward: str) -> bool:
         return reward in self.responsive or bool(self._run[f"varies/{reward}"])
 
-    def _watch_truncation(self, step: Seen, rollout: Rollout) -> None:
+    def _watch_truncation(self, step: Tally, rollout: Rollout) -> None:
         """The latest answers only, since they can grow long late in a stage."""
         self._latest += Counter(answers=step["turns"], cut=step["cut"], loops=step["loops"])
         if self._latest["answers"] < _ANSWERS_FOR_A_SHARE:
@@ -287,11 +287,11 @@ def _loops(turn: Turn) -> bool:
     )
 
 
-def _mostly_loop(seen: Seen) -> bool:
+def _mostly_loop(seen: Tally) -> bool:
     return 2 * seen["loops"] > seen["cut"]
 
 
-def _truncation_advice(seen: Seen, rollout: Rollout) -> str:
+def _truncation_advice(seen: Tally, rollout: Rollout) -> str:
     if not _mostly_loop(seen):
         return "They do not repeat themselves, so the cap is too low. Raise max_answer_tokens."
     cure = (
@@ -302,11 +302,11 @@ def _truncation_advice(seen: Seen, rollout: Rollout) -> str:
     return f"Most of them loop, so a higher cap will not help. {cure}"
 
 
-def _are_empty(seen: Seen) -> bool:
+def _are_empty(seen: Tally) -> bool:
     return seen["turns"] >= _FEWEST_ANSWERS and seen["empty"] > _MOSTLY * seen["turns"]
 
 
-def _empty_answers(seen: Seen, rollout: Rollout) -> str:
+def _empty_answers(seen: Tally, rollout: Rollout) -> str:
     turn = next(turn for each in rollout.episodes for turn in each.turns)
     return (
         f"{seen['empty']} of {seen['turns']} answers are empty. The last message ends with "

@@ -21,12 +21,12 @@ from playtune.cli.options import add_assignments
 from playtune.cli.train import named_recipe, recipe_parser, request_from
 from playtune.config.resolve import parse_assignment, resolve
 from playtune.evaluation.stored import final_scores
-from playtune.jobs.queue import JOBS, LocalPlaces, Places, run_all
-from playtune.jobs.slurm import SlurmPlaces
+from playtune.jobs.queue import JOBS, LocalScheduler, Scheduler, run_all
+from playtune.jobs.slurm import SlurmScheduler
 from playtune.plan import make_plan
 from playtune.storage.claims import held
 from playtune.storage.documents import is_finished, read_summary
-from playtune.storage.trust import vetting
+from playtune.storage.trust import guarding_run_code
 from playtune.utils.errors import ConfigError, TrainingStopped
 from playtune.utils.terminal import show
 
@@ -57,7 +57,7 @@ def ablate(arguments: list[str]) -> None:
     arms, remarks = as_begun(arms, begun, resolved)
     final_games = 0
     for arm in arms:
-        with vetting(list(begun) if remarks else [], options.trust_code):
+        with guarding_run_code(list(begun) if remarks else [], options.trust_code):
             plan = make_plan(arm.settings)
         final_games = final_games or plan.settings.games_in("final")
         is_scored_alike = arm.settings.scoring_rewards == arms[0].settings.scoring_rewards
@@ -73,7 +73,7 @@ def ablate(arguments: list[str]) -> None:
     seeds = range(common.settings.seed, common.settings.seed + seed_count)
     orders = plan_runs(arms, seeds, out)
     require_one_version(orders)
-    places = _places(options, common.settings.backend == "gpu")
+    scheduler = _scheduler(options, common.settings.backend == "gpu")
     with held(out, marker=JOBS):
         show(f"playtune ablate {name}, seeds {', '.join(map(str, seeds))}, in {out}")
         show(f"Profile: {common.settings.profile} ({common.why_profile})")
@@ -83,7 +83,7 @@ def ablate(arguments: list[str]) -> None:
         show("\n".join([*remarks, ""]))
         for run, reason in outdated_runs(orders).items():
             show(f"{reason} {run} starts again; the old one is now {set_aside(run)}")
-        failures = run_all(orders, out, places, show)
+        failures = run_all(orders, out, scheduler, show)
         outdated = outdated_runs(orders)  # a file may have been edited meanwhile
         failures |= {str(run.relative_to(out)): reason for run, reason in outdated.items()}
         results = compare_arms(
@@ -98,11 +98,11 @@ def ablate(arguments: list[str]) -> None:
         )
 
 
-def _places(options: argparse.Namespace, on_gpus: bool) -> Places:
+def _scheduler(options: argparse.Namespace, on_gpus: bool) -> Scheduler:
     if not options.slurm:
-        return LocalPlaces(on_gpus, options.jobs)
+        return LocalScheduler(on_gpus, options.jobs)
     extra = dict(map(parse_assignment, options.sbatch))
-    return SlurmPlaces(options.slurm, on_gpus, options.jobs, extra, show)
+    return SlurmScheduler(options.slurm, on_gpus, options.jobs, extra, show)
 
 
 def _finished(

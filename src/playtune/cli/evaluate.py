@@ -22,7 +22,7 @@ from playtune.plan import make_plan
 from playtune.report.comparison import write_comparison
 from playtune.report.page import write_report
 from playtune.storage.claims import next_free, writable
-from playtune.storage.trust import vetting
+from playtune.storage.trust import guarding_run_code
 from playtune.utils.errors import ConfigError
 from playtune.utils.terminal import show
 
@@ -37,7 +37,7 @@ def evaluate(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     target = find_target(options.target)
     request = request_to_play(target, [target], options, options.out)
-    with vetting([target.run], options.trust_code):
+    with guarding_run_code([target.run], options.trust_code):
         launch(request)
 
 
@@ -50,7 +50,7 @@ def compare(arguments: list[str]) -> None:
         raise ConfigError("compare needs two or more. For one, use eval.")
     requests = [request_to_play(each, targets, options, None) for each in targets]
     whose_games = next((each.run for each in targets if each.run), None)
-    with vetting([whose_games], options.trust_code):
+    with guarding_run_code([whose_games], options.trust_code):
         runs, out = with_final_games(targets, requests, options.out)
     names, results = [target.name for target in targets], standings(runs)
     for game, found in results.items():
@@ -116,7 +116,7 @@ def ask(arguments: list[str]) -> None:
     # vLLM would take minutes to start, for one answer.
     options.set.insert(0, "sampler=model")
     settings = request_to_play(target, [target], options, None).settings
-    with vetting([target.run], options.trust_code):
+    with guarding_run_code([target.run], options.trust_code):
         plan = make_plan(settings)
     texts = [text.encode(errors="replace").decode() for text in options.texts]
     decisions = [Decision(plan.game.pose(text), plan.settings.seed) for text in texts]

@@ -14,7 +14,7 @@ from playtune.pipeline.targets import stored_settings
 from playtune.plan import Plan
 from playtune.storage.directory import RunDirectory, Selection
 from playtune.storage.documents import read_summary
-from playtune.storage.trust import vetting
+from playtune.storage.trust import guarding_run_code
 from playtune.utils.errors import ConfigError, unknown
 
 
@@ -60,7 +60,7 @@ def export_run(arguments: list[str]) -> None:
     merged, summary = options.run / selection.folder, read_summary(options.run)
     is_at_hand = merged.is_dir() and summary.get("export") and not (selection.name or precision)
     # A merge that is at hand needs no game, which may have been an object in a notebook.
-    with vetting([options.run], options.trust_code):
+    with guarding_run_code([options.run], options.trust_code):
         plan = None if llama and is_at_hand else Plan(settings, _game(settings), [])
     with RunDirectory.claim(options.run, settings.recipe, resume=True) as directory:
         if plan:

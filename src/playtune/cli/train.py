@@ -18,7 +18,7 @@ from playtune.plan import make_plan
 from playtune.storage.claims import LOCK, require_empty, writable
 from playtune.storage.directory import RunDirectory
 from playtune.storage.resume import Flags
-from playtune.storage.trust import vetting
+from playtune.storage.trust import guarding_run_code
 from playtune.utils.errors import ConfigError
 
 # Each of these is short for one `--set`.
@@ -46,7 +46,7 @@ _SHORTHANDS = [
 
 def train(recipe: Recipe, name: str, arguments: list[str]) -> None:
     options = parse(recipe_parser(name), arguments)
-    with vetting([options.out] if options.resume else [], options.trust_code):
+    with guarding_run_code([options.out] if options.resume else [], options.trust_code):
         launch(request_from(recipe, name, options))
 
 

@@ -10,11 +10,11 @@ from playtune.evaluation.played import Played, Yardstick
 from playtune.evaluation.results import Faults, clear_faults, faults
 from playtune.evaluation.stored import BASE
 from playtune.evaluation.table import describe_faults, show_interval
-from playtune.storage.directory import Place
+from playtune.storage.directory import StageStep
 
 
-class Comparison(TypedDict):
-    before: Place
+class StageComparison(TypedDict):
+    before: StageStep
     gain: Interval
     faults: Faults
     lost: bool
@@ -25,13 +25,13 @@ class StageResult(TypedDict):
     planned: int
     steps: int
     ended_early: str | None
-    comparison: Comparison | None
-    rolled_back_to: Place | None
+    comparison: StageComparison | None
+    rolled_back_to: StageStep | None
 
 
 def compare_stage(
-    ours: Sequence[Played], theirs: Sequence[Played], before: Place, closed: bool
-) -> Comparison:
+    ours: Sequence[Played], theirs: Sequence[Played], before: StageStep, closed: bool
+) -> StageComparison:
     # A loss should be undone even if a rare windfall might make up for it, so the range is narrow.
     largest = max(abs(a.score - b.score) for a, b in zip(ours, theirs, strict=True))
     yardstick = Yardstick(0, largest, closed)
@@ -43,7 +43,7 @@ def compare_stage(
     return {"before": before, "gain": gain, "faults": found, "lost": lost}
 
 
-def is_by_faults(found: Comparison) -> bool:
+def is_by_faults(found: StageComparison) -> bool:
     """Tell whether the earlier model gave far more invalid answers.
 
     A game may score no move above a bad move, and such a model is no place to go on from.
@@ -56,12 +56,12 @@ def what_to_check(lost: Stage) -> str:
     return f"Check that its {taught_by} favour good play, or lower its learning rate."
 
 
-def describe_place(place: Place) -> str:
+def describe_place(place: StageStep) -> str:
     if place == BASE:
         return "the base model"
     return f"{place['stage']} at step {place['step']}" if place["step"] else "the start"
 
 
-def describe_comparison(found: Comparison) -> str:
+def describe_comparison(found: StageComparison) -> str:
     score = f"Against {describe_place(found['before'])}: score {show_interval(found['gain'])}"
     return "; ".join(filter(None, [score, describe_faults(found["faults"])]))

@@ -7,11 +7,11 @@ from typing import Any
 from playtune.config.settings import Settings
 from playtune.evaluation.played import Played, Record, mean_by_unit, stored_game
 from playtune.games.types import Messages
-from playtune.storage.directory import Place
+from playtune.storage.directory import StageStep
 from playtune.utils.errors import ConfigError
 from playtune.utils.files import read_lines
 
-BASE: Place = {"stage": "base", "step": -1}
+BASE: StageStep = {"stage": "base", "step": -1}
 """The model without an adapter, as a place to roll back to."""
 
 

@@ -56,7 +56,7 @@ _vets: list[Callable[[Kind, Path, Path], None]] = []
 
 
 @contextmanager
-def vetted_by(vet: Callable[[Kind, Path, Path], None]) -> Iterator[None]:
+def checked_by(vet: Callable[[Kind, Path, Path], None]) -> Iterator[None]:
     """It gets each file that is not bundled, resolved and as written, and may raise."""
     _vets.append(vet)
     try:

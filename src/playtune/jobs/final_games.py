@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from playtune.evaluation.stored import eval_settings
-from playtune.jobs.queue import JOBS, LocalPlaces, run_all
+from playtune.jobs.queue import JOBS, LocalScheduler, run_all
 from playtune.pipeline.request import RunRequest
 from playtune.pipeline.targets import EvalTarget, stored_settings
 from playtune.plan import make_plan
@@ -34,7 +34,7 @@ def with_final_games(
                 if not runs[index]
             ]
             show(f"Playing the final games, in {out}")
-            places = LocalPlaces(requests[0].settings.backend == "gpu", None)
+            places = LocalScheduler(requests[0].settings.backend == "gpu", None)
             if failures := run_all(missing, out, places, show):
                 cause = next(iter(failures.values())).removeprefix("Stopped: ")
                 raise TrainingStopped(f"Not all could play: {cause}")

@@ -31,7 +31,7 @@ class Job:
         return self.folder / f"{self.name.replace('/', '-')}{suffix}"
 
 
-class Places(Protocol):
+class Scheduler(Protocol):
     seconds_between_looks: float
 
     def has_room(self) -> bool: ...
@@ -46,7 +46,7 @@ class Places(Protocol):
 
 
 def run_all(
-    requests: Sequence[RunRequest], out: Path, places: Places, say: Callable[[str], None]
+    requests: Sequence[RunRequest], out: Path, scheduler: Scheduler, say: Callable[[str], None]
 ) -> dict[str, str]:
     """Skips those that have finished. Returns why each of the others that failed did so."""
     waiting = _missing(requests, out)
@@ -59,9 +59,9 @@ def run_all(
         try:
             while waiting or running:
                 interrupts.hold()  # a process that was started must also be noted
-                for job, began in [each for each in running if places.has_ended(each[0])]:
+                for job, began in [each for each in running if scheduler.has_ended(each[0])]:
                     running.remove((job, began))
-                    if cause := _failure(job, places):
+                    if cause := _failure(job, scheduler):
                         failures[job.name] = cause
                     took = duration(time.monotonic() - began)
                     say(f"  {job.name} {f'failed: {cause}' if cause else f'finished in {took}'}")
@@ -70,17 +70,17 @@ def run_all(
                     if parent_run and (shared := str(parent_run.relative_to(out))) in failures:
                         waiting.remove(job)
                         failures[job.name] = f"it goes on from {shared}, which failed."
-                    elif places.has_room() and (not parent_run or is_finished(parent_run)):
+                    elif scheduler.has_room() and (not parent_run or is_finished(parent_run)):
                         waiting.remove(job)
                         write_whole(job.file(".json"), REQUESTS.dump_json(job.request).decode())
-                        places.start(job)
+                        scheduler.start(job)
                         running.append((job, time.monotonic()))
                         say(f"  {job.name} has begun; {len(waiting)} to come")
                 interrupts.release()
-                time.sleep(places.seconds_between_looks if running else 0)
+                time.sleep(scheduler.seconds_between_looks if running else 0)
         except BaseException as error:
             interrupts.hold()
-            places.end_all()
+            scheduler.end_all()
             error.add_note("The same command goes on from here.")
             raise
     return failures
@@ -100,18 +100,18 @@ def _missing(requests: Sequence[RunRequest], out: Path) -> list[Job]:
     return jobs
 
 
-def _failure(job: Job, places: Places) -> str | None:
+def _failure(job: Job, scheduler: Scheduler) -> str | None:
     assert job.request.out
     if is_finished(job.request.out):
         return None
-    log = places.log(job)
+    log = scheduler.log(job)
     lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     messages = [line for line in lines if line.startswith(("Error: ", "Stopped: "))]
     return f"{(messages or lines or ['It left no message.'])[-1]:.500} See {log}"
 
 
-class LocalPlaces:
-    """Places on this machine: one for each GPU, or a number that share the cores."""
+class LocalScheduler:
+    """Scheduler on this machine: one for each GPU, or a number that share the cores."""
 
     seconds_between_looks = 0.2
 

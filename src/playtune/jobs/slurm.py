@@ -1,4 +1,4 @@
-"""Places on a Slurm cluster, through submitit. A job that is cut short resumes.
+"""Scheduler on a Slurm cluster, through submitit. A job that is cut short resumes.
 
 Jobs are followed with squeue, since submitit's own watch needs the accounting database.
 """
@@ -36,7 +36,7 @@ _CUT_SHORT = {"PREEMPTED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL"}
 _ENDED = {*_CUT_SHORT, "COMPLETED", "FAILED", "CANCELLED", "OUT_OF_MEMORY", "DEADLINE", ""}
 
 
-class SlurmPlaces:
+class SlurmScheduler:
     seconds_between_looks = 5.0
 
     def __init__(

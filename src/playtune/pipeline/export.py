@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from playtune.checks.export import MOST_PROMPTS, Comparison, ExportCheck
+from playtune.checks.export import MOST_PROMPTS, ExportCheck, ExportComparison
 from playtune.checks.findings import Findings
 from playtune.evaluation.stored import judged_prompts
 from playtune.games.loaded import LoadedGame
@@ -41,11 +41,11 @@ def export(
         spread = prompts[:: -(-len(prompts) // MOST_PROMPTS)]
         check = ExportCheck(backend, spread, state.start, directory.scratch) if wanted else None
 
-    def write(folder: Path, precision: str) -> Comparison:
+    def write(folder: Path, precision: str) -> ExportComparison:
         backend.export(folder, precision)
         write_serving_files(folder, backend.chat, backend.spec, has_tools)
         with timed("export"):
-            return check.compare(folder, precision) if check else Comparison()
+            return check.compare(folder, precision) if check else ExportComparison()
 
     with directory.replacing(selection.folder) as draft:
         found = write(draft, precision := wanted_precision.replace("auto", "16bit"))
@@ -80,7 +80,7 @@ def _validation_prompts(game: LoadedGame) -> list[Messages]:
     return list({repr(messages): messages for messages in prompts}.values())
 
 
-def _lost_in_16_bits(found: Comparison, backend: Backend) -> str | None:
+def _lost_in_16_bits(found: ExportComparison, backend: Backend) -> str | None:
     """Say what a 16-bit export has lost that an fp32 one would keep."""
     if found.fault or not found.distances:
         return None
@@ -93,7 +93,7 @@ def _lost_in_16_bits(found: Comparison, backend: Backend) -> str | None:
     return None
 
 
-def _rounding(found: Comparison) -> str:
+def _rounding(found: ExportComparison) -> str:
     assert found.distances
     return (
         f"Rounding to 16 bits moved the predictions by {found.distances['merged']:.2g}, and the "
@@ -102,7 +102,7 @@ def _rounding(found: Comparison) -> str:
 
 
 def _judge(
-    found: Comparison,
+    found: ExportComparison,
     precision: str,
     directory: RunDirectory,
     findings: Findings,

@@ -14,7 +14,7 @@ from playtune.evaluation.intervals import below_zero
 from playtune.evaluation.played import Played, mean_by_unit
 from playtune.evaluation.results import clear_faults, summarise
 from playtune.evaluation.stages import (
-    Comparison,
+    StageComparison,
     StageResult,
     compare_stage,
     describe_comparison,
@@ -28,7 +28,7 @@ from playtune.pipeline.console import ConsoleLogger
 from playtune.pipeline.final_eval import by_seat
 from playtune.plan import Plan
 from playtune.storage.checkpoints import State, save_adapter, with_seats
-from playtune.storage.directory import Place, RunDirectory
+from playtune.storage.directory import RunDirectory, StageStep
 from playtune.training.trainer import Scalars
 
 Changes = dict[str, Any]
@@ -57,7 +57,7 @@ class Validation:
         if teacher := self._teachers.get(stage.name):
             distance = measure_distance(self._backend, None, teacher, self._game, "validation")
             result["metrics"] |= distance.metrics()
-        place: Place = {"stage": stage.name, "step": state.steps}
+        place: StageStep = {"stage": stage.name, "step": state.steps}
         self._directory.add_episodes("validation", episodes, None, **place)
         earlier = state.results.get("validation", [])
         example = episodes[len(earlier) % len(episodes)] if is_last else None
@@ -80,7 +80,7 @@ class Validation:
         is_faultier = any(clear_faults(each["faults"]) for each in found if each)
         return score > self._score_at(state, best) and not is_faultier
 
-    def _score_at(self, state: State, place: Place) -> float:
+    def _score_at(self, state: State, place: StageStep) -> float:
         scores = {each["step"]: each["score"]["mean"] for each in state.results["validation"]}
         if place != BASE:
             return float(scores[place["step"]])
@@ -133,7 +133,7 @@ class Validation:
         snapshots = with_seats(state.snapshots, state.seats("best/"))
         return {"weights": best, "snapshots": snapshots, "last_trainer": None}
 
-    def _compare(self, state: State) -> Comparison | None:
+    def _compare(self, state: State) -> StageComparison | None:
         """Return the comparison that the stage has lost by most, or else that with its start."""
         found = [self._compared(state.steps, place) for place in self._baselines(state)]
         lost = [comparison for comparison in found if comparison and comparison["lost"]]
@@ -144,10 +144,10 @@ class Validation:
         first = next(filter(None, found), None)
         return min(lost, key=lambda comparison: comparison["gain"]["mean"], default=first)
 
-    def _untrained(self, state: State) -> list[Place]:
+    def _untrained(self, state: State) -> list[StageStep]:
         """Return the validations of the weights that the run was given, and of the base model."""
         validations = state.results.get("validation", ())
-        given: list[Place] = [
+        given: list[StageStep] = [
             {"stage": v["stage"], "step": 0} for v in validations if not v["step"]
         ]
         if not validations or (given and not self._has_adapter):
@@ -157,18 +157,18 @@ class Validation:
             self._directory.add_episodes("validation_base", episodes, None, **BASE)
         return [*given, BASE]
 
-    def _baselines(self, state: State) -> list[Place]:
+    def _baselines(self, state: State) -> list[StageStep]:
         """Return the validations to hold the stage against: any earlier end, and its start."""
         began = state.steps - state.stage_step
         trained = [stage for stage in state.results.get("stages", ()) if stage["steps"]]
-        starts: list[Place | None] = [trained[-1]["rolled_back_to"] if trained else None]
+        starts: list[StageStep | None] = [trained[-1]["rolled_back_to"] if trained else None]
         for validation in state.results.get("validation", ()):
             if validation["step"] == began:
                 starts.append({"stage": validation["stage"], "step": began})
         places = (state.extended_from, next(filter(None, starts), None))
         return [place for place in places if place and place["step"] != state.steps]
 
-    def _compared(self, step: int, earlier: Place) -> Comparison | None:
+    def _compared(self, step: int, earlier: StageStep) -> StageComparison | None:
         """Return None if the log has lost lines."""
         ours, theirs = self._games(step), self._games(earlier["step"])
         if not ours or len(ours) != len(theirs):

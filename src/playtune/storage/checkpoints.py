@@ -20,8 +20,8 @@ from playtune.models.weights import Seats, Weights
 from playtune.storage.directory import (
     MANIFEST,
     REST,
-    Place,
     RunDirectory,
+    StageStep,
     checkpoint_folders,
     hashed,
     is_whole,
@@ -48,7 +48,7 @@ class State:
     trainer: dict[str, Any] | None = None
     last_trainer: dict[str, Any] | None = None
     """That of the last stage once it has ended, in case it is given more steps."""
-    extended_from: Place | None = None
+    extended_from: StageStep | None = None
     """Where the stage had ended before it was given more steps. It must not fall below that."""
     snapshots: dict[str, Weights] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)

@@ -274,7 +274,7 @@ def episode_record(episode: Episode) -> dict[str, Any]:
     }
 
 
-class Place(TypedDict):
+class StageStep(TypedDict):
     stage: str
     step: int
 

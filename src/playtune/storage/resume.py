@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from playtune.config.settings import Settings
-from playtune.storage.directory import Place, checkpoint_folders
+from playtune.storage.directory import StageStep, checkpoint_folders
 from playtune.storage.documents import flat, is_finished, read_config
 from playtune.utils.errors import ConfigError
 from playtune.utils.files import as_json, read_lines
@@ -161,7 +161,7 @@ def reopened(state: "State", settings: Settings, run: Path) -> "State":
                 results["earlier_verdicts"] = final["looks"]
             results["stages"] = [each for name, each in ended.items() if name not in later]
             steps, was_lost = taken[stage.name], ("lost_stage", stage.name)
-            here: Place | None = {"stage": stage.name, "step": state.steps} if steps else None
+            here: StageStep | None = {"stage": stage.name, "step": state.steps} if steps else None
             return replace(
                 state,
                 stage=index,

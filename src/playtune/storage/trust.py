@@ -13,7 +13,7 @@ from playtune.utils.terminal import show
 
 
 @contextmanager
-def vetting(runs: Sequence[Path | None], trust_code: bool) -> Iterator[None]:
+def guarding_run_code(runs: Sequence[Path | None], trust_code: bool) -> Iterator[None]:
     """Within it, a file that is not bundled is named before it is loaded, or is refused."""
     configs = {run: own for run in runs if run and (own := read_config(run))}
     recorded = {path for each in configs.values() for path in each["fingerprints"]}
@@ -31,7 +31,7 @@ def vetting(runs: Sequence[Path | None], trust_code: bool) -> Iterator[None]:
         show(f"Loading the {kind} {path}")
         named.add(path)
 
-    with plugins.vetted_by(vet):
+    with plugins.checked_by(vet):
         yield
 
 

@@ -16,7 +16,7 @@ from playtune.training.advantages import Array
 
 HEAD_GAIN = 30  # the head starts at zero, and shares a learning rate that is meant for LoRA
 
-Place = tuple[int, int, int]
+TurnIndex = tuple[int, int, int]
 """A match, a seat and a round."""
 
 
@@ -31,7 +31,7 @@ class Critic:
 
     def estimate(
         self, matches: Sequence[Sequence[Episode]], returns: Array
-    ) -> tuple[Array, dict[Place, Ids]]:
+    ) -> tuple[Array, dict[TurnIndex, Ids]]:
         """Values in the shape of `returns`, and the prompts that they were read from."""
         prompts = {  # a round's first; a script's observations are valued too
             (match, each.seat, turn.round): turn.prompt_ids

@@ -23,7 +23,7 @@ from playtune.models.samples import Ids, Sample
 from playtune.models.weights import Seats, Weights
 from playtune.training.advantages import Array, compute_advantages, discounted, explained_variance
 from playtune.training.auxiliary import AuxiliaryAdapters
-from playtune.training.critic import Critic, Place
+from playtune.training.critic import Critic, TurnIndex
 from playtune.training.loss import Batch, needed_samples, policy_loss, policy_scalars
 from playtune.training.matches import play_matches, reward_matches, rewards_by_round, score_matches
 from playtune.training.muon import Muon
@@ -52,7 +52,7 @@ def collect(
         log = RewardLog(number * stage.updates_per_rollout, stage.steps)
         matches = score_matches(game, matches, log)
         earned = reward_matches(matches, rewards, stage, cap, log)
-    values, explained, prompts = None, None, dict[Place, Ids]()
+    values, explained, prompts = None, None, dict[TurnIndex, Ids]()
     if auxiliary.critic:
         with timed("reference"):
             returns = discounted(earned.total, stage.discount)

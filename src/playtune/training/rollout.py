@@ -24,7 +24,7 @@ from playtune.training.advantages import (
     flat_groups,
     group_advantages,
 )
-from playtune.training.critic import Place
+from playtune.training.critic import TurnIndex
 from playtune.training.matches import Matches, Rewards, is_judged
 from playtune.training.playouts import PositionKey, position_of
 from playtune.training.positions import Position, legal_mass, positions_in
@@ -61,7 +61,7 @@ class Rollout:
         matches: Matches,
         rewards: Rewards,
         advantages: Advantages,
-        valued: Mapping[Place, Ids],
+        valued: Mapping[TurnIndex, Ids],
         explained_variance: float | None = None,
     ) -> Self:
         ours = [

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from playtune.jobs.slurm import SlurmPlaces
+from playtune.jobs.slurm import SlurmScheduler
 from playtune.utils.errors import ConfigError
 
 COMMANDS = {
@@ -32,7 +32,7 @@ def cluster(tmp_path, monkeypatch):
 def started(cluster, **options):
     job = SimpleNamespace(name="arm/seed0", folder=cluster, request=SimpleNamespace(out=cluster))
     job.file = lambda suffix: cluster / f"job{suffix}"
-    places = SlurmPlaces("gpu", True, None, options, print)
+    places = SlurmScheduler("gpu", True, None, options, print)
     places.start(job)
     return places, job
 

@@ -255,9 +255,9 @@ def test_bf16_keeps_a_change_that_is_far_below_the_residuals_rounding():
     rows, residual = torch.randn(2, 4000, 64, dtype=torch.bfloat16)
     fused = Fused(layer, packs=True)
     with torch.no_grad():
-        before = fused.as_it_is()(rows, residual, no_memo).float()
+        before = fused.with_current_weights()(rows, residual, no_memo).float()
         layer.lora_B["default"].weight.normal_(std=1e-4)
-        found = fused.as_it_is()(rows, residual, no_memo) - before
+        found = fused.with_current_weights()(rows, residual, no_memo) - before
         true = rows.float() @ layer.get_delta_weight("default").float().T
     assert true.std() < torch.finfo(torch.bfloat16).eps / 20
     assert (found * true).sum() / true.square().sum() == pytest.approx(1, abs=0.1)

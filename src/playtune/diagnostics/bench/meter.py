@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from playtune.diagnostics.bench.results import Job, Measurement
+from playtune.diagnostics.bench.results import BenchJob, Measurement
 from playtune.diagnostics.bench.workloads import reward_of
 from playtune.models.backends.device import memory_in_use, peak_memory
 from playtune.models.prefix_tree.projections import lora_layers, product
 
 
 class Meter(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, job: Job, model: Any) -> None:
+    def __init__(self, job: BenchJob, model: Any) -> None:
         self._job, self._model = job, model
         self._timing = False
         self._began = 0.0

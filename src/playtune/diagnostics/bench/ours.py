@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from playtune.diagnostics.bench.meter import Meter
-from playtune.diagnostics.bench.results import Job, Measurement
+from playtune.diagnostics.bench.results import BenchJob, Measurement
 from playtune.diagnostics.bench.workloads import PromptGame, group_prompts
 from playtune.games.rewards import Reward
 from playtune.games.user_code import UserCode
@@ -14,7 +14,7 @@ from playtune.training.auxiliary import AuxiliaryAdapters
 from playtune.training.grpo import GameGRPOTrainer, collect
 
 
-def measure(job: Job, backend: Backend | None = None) -> Measurement:
+def measure(job: BenchJob, backend: Backend | None = None) -> Measurement:
     backend = backend or load_backend(job.settings, job.scratch)
     backend.chat.stop_ids = frozenset()
     meter = Meter(job, backend.model)

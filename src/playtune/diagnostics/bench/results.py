@@ -13,7 +13,7 @@ _GIB = 2**30
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchJob:
     settings: Settings
     workload: Workload
     scratch: Path

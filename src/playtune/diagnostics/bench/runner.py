@@ -11,7 +11,7 @@ from typing import Any
 
 from playtune.config.profiles import RANDOM_MODELS
 from playtune.config.settings import MOST_SEQUENCES, Settings
-from playtune.diagnostics.bench.results import Job, Measurement, PeerSettings, compare, growth
+from playtune.diagnostics.bench.results import BenchJob, Measurement, PeerSettings, compare, growth
 from playtune.diagnostics.bench.workloads import WORDS, Workload
 from playtune.models.backends import import_stack
 from playtune.utils.errors import ConfigError
@@ -50,7 +50,7 @@ def race(
     return compare(workload, ours, stock, how)
 
 
-def _untuned(job: Job) -> PeerSettings:
+def _untuned(job: BenchJob) -> PeerSettings:
     if job.settings.backend == "gpu":
         return PeerSettings(job.workload.rollouts)
     # torch's fused attention gains nothing from bf16 instructions.
@@ -68,15 +68,15 @@ def scale(settings: Settings, workload: Workload, rounds: int, scratch: Path) ->
     return growth(small, large)
 
 
-def _job(settings: Settings, workload: Workload, scratch: Path) -> Job:
+def _job(settings: Settings, workload: Workload, scratch: Path) -> BenchJob:
     update = {
         "max_answer_tokens": workload.answer_tokens,
         "max_num_seqs": min(workload.rollouts, MOST_SEQUENCES),
     }
-    return Job(settings.model_copy(update=update), workload, scratch)
+    return BenchJob(settings.model_copy(update=update), workload, scratch)
 
 
-def _measure(label: str, function: str, job: Job, *more: Any) -> Measurement:
+def _measure(label: str, function: str, job: BenchJob, *more: Any) -> Measurement:
     measured: Measurement = _apart(job.settings, job.scratch, function, job, *more)
     if measured.tokens_generated != (wanted := job.workload.tokens_generated):
         raise ConfigError(

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from playtune.diagnostics.bench.meter import Meter, now
-from playtune.diagnostics.bench.results import Job, Measurement, PeerSettings
+from playtune.diagnostics.bench.results import BenchJob, Measurement, PeerSettings
 from playtune.diagnostics.bench.workloads import WORDS, Workload, group_prompts, reply_ids
 from playtune.games.types import Messages
 from playtune.models.backends import cpu, gpu_loading
@@ -38,12 +38,12 @@ Loaded = tuple[Any, Any]
 """A model and its tokenizer."""
 
 
-def measure(job: Job, how: PeerSettings, loaded: Loaded | None = None) -> Measurement:
+def measure(job: BenchJob, how: PeerSettings, loaded: Loaded | None = None) -> Measurement:
     trainer, meter = _trainer(job, how, loaded)
     return meter.measure(trainer)
 
 
-def fastest_settings(job: Job, loaded: Loaded | None = None) -> PeerSettings:
+def fastest_settings(job: BenchJob, loaded: Loaded | None = None) -> PeerSettings:
     """Those that take the least time for each sample, to read its prompts and to learn from it."""
     trainer, _ = _trainer(job, PeerSettings(1), loaded)
     trainer.current_gradient_accumulation_steps = 1
@@ -102,7 +102,7 @@ def _pass_seconds(trainer: Any, shape: tuple[int, int], size: int) -> float:
     return now(device) - began
 
 
-def _trainer(job: Job, how: PeerSettings, loaded: Loaded | None) -> tuple[Any, Meter]:
+def _trainer(job: BenchJob, how: PeerSettings, loaded: Loaded | None) -> tuple[Any, Meter]:
     workload, stage, micro_batch = job.workload, job.stage, how.micro_batch
     model, tokenizer = loaded or _load(job)
     _set_attention(model, how.attention)
@@ -165,7 +165,7 @@ def _converse(turns: int, prompts: list[Messages], trainer: Any) -> dict[str, An
     }
 
 
-def _load(job: Job) -> Loaded:
+def _load(job: BenchJob) -> Loaded:
     if job.settings.backend == "gpu":
         return gpu_loading.load_with_unsloth(job.settings, vllm=job.settings.sampler != "model")
     with loading(job.settings.model):

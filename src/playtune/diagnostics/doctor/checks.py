@@ -15,7 +15,7 @@ from playtune.checks.findings import Findings
 from playtune.checks.trial import Trial
 from playtune.config.settings import GRPO, SFT, Settings
 from playtune.diagnostics.bench import ours, stock
-from playtune.diagnostics.bench.results import Job, compare
+from playtune.diagnostics.bench.results import BenchJob, compare
 from playtune.diagnostics.bench.workloads import WORKLOADS, PromptGame
 from playtune.diagnostics.doctor.reference import reference_logits
 from playtune.diagnostics.doctor.results import Check
@@ -175,7 +175,10 @@ class ModelChecks:
         """As `bench`, but one round, on one engine. The figures hold `bench`'s own."""
         backend, workload = self.backend, WORKLOADS[name]
         settings = self.settings.model_copy(update={"max_answer_tokens": workload.answer_tokens})
-        job, loaded = Job(settings, workload, self.folder), (backend.model, backend.chat.tokenizer)
+        job, loaded = (
+            BenchJob(settings, workload, self.folder),
+            (backend.model, backend.chat.tokenizer),
+        )
         with backend.using(backend.snapshot()), patch.object(backend, "spec", settings):
             own = ours.measure(job, backend)
         how = stock.fastest_settings(job, loaded)

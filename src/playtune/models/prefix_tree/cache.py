@@ -31,7 +31,11 @@ class PromptCache:
     """A tree of the prompts that one set of weights has read. It must not outlive them."""
 
     def __init__(self, network: Network, activations: Activations) -> None:
-        self.network, self.forward, self.activations = network, network.as_it_is(), activations
+        self.network, self.forward, self.activations = (
+            network,
+            network.with_current_weights(),
+            activations,
+        )
         self._children: dict[tuple[int, int], int] = {}
         """By parent and token. Nodes are numbered as they come."""
         shape = network.layers, 0, 2, network.key_heads, network.width
@@ -118,7 +122,7 @@ def _within(budget: int, stretches: Iterable[Stretch]) -> Iterator[list[Stretch]
     yield members
 
 
-class Lanes:
+class DecodingBatch:
     """The answers that are being decoded together. Each distinct answer has a lane.
 
     All read one copy of the prompt tokens that several requests have. A lane holds its answer, and
@@ -137,7 +141,7 @@ class Lanes:
             sum(readers[node] == 1 for node in path) if count == 1 else 0
             for path, count in zip(paths, requests, strict=True)
         ]
-        # Lanes are equally long, so one long prompt must not set the length of all.
+        # DecodingBatch are equally long, so one long prompt must not set the length of all.
         self._length = length = min(max(alone), 2 * sum(alone) // sum(requests))
         splits = [len(path) - min(own, length) for path, own in zip(paths, alone, strict=True)]
         shared = sorted({e for path, at in zip(paths, splits, strict=True) for e in path[:at]})

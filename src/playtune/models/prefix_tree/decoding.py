@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 
 from playtune.models.prefix_tree.activations import Activations
-from playtune.models.prefix_tree.cache import Lanes, PromptCache
+from playtune.models.prefix_tree.cache import DecodingBatch, PromptCache
 from playtune.models.prefix_tree.head import Pass
 from playtune.models.prefix_tree.network import Network
 from playtune.models.prefix_tree.tree import plan_whole_trees
@@ -143,7 +143,7 @@ class Decoder:
         drafts = [_Draft(random.Random(e.seed), e.prompt, lane_of[e.prompt]) for e in requests]
         running, lanes = drafts, None
         while running := self._extend(running, hidden, how):
-            lanes = lanes or Lanes(self.cache, paths, counts, how.max_tokens - 1)
+            lanes = lanes or DecodingBatch(self.cache, paths, counts, how.max_tokens - 1)
             steps = sorted({(draft.lane, draft.ids[-1]) for draft in running})
             places, hidden = lanes.advance(steps)
             new_lanes = dict(zip(steps, places, strict=True))

@@ -65,10 +65,10 @@ class Network:
         outputs = sum(each.outputs for each in self._fused[0]) + self.heads * self.width
         return int(self.layers * outputs * self.dtype.itemsize)
 
-    def as_it_is(self) -> Forward:
+    def with_current_weights(self) -> Forward:
         """It holds until the weights next change, or for one backward pass."""
         layers = [
-            (layer, _Projections(*(each.as_it_is() for each in own)))
+            (layer, _Projections(*(each.with_current_weights() for each in own)))
             for layer, own in zip(self._decoder.layers, self._fused, strict=True)
         ]
 

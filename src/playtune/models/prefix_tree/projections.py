@@ -68,7 +68,7 @@ class Fused:
             for weight, own in zip(weights, parts, strict=True):
                 weight.data = own
 
-    def as_it_is(self) -> Project:
+    def with_current_weights(self) -> Project:
         """It holds until the weights next change."""
         if not self._frozen:
             project = _trained(_joined([base.weight for base in self._bases]))

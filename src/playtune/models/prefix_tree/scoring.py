@@ -61,7 +61,7 @@ def _run_tree(
 
     tokens, depths = tree.tokens[first:], tree.depths[first:]
     memo = known.reader(known.rows_of(tree)[first:])
-    return network.as_it_is()(tokens, depths, attention, memo, wanted - first), so_far
+    return network.with_current_weights()(tokens, depths, attention, memo, wanted - first), so_far
 
 
 def _detach(tensor: torch.Tensor) -> torch.Tensor:
