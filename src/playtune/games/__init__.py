@@ -1,1 +1,1 @@
-"""What a game is, the loop that plays it, and the rewards that judge it."""
+"""The game interface, the loop that plays games, and the rewards that score them."""

@@ -1,4 +1,4 @@
-"""Holds an episode of a dataset against its row's answer."""
+"""Compares an episode of a dataset with the reference answer in its row."""
 
 import re
 from contextlib import suppress
@@ -17,19 +17,22 @@ _FORMS = {
 
 
 def form_of(answer: str) -> str:
-    """Name an answer's form, such as a letter or a number. Any other text has the name ''."""
+    """Return the name of an answer's form, such as "letter" or "number", or "" for other text."""
     return next((name for name, form in _FORMS.items() if re.fullmatch(form, plain(answer))), "")
 
 
 def written_answer(episode: Episode) -> str:
-    """Return the answer of an episode's row as text. It is empty if there is none."""
+    """Return the reference answer of an episode's row as text, or "" if there is none."""
     with suppress(ValueError):
         return reference_text(answer_in(episode.columns) or "")
     return ""
 
 
 def is_right(episode: Episode) -> bool | None:
-    """Return None if the row has no answer. Raise ValueError if its answer cannot be read."""
+    """Tell whether the episode's answer is correct, or return None if the row has no reference.
+
+    Raise ValueError if the reference cannot be read.
+    """
     if (answer := episode.facts.get("reference", answer_in(episode.columns))) is None:
         return None
     reference = read_reference(answer, choices=episode.facts.get("choices"))

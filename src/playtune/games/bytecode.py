@@ -1,8 +1,8 @@
 """Fingerprints a Python object by its code and the plain values that it reads.
 
-Source text is not to be had for a class in a notebook, and pickling fails on a client and changes
-with every counter. So this follows bytecode, and leaves out whatever may be state: lists, dicts,
-and variables that the code assigns to.
+A class in a notebook has no source text. Pickling fails on an API client, and a pickle changes
+whenever a counter does. So this module hashes bytecode, and leaves out anything that may be mutable
+state: lists, dicts, and variables that the code assigns to.
 """
 
 import dis
@@ -25,24 +25,28 @@ _CONSTRUCTORS = ("__init__", "__post_init__", "__attrs_post_init__", "model_post
 
 
 def fingerprint(value: Any, options: Mapping[str, Any] | None = None) -> str:
-    """`options` count whole, with their lists and dicts."""
+    """Return a hash of an object. `options` are hashed in full, including their lists and dicts."""
     assigned: set[tuple[str, str]] = set()
-    for _ in range(2):  # the first walk finds all that is assigned
+    for _ in range(2):  # the first walk only finds the variables that are assigned to
         walk = _Walk(assigned)
-        found = [*walk.of(value), *walk.of(options, is_argument=True)]
-    return hashlib.sha256(repr(found).encode(errors="replace")).hexdigest()
+        parts = [*walk.of(value), *walk.of(options, is_argument=True)]
+    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()
 
 
 def imported_files(value: Any, options: Mapping[str, Any] | None = None) -> set[Path]:
-    """Return the Python files of the user's modules that the object uses by their names."""
+    """Return the files of the user's modules that the object imports or refers to by name."""
     walk = _Walk(set())
     list(walk.of((value, options), is_argument=True))
     names = set()
-    for met in walk.followed.values():
-        if isinstance(met, ModuleType):
-            names.add(met.__name__)
-        elif isinstance(met, FunctionType) and _is_own(met.__globals__.get("__name__", "")):
-            names |= {s.argval for s in _instructions(met.__code__) if s.opname == "IMPORT_NAME"}
+    for visited in walk.followed.values():
+        if isinstance(visited, ModuleType):
+            names.add(visited.__name__)
+        elif isinstance(visited, FunctionType) and _is_own(visited.__globals__.get("__name__", "")):
+            names |= {
+                step.argval
+                for step in _instructions(visited.__code__)
+                if step.opname == "IMPORT_NAME"
+            }
     return {file for name in names for file in _own_files(name.partition(".")[0])}
 
 
@@ -57,7 +61,7 @@ def _own_files(module: str) -> list[Path]:
             and _LIBRARIES.isdisjoint((file := Path(spec.origin).resolve()).parts)
         ):
             files = file.parent.rglob("*.py") if spec.submodule_search_locations else [file]
-            return [each for each in files if each.is_file()]
+            return [path for path in files if path.is_file()]
     return []
 
 
@@ -67,13 +71,14 @@ class _Walk:
         self.followed: dict[int, object] = {}
 
     def of(self, value: Any, is_argument: bool = False) -> Iterator[Any]:
+        """Yield the parts of a value that go into its fingerprint."""
         if isinstance(value, _PLAIN):
             yield value
         elif isinstance(value, frozenset) or (is_argument and isinstance(value, set)):
-            yield sorted(repr([*self.of(each)]) for each in value)
+            yield sorted(repr([*self.of(item)]) for item in value)
         elif isinstance(value, tuple) or (is_argument and isinstance(value, list | dict)):
             items = value.items() if isinstance(value, dict) else value
-            yield [[*self.of(each, is_argument)] for each in items]
+            yield [[*self.of(item, is_argument)] for item in items]
         elif isinstance(value, re.Pattern):
             yield value.pattern, value.flags
         elif isinstance(value, partial):
@@ -85,7 +90,7 @@ class _Walk:
         elif isinstance(value, property | cached_property):
             yield from self.of(value.fget if isinstance(value, property) else value.func)
         elif isinstance(value, CodeType):
-            yield [(each.opname, *self.of(each.argval)) for each in dis.get_instructions(value)]
+            yield [(op.opname, *self.of(op.argval)) for op in dis.get_instructions(value)]
         elif id(value) not in self.followed:
             self.followed[id(value)] = value
             if isinstance(value, FunctionType):
@@ -94,7 +99,11 @@ class _Walk:
                 yield from (self._of_class if isinstance(value, type) else self._of_instance)(value)
 
     def _of_function(self, function: FunctionType) -> Iterator[Any]:
-        """Of a library's, only what it encloses: it may be a decorator's wrapper."""
+        """Yield a function's parts.
+
+        For a library's function, only the name and the closure count. It may be a decorator's
+        wrapper around the user's function.
+        """
         code, enclosed = function.__code__, {}
         steps = list(_instructions(code))
         is_own = _is_own(function.__globals__.get("__name__", ""))
@@ -105,7 +114,7 @@ class _Walk:
             if is_own and (is_state or step.opname == "STORE_GLOBAL"):
                 self._assigned.add((step.opname, step.argval))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # it was never set
+            with suppress(ValueError):  # the variable was never set
                 enclosed[name] = cell.cell_contents
         yield function.__name__, *self._of_variables("STORE_DEREF", enclosed)
         if is_own:
@@ -116,23 +125,32 @@ class _Walk:
 
     def _of_class(self, kind: type) -> Iterator[Any]:
         yield kind.__name__
-        for base in (each for each in kind.__mro__ if _is_own(each.__module__)):
-            members = {n: e for n, e in vars(base).items() if n[:2] != "__" or callable(e)}
+        for base in (parent for parent in kind.__mro__ if _is_own(parent.__module__)):
+            members = {
+                name: member
+                for name, member in vars(base).items()
+                if name[:2] != "__" or callable(member)
+            }
             yield from self._of_variables("STORE_ATTR", members)
 
     def _of_instance(self, value: object) -> Iterator[Any]:
-        """Of a library's, only the public attributes of one that can be called."""
+        """Yield an object's parts.
+
+        A library's object counts only if it is callable, and its private attributes are skipped.
+        """
         is_own = _is_own(type(value).__module__)
         if is_own or callable(value):
-            own: dict[str, Any] = {}
+            attributes: dict[str, Any] = {}
             with suppress(AttributeError):
-                own |= object.__getattribute__(value, "__dict__")
-            for name in (n for e in type(value).__mro__ for n in vars(e).get("__slots__", ())):
+                attributes |= object.__getattribute__(value, "__dict__")
+            for name in (
+                slot for base in type(value).__mro__ for slot in vars(base).get("__slots__", ())
+            ):
                 with suppress(AttributeError):
-                    own[name] = object.__getattribute__(value, name)
+                    attributes[name] = object.__getattribute__(value, name)
             kept = {
-                name: each
-                for name, each in own.items()
+                name: attribute
+                for name, attribute in attributes.items()
                 if not name.startswith("__" if is_own else "_")
                 and not isinstance(getattr_static(type(value), name, None), cached_property)
             }
@@ -146,7 +164,7 @@ class _Walk:
 
 
 def _is_own(module: str) -> bool:
-    """The user's, as against a library's."""
+    """Tell whether a module is the user's code rather than a library."""
     if module.partition(".")[0] in {*sys.stdlib_module_names, "playtune"}:
         return False
     file = getattr(sys.modules.get(module), "__file__", None) or ""
@@ -154,8 +172,8 @@ def _is_own(module: str) -> bool:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions inside it."""
-    for each in dis.get_instructions(code):
-        yield each
-        if isinstance(each.argval, CodeType):
-            yield from _instructions(each.argval)
+    """Yield the instructions of a code object and of the functions nested in it."""
+    for instruction in dis.get_instructions(code):
+        yield instruction
+        if isinstance(instruction.argval, CodeType):
+            yield from _instructions(instruction.argval)

@@ -1,4 +1,4 @@
-"""Whether a game keeps the promises that training rests on, and odd answers to break it with."""
+"""Checks that a game follows the rules that training relies on, and fuzzes it with odd answers."""
 
 import random
 import re
@@ -23,7 +23,7 @@ from playtune.utils.errors import FaultInUserCode
 _SEEDS = range(6)
 _JUNK_SEEDS = range(32)
 _VISITS, _COPIES = 24, 8
-# What breaks parsers: structure, numbers at their limits, and characters that are not as they seem.
+# These often break parsers: delimiters, extreme numbers, and look-alike or invisible characters.
 _PIECES = (
     *"{}[]()<>\"',:\\%$ \n\t\r\0\x1b-+.e0",
     *("NaN", "Infinity", "-Infinity", "null", "true", "-0.0", "1e999", "1e-999", "5e-324", "1e308"),
@@ -35,7 +35,10 @@ _LONGEST = 60_000
 
 
 def check_conformance(game: Game) -> Iterator[str]:
-    """Yields what has passed, and raises at the first fault. Give it a guarded game."""
+    """Yield a description of each check that passes, and raise at the first failure.
+
+    `game` must be a guarded game.
+    """
     scripts = scripted_players(game, list(game.opponents()))
     if game.seats > 1:
         game.evaluation_opponents()
@@ -46,7 +49,7 @@ def check_conformance(game: Game) -> Iterator[str]:
     if RANDOM in scripts:
         yield from _check_choices(game)
     for name, script in scripts.items():
-        for episode in (each for match in _play(game, _SEEDS, script) for each in match):
+        for episode in (played for match in _play(game, _SEEDS, script) for played in match):
             if not episode.valid:
                 raise FaultInUserCode(
                     f"The game rejects a move of its own opponent {name}: "
@@ -63,7 +66,8 @@ def _check_choices(game: Game) -> Iterator[str]:
     player = _Exploring(RandomPlay.of(game))
     _play(game, _SEEDS[:1], player)
     if player.listed:
-        for episode in (each for match in _play(game, _JUNK_SEEDS, player.play) for each in match):
+        matches = _play(game, _JUNK_SEEDS, player.play)
+        for episode in (played for match in matches for played in match):
             if not episode.valid:
                 raise FaultInUserCode(
                     f"The game rejects {episode.text!r:.200} or an earlier move, although each was "
@@ -71,35 +75,39 @@ def _check_choices(game: Game) -> Iterator[str]:
                 )
         yield "the moves that it lists are valid"
     if player.copied:
-        _check_repeatable(game, player, ", and a copy from `copy` share nothing with its match")
+        _check_repeatable(game, player, ". A copy from `copy` must share nothing with its match")
         _check_copies_go_on(game, player.play)
-        yield "a copy goes on from its match, and leaves the match as it was"
+        yield "a copy continues like its match, and leaves the match unchanged"
 
 
 def _check_copies_go_on(game: Game, play: RandomPlay) -> None:
-    """Luck may part a copy from its match, but it will not mostly part all copies in one way."""
+    """Check that a copy of a match continues like the original after the same move.
+
+    Chance can make one copy differ. So the check fails only if, in most of the positions tried, the
+    copies all agree with each other and differ from the original.
+    """
     matches, rng = _play(game, _SEEDS, play), random.Random(0)
     visits = [visit for match in matches for visit in visits_in(game, match, range(game.seats))]
-    strays = 0
+    mismatches = 0
     for visit in (tried := rng.sample(visits, min(len(visits), _VISITS))):
         copies = [visit.table.copy(random.Random(seed)) for seed in range(_COPIES)]
-        moves, sequels = play.turns(visit.table, rng), []
+        moves, results = play.turns(visit.table, rng), []
         for table in filter(None, [visit.replayed(), *copies]):
             table.advance(moves)
-            scores = {seat: each.score for seat, each in table.step.outcomes.items()}
-            sequels.append((table.step.observations, scores))
-        own, *others = sequels
-        strays += own not in others and all(each == others[0] for each in others)
-    if strays > len(tried) / 2:
+            scores = {seat: outcome.score for seat, outcome in table.step.outcomes.items()}
+            results.append((table.step.observations, scores))
+        original, *others = results
+        mismatches += original not in others and all(other == others[0] for other in others)
+    if mismatches > len(tried) / 2:
         raise FaultInUserCode(
-            "A copy from `copy` goes on otherwise than its match does after the same move. Copy "
+            "After the same move, a copy from `copy` continues differently from its match. Copy "
             "all of the match's state."
         )
 
 
 @dataclass
 class _Exploring:
-    """Plays at random, and first takes a step in a copy of the match."""
+    """A random player that takes a step in a copy of the match before each of its moves."""
 
     play: RandomPlay
     listed: bool = False
@@ -114,7 +122,7 @@ class _Exploring:
         return self.play.answer(decisions)
 
 
-def _check_repeatable(game: Game, player: Player, more: str = "") -> None:
+def _check_repeatable(game: Game, player: Player, extra_advice: str = "") -> None:
     together = _play(game, _SEEDS, player)
     for seed in reversed(_SEEDS):
         [alone] = _play(game, [seed], _Repeating(together[seed]))
@@ -124,8 +132,8 @@ def _check_repeatable(game: Game, player: Player, more: str = "") -> None:
                     what = "observations" if part == "turns" else part
                     raise FaultInUserCode(
                         f"Match {seed} was played twice with the same moves, and its {what} "
-                        "differed. Give each match a random.Random(seed) of its own, and let "
-                        f"matches share nothing that changes{more}."
+                        "differed. Give each match its own random.Random(seed), and share no "
+                        f"mutable state between matches{extra_advice}."
                     )
 
 
@@ -134,12 +142,15 @@ def _play(game: Game, seeds: Sequence[int], player: Player) -> list[list[Episode
 
 
 def _place(decision: Decision) -> tuple[Table, int]:
+    """Return a decision's table, and the number of turns that its seat has taken."""
     assert decision.table
     return decision.table, len(decision.table.turns[decision.seat])
 
 
 @dataclass(frozen=True)
 class _Impatient:
+    """A wrapper around a player that raises an error if a match does not end."""
+
     player: Player
 
     def answer(self, decisions: Sequence[Decision]) -> Sequence[Turn | None]:
@@ -155,10 +166,12 @@ class _Impatient:
 
 @dataclass(frozen=True)
 class _Repeating:
+    """A player that repeats the answers of earlier episodes."""
+
     episodes: Sequence[Episode]
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
-        return [Turn(each.messages, self._text(each)) for each in decisions]
+        return [Turn(decision.messages, self._text(decision)) for decision in decisions]
 
     def _text(self, decision: Decision) -> str:
         turns, (_, number) = self.episodes[decision.seat].turns, _place(decision)
@@ -166,7 +179,10 @@ class _Repeating:
 
 
 def fuzz(game: Game, rewards: Sequence[Reward], seed: int, count: int) -> list[Episode]:
-    """Give it a guarded game, so that a fault stops it with the answer."""
+    """Play matches with odd answers, and call the rewards on them.
+
+    `game` must be a guarded game, so that an error quotes the answer that caused it.
+    """
     seeds = range(seed * count, (seed + 1) * count)
     episodes = play(game, "train", seeds, [odd_player(game, seed)] * game.seats, seed)
     for reward in rewards:
@@ -177,14 +193,14 @@ def fuzz(game: Game, rewards: Sequence[Reward], seed: int, count: int) -> list[E
 def odd_player(game: Game, seed: int, longest: int = _LONGEST) -> ScriptedPlayer:
     rng = random.Random(seed)
     taught = (
-        message for each in range(16) for message in game.demonstration(16 * seed + each) or ()
+        message for index in range(16) for message in game.demonstration(16 * seed + index) or ()
     )
-    examples = [each["content"] for each in taught if each["role"] == "assistant"] or [""]
+    examples = [turn["content"] for turn in taught if turn["role"] == "assistant"] or [""]
     return ScriptedPlayer(lambda seen: _odd_answer(rng, examples, seen[-1]["content"])[:longest])
 
 
 def _odd_answer(rng: random.Random, examples: Sequence[str], prompt: str) -> str:
-    """A good answer or the prompt, slightly damaged. Near misses reach furthest into a parser."""
+    """Return a slightly damaged answer or prompt. Near misses reach deepest into a parser."""
     words = _WORD.findall(rng.choices([rng.choice(examples), prompt, ""], [8, 1, 1])[0])
     for _ in range(rng.choice([0, 1, 1, 1, 2, 3, 10])):
         numbers = [index for index, word in enumerate(words) if word[:1].isdigit()]

@@ -1,4 +1,4 @@
-"""Rows with a prompt as a game, with tools and environments as TRL has them."""
+"""Turns a dataset of prompts into a game, with TRL-style tools and environments."""
 
 import os
 from collections import defaultdict
@@ -29,7 +29,10 @@ def _is_path(data: Any) -> bool:
 
 
 class DatasetGame(Game):
-    """`score` is a reward, or a list of them, and judges held-out rows."""
+    """A game whose matches are the rows of a dataset.
+
+    `score` is a reward or a list of rewards. Evaluation uses it to score the held-out rows.
+    """
 
     data: Any = Field(default=None, repr=False)
     score: Any = None
@@ -63,10 +66,10 @@ class DatasetGame(Game):
 
     @cached_property
     def toolboxes(self) -> dict[str | None, Toolbox]:
-        """By the name that a row's `environment` gives."""
+        """Return the toolboxes, keyed by the name that a row's `environment` column gives."""
         factories = self.environment_factory
         named: Mapping[Any, Any] = factories if isinstance(factories, dict) else {None: factories}
-        return {name: Toolbox(self.tools, each) for name, each in named.items()}
+        return {name: Toolbox(self.tools, factory) for name, factory in named.items()}
 
     def _check_routes(self, rows: Rows) -> None:
         if not isinstance(factories := self.environment_factory, dict):
@@ -81,8 +84,8 @@ class DatasetGame(Game):
 
     @property
     def columns(self) -> set[str]:
-        """Those that every split can give to a reward."""
-        shared = set.intersection(*({*each.source.columns} for each in self.rows.indexes))
+        """Return the columns that rewards can use in every split."""
+        shared = set.intersection(*({*index.source.columns} for index in self.rows.indexes))
         return shared | ({ENVIRONMENT} if self.environment_factory else set())
 
     def match(self, split: Split, seed: int) -> Task:
@@ -117,27 +120,27 @@ class DatasetGame(Game):
         )
 
     def _reference(self, record: Record, row: Mapping[str, Any]) -> Any:
-        """Return what the row's answer stands for, or None if it has none or it is ambiguous."""
+        """Return the row's parsed answer, or None if it is missing or ambiguous."""
         with suppress(ValueError):
             return read_answer(answer_in(row), record.delimiter, self.decimal)
         return None
 
     def require_clear_answers(self) -> None:
-        """Refuse a table whose answers could be read in two ways."""
+        """Raise an error if an answer in a table is ambiguous, such as "1,234"."""
         for index in self.rows.indexes:
             for record in index.source if index.source.record(0).delimiter else ():
                 with naming(record.origin):
                     read_answer(answer_in(record.value), record.delimiter, self.decimal)
 
     def longest_prompts(self) -> Iterator[tuple[str, Messages]]:
-        """With their origins. An environment's own text is not counted."""
+        """Yield the longest prompts with their origins, without any text that `reset` adds."""
         for index in self.rows.indexes:
             for place in index.longest:
                 task = self._task(index, place, OwnRandomness())
                 yield task.facts["row"], task.messages
 
     def demonstration(self, seed: int) -> Messages | None:
-        """The row's `completion`, or else its answer."""
+        """Return a conversation that ends with the row's `completion`, or else its answer."""
         task = self.match("train", seed)
         taught = task.row.get("completion") or task.facts.get("reference", answer_in(task.row))
         match taught:
@@ -152,18 +155,18 @@ class DatasetGame(Game):
 
     def pose(self, text: str) -> Messages:
         opening = self.match("final", 0).begin().observations[0]
-        rules = [each for each in opening[:1] if each["role"] == "system"]
+        rules = [message for message in opening[:1] if message["role"] == "system"]
         asked = [*rules, {"role": "user", "content": text}]
         return calling.with_tools(asked, opening[0].get(calling.TOOLS))
 
     def without(self, keys: Collection[int]) -> "DatasetGame":
-        """One that does not train on the prompts with these hashes."""
+        """Return a copy of the game that does not train on the prompts with these hashes."""
         copy = self.model_copy()
         vars(copy)["rows"] = self.rows.without(keys)
         return copy
 
     def files(self) -> list[Path]:
-        """Return the files that were named. The rows' fingerprint covers those of a folder."""
+        """Return the data files that were named. The rows' fingerprint covers a folder's files."""
         sources = (index.source for index in self.rows.indexes)
         named = {
             Path(os.path.expanduser(data)) for data in (self.data, self.test_data) if _is_path(data)
@@ -175,7 +178,7 @@ class DatasetGame(Game):
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
         values = defaultdict(list)
-        for each in episodes:
-            for name in each.facts.keys() & {"tool_calls", "tool_failures"}:
-                values[name].append(each.facts[name])
+        for episode in episodes:
+            for name in episode.facts.keys() & {"tool_calls", "tool_failures"}:
+                values[name].append(episode.facts[name])
         return {name: fmean(values[name]) for name in sorted(values)}

@@ -1,4 +1,4 @@
-"""The one event loop for users' async code, and threads that cannot keep the process alive."""
+"""Provides one event loop for users' async code, and threads that cannot block the exit."""
 
 import asyncio
 import atexit
@@ -15,7 +15,7 @@ MOST_AT_ONCE = 32
 
 
 class Worker(threading.Thread):
-    """Runs one call. Unlike a pool's thread, one that hangs blocks neither others nor the exit."""
+    """A thread for one call. Unlike a pool's thread, it cannot block other calls or the exit."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
         super().__init__(daemon=True)
@@ -31,18 +31,21 @@ class Worker(threading.Thread):
                 self.outcome.set_exception(error)
 
     def abandon(self) -> None:
-        """Raise TimedOut in the call at its next line of Python, so that no endless loop spins."""
+        """Raise TimedOut in the call at its next line of Python, to stop an endless loop."""
         if not self.outcome.done():
             thread, error = ctypes.c_ulong(self.ident or 0), ctypes.py_object(TimedOut)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """Gives `asyncio.to_thread` workers. A cancelled call frees its place, even if it hangs."""
+    """An event loop that runs `asyncio.to_thread` calls in `Worker` threads.
+
+    A cancelled call frees its slot, even if its thread hangs.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._places = asyncio.Semaphore(MOST_AT_ONCE)
+        self._slots = asyncio.Semaphore(MOST_AT_ONCE)
 
     def run_in_executor(  # type: ignore[override]
         self, executor: Any, func: Any, *args: Any
@@ -52,22 +55,22 @@ class _Loop(asyncio.SelectorEventLoop):
         return self.create_task(self._in_worker(partial(func, *args)))
 
     async def _in_worker(self, call: Callable[[], Any]) -> Any:
-        async with self._places:
+        async with self._slots:
             return await asyncio.wrap_future(Worker(call).outcome)
 
 
 @cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """Return the process's loop. A semaphore or a client is bound to the first one it meets."""
+    """Return the process's only loop. A semaphore or a client works only on its first loop."""
     loop = _Loop()
     atexit.register(loop.close)
     return loop
 
 
 def run_until_done(work: Awaitable[Any]) -> Any:
-    """Run the loop in this thread, where time limits and interrupts reach it.
+    """Run the loop until `work` is done, in this thread so that timeouts and Ctrl-C reach it.
 
-    Jupyter's own loop stands by meanwhile.
+    A loop that is already running, such as Jupyter's, is paused meanwhile.
     """
     outer = asyncio._get_running_loop()
     asyncio._set_running_loop(None)

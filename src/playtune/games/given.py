@@ -1,4 +1,7 @@
-"""Rewards, games and traces that are given as Python objects, where a run can store only text."""
+"""Tracks the rewards, games and traces that are passed as Python objects.
+
+A run can store only text, so each object gets a placeholder in the settings.
+"""
 
 import inspect
 import itertools
@@ -15,7 +18,7 @@ from playtune.utils.secrets import remember_secrets
 _SOURCE = re.compile(r"<python \d+>|<python>")
 
 Given = dict[str, Any]
-"""By the text that stands for each in the settings, such as `<python>::correctness`."""
+"""Python objects by their placeholder in the settings, such as `<python>::correctness`."""
 
 
 def is_given(text: str) -> bool:
@@ -29,7 +32,10 @@ def name_of(value: Any) -> str:
 
 
 def add(given: Given, value: Any) -> str:
-    """Returns its text. Objects of one name, as from one factory, are numbered."""
+    """Register an object, and return its placeholder.
+
+    Objects with the same name, such as those from one factory, are numbered.
+    """
     remember_secrets(getattr(value, "__globals__", {}))  # a notebook's, for instance
     sources = itertools.chain(["<python>"], (f"<python {n}>" for n in itertools.count(2)))
     texts = (f"{source}::{name_of(value)}" for source in sources)
@@ -37,7 +43,7 @@ def add(given: Given, value: Any) -> str:
 
 
 def as_text(given: Given, value: Any) -> str:
-    """Return a path or a name as it is, and add any other object."""
+    """Return a path or a name as it is. Register any other object and return its placeholder."""
     return os.fspath(value) if isinstance(value, str | os.PathLike) else add(given, value)
 
 
@@ -45,15 +51,15 @@ def find(given: Mapping[str, Any], text: str) -> Any:
     if text not in given:
         raise ConfigError(
             f"{text.partition('::')[2]} was given to this run as a Python object, which is not "
-            "stored. Pass the same one to playtune.train again. For other commands, a game or "
-            "reward has to be in a file."
+            "stored. Pass the same object to playtune.train again. Other commands need the game "
+            "or reward to be in a file."
         )
     return given[text]
 
 
 def file_of(value: Any) -> Path:
-    """Where its code is, to find the line of a fault."""
+    """Return the file that defines an object, so that an error can name the line that failed."""
     value = inspect.unwrap(value.func if isinstance(value, partial) else value)
     entries = (value, getattr(type(value), "match", None), type(value).__call__)
-    codes = (getattr(each, "__code__", None) for each in entries)
+    codes = (getattr(entry, "__code__", None) for entry in entries)
     return Path(next((code.co_filename for code in codes if code), "<python>"))

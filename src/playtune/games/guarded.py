@@ -1,4 +1,4 @@
-"""A user's game behind checks, so that the rest of playtune can trust what it returns."""
+"""Wraps a user's game in checks, so that the rest of playtune can trust what it returns."""
 
 import random
 import re
@@ -40,13 +40,13 @@ class GuardedGame(Scoring):
     game: InstanceOf[Game]
     code: InstanceOf[UserCode]
     scorers: tuple[InstanceOf[Reward], ...] = ()
-    """Whose weighted sum is the score, for a dataset."""
+    """The rewards whose weighted sum is a dataset's score."""
     has_own_score: bool = True
-    """Otherwise the scorers are training rewards."""
+    """Whether the game defines its own score. If it does not, the scorers are training rewards."""
     own_rewards: tuple[InstanceOf[Reward], ...] = ()
-    """Those of its environments, which every stage adds to its own."""
+    """The rewards of the game's environments. Every stage adds them to its own rewards."""
     code_files: tuple[Path, ...] = ()
-    """Those that the run's settings do not name."""
+    """The game's source files that the run's settings do not name."""
 
     @property
     def seats(self) -> int:  # type: ignore[override]
@@ -70,6 +70,7 @@ class GuardedGame(Scoring):
             yield from self.match(split, seed).begin().observations.values()
 
     def held_out(self, counts: Mapping[Split, int]) -> Iterable[int]:
+        """Return the hashes of the prompts that evaluation uses."""
         if self.dataset:
             return self.dataset.rows.held_out()
         return (
@@ -98,13 +99,13 @@ class GuardedGame(Scoring):
     def opponents(self) -> dict[str, Opponent]:
         with self.code.running():
             opponents = dict(self.game.opponents())
-        for name, each in opponents.items():
+        for name, opponent in opponents.items():
             is_plain = re.fullmatch(r"[\w .-]{1,100}", str(name)) and isinstance(name, str)
-            if not is_plain or name in _MODELS or not callable(each):
+            if not is_plain or name in _MODELS or not callable(opponent):
                 raise self.code.fault(
                     f"must give the opponent {name!r} a function and a plain name"
                 )
-        guarded = {name: self._guarded_opponent(each) for name, each in opponents.items()}
+        guarded = {name: self._guarded_opponent(opponent) for name, opponent in opponents.items()}
         if RANDOM not in guarded and self.lists_its_first_moves:
             guarded[RANDOM] = GuardedMatch.any_choice
         return guarded
@@ -114,7 +115,7 @@ class GuardedGame(Scoring):
         try:
             return not self.dataset and bool(self.match("train", 0).begin().choices)
         except FaultInUserCode:
-            if self.seats > 1:  # the game would be refused for lack of opponents instead
+            if self.seats > 1:  # otherwise the error would wrongly blame missing opponents
                 raise
             return False  # the first match that is played reports the fault
 
@@ -142,11 +143,15 @@ class GuardedGame(Scoring):
     def situations(self) -> dict[str, Messages]:
         with self.code.running():
             situations = dict(self.game.situations())
-        return {name: checked_messages(each, self.code, None) for name, each in situations.items()}
+        return {
+            name: checked_messages(prompt, self.code, None) for name, prompt in situations.items()
+        }
 
     def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
         with self.code.running():
-            return {str(name): float(each) for name, each in self.game.policy_metrics(odds).items()}
+            return {
+                str(name): float(value) for name, value in self.game.policy_metrics(odds).items()
+            }
 
     def best_score(self) -> float | None:
         with self.code.running():
@@ -156,7 +161,7 @@ class GuardedGame(Scoring):
     def files(self) -> list[Path]:
         with self.code.running():
             named = (*self.game.files(), *self.code_files)
-            return [Path(each).resolve(strict=True) for each in named]
+            return [Path(path).resolve(strict=True) for path in named]
 
     def remarks(self) -> list[str]:
         with self.code.running():
@@ -166,23 +171,25 @@ class GuardedGame(Scoring):
         with self.code.running():
             controls = list(self.game.controls())
         taken = set(_PLAYERS)
-        for each in controls:
-            is_control = isinstance(each, Control) and isinstance(each.game, Game | None)
-            if not is_control or not (each.script or each.game):
-                raise self.code.fault(f"gave {each!r:.200}, not a Control with a script or a game")
-            # The name becomes part of a file's name.
-            if not re.fullmatch(r"[\w .-]{1,100}", str(each.name)) or each.name in taken:
+        for control in controls:
+            is_control = isinstance(control, Control) and isinstance(control.game, Game | None)
+            if not is_control or not (control.script or control.game):
                 raise self.code.fault(
-                    f"must give the control {each.name!r} a plain name of its own"
+                    f"gave {control!r:.200}, not a Control with a script or a game"
                 )
-            taken.add(each.name)
+            # The name becomes part of a file's name.
+            if not re.fullmatch(r"[\w .-]{1,100}", str(control.name)) or control.name in taken:
+                raise self.code.fault(
+                    f"must give the control {control.name!r} a plain, unique name"
+                )
+            taken.add(control.name)
         return [
             replace(
-                each,
-                script=self._guarded_script(each.script) if each.script else None,
-                game=GuardedGame(game=each.game, code=self.code) if each.game else None,
+                control,
+                script=self._guarded_script(control.script) if control.script else None,
+                game=GuardedGame(game=control.game, code=self.code) if control.game else None,
             )
-            for each in controls
+            for control in controls
         ]
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
@@ -196,11 +203,13 @@ class GuardedGame(Scoring):
             pictures: dict[str, Picture] = {
                 str(title): {
                     str(row): {str(column): float(share) for column, share in shares.items()}
-                    for row, shares in own.items()
+                    for row, shares in picture.items()
                 }
-                for title, own in self.game.pictures(copies).items()
+                for title, picture in self.game.pictures(copies).items()
             }
-        sizes = (len(own) * len(set().union(*own.values())) for own in pictures.values())
+        sizes = (
+            len(picture) * len(set().union(*picture.values())) for picture in pictures.values()
+        )
         if sum(sizes) > MOST_CELLS:
             raise self.code.fault(f"drew pictures of over {MOST_CELLS:,} cells")
         return pictures

@@ -1,4 +1,4 @@
-"""A user's match behind checks, so that the loop can trust each of its steps."""
+"""Wraps a user's match in checks, so that the loop can trust each of its steps."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -23,13 +23,15 @@ class GuardedMatch(Waiting):
     seats: int
     steps: int = 0
     choices: Mapping[int, Sequence[str]] = field(default_factory=dict)
-    """Those of its latest step."""
+    """The legal moves that the latest step listed, by seat."""
 
     def begin(self) -> Step:
         with self.code.running():
             step = self.match.begin()
         if not (checked := self._checked(step, None)).observations:
-            raise self.code.fault("ended a match before its first move. Deal another in `match`")
+            raise self.code.fault(
+                "ended a match before its first move. Make `match` return one that needs a move"
+            )
         return checked
 
     def wait_for(self, moves: Mapping[int, str]) -> Wait | None:
@@ -60,7 +62,7 @@ class GuardedMatch(Waiting):
         return None if match is None else replace(self, match=match)
 
     def any_choice(self, seat: int, rng: random.Random) -> str:
-        """Play as the opponent `random` of a game that lists its moves and has none of its own."""
+        """Pick a random legal move, as the default `random` opponent of a game with `choices`."""
         if seat not in self.choices:
             raise self.code.fault(
                 "lists `choices` in its first turn and not in a later one, so playtune cannot play "
@@ -74,24 +76,24 @@ class GuardedMatch(Waiting):
             paid and (answer is None or paid.keys() - range(self.seats))
         ):
             raise self.code.fault(f"paid {paid!r:.200}, not points by seat after a move", answer)
-        payoffs = {seat: self.code.number(each, "paid", answer) for seat, each in paid.items()}
+        payoffs = {seat: self.code.number(points, "paid", answer) for seat, points in paid.items()}
         self.choices = self._choices(step, answer)
         return Step(checked.observations, checked.outcomes, payoffs, self.choices)
 
     def _choices(self, step: Step, answer: str | None) -> dict[int, tuple[str, ...]]:
-        """An answer that is listed twice counts once."""
+        """Check a step's legal moves, and return them without duplicates."""
         listed = {} if step.choices is None else step.choices
         if not isinstance(listed, Mapping) or listed.keys() - step.observations.keys():
             what = f"gave the choices {listed!r:.200}, not {{seat: [answers]}} for seats that move"
             raise self.code.fault(what, answer)
         for texts in listed.values():
-            # A set has another order in each process, and a resumed run would choose differently.
+            # A set's order differs between processes, so a resumed run would choose differently.
             is_list = isinstance(texts, list | tuple) and len(texts)
             if not is_list or not all(isinstance(text, str) for text in texts):
                 what = f"gave the choices {texts!r:.200}, not a list of at least one text"
                 raise self.code.fault(what, answer)
             if not all(map(str.strip, texts)):
-                raise self.code.fault("listed an empty choice. Give that move a word", answer)
+                raise self.code.fault("listed an empty choice. Give that move a name", answer)
             if len(texts) > MOST_CHOICES:
                 raise self.code.fault(
                     f"listed {len(texts):,} choices, and the limit is {MOST_CHOICES:,}. Split the "
@@ -135,4 +137,4 @@ def checked_messages(value: Any, code: UserCode, answer: str | None) -> Messages
     if not isinstance(value, list | tuple) or not value or not all(map(is_plain_message, value)):
         wanted = f'messages with a "role" ({", ".join(ROLES)}) and text as "content"'
         raise code.fault(f"gave {value!r:.200}, not a list of {wanted}", answer)
-    return [dict(each) for each in value]
+    return [dict(message) for message in value]

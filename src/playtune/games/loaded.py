@@ -1,4 +1,4 @@
-"""The one type that playtune holds every game in. A single game is a mixture of one."""
+"""Defines `LoadedGame`, the type of every loaded game. A single game is a mixture of one."""
 
 import bisect
 import itertools
@@ -17,7 +17,8 @@ from playtune.games.side_by_side import Wait
 from playtune.games.trl_style import RewardLog
 from playtune.games.types import SELF, Episode, Match, Messages, Opponent, Split, Step
 
-_GOLDEN = 0x9E3779B97F4A7C15  # its multiples fall evenly, and in no period that seats could have
+# Multiples of the golden ratio spread seeds evenly, with no period that could line up with seats.
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 class LoadedGame(Scoring):
@@ -50,6 +51,7 @@ class LoadedGame(Scoring):
         return None if None in declared else True
 
     def _dealt(self, seed: int) -> str | None:
+        """Return the name of the member that plays this seed, chosen in proportion to weight."""
         ends = list(itertools.accumulate(self.weights.values()))
         position = (seed * _GOLDEN % 2**64 >> 11) / 2**53 * ends[-1]
         return list(self.weights)[bisect.bisect(ends[:-1], position)]
@@ -76,7 +78,7 @@ class LoadedGame(Scoring):
             return lambda match, seat, rng: scripts[match.name][name](match.match, seat, rng)
 
         first, *others = scripts.values()
-        return {name: by_member(name) for name in first if all(name in own for own in others)}
+        return {name: by_member(name) for name in first if all(name in other for other in others)}
 
     def evaluation_opponents(self) -> list[str]:
         """Return the opponents for validation. In the final games, each member has its own."""
@@ -100,8 +102,11 @@ class LoadedGame(Scoring):
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
         if self.single:
             return self.single.metrics(episodes)
-        scores = {name: [e.score for e in episodes if e.game == name] for name in self.members}
-        return {f"score_{name}": fmean(found) for name, found in scores.items() if found}
+        scores = {
+            name: [episode.score for episode in episodes if episode.game == name]
+            for name in self.members
+        }
+        return {f"score_{name}": fmean(values) for name, values in scores.items() if values}
 
     def situations(self) -> dict[str, Messages]:
         return self.single.situations() if self.single else {}
@@ -120,7 +125,10 @@ class LoadedGame(Scoring):
         return not all(member.has_own_score for member in self.members.values())
 
     def columns(self) -> set[str] | None:
-        """Return the columns that rewards get in training. Only datasets know them beforehand."""
+        """Return the columns that rewards get in training, or None if they are not known yet.
+
+        They are known in advance only if every trained member is a dataset.
+        """
         known = [member.dataset.columns for member in self.trained if member.dataset]
         return set().union(*known) if len(known) == len(self.trained) else None
 
@@ -152,6 +160,8 @@ class LoadedGame(Scoring):
 
 @dataclass
 class _Labelled(Waiting):
+    """A match that labels its outcomes with the name of its game in the mixture."""
+
     name: str | None
     match: Match
     seats: int

@@ -29,7 +29,7 @@ from playtune.utils.secrets import remember_secrets
 from playtune.utils.time_limit import TimedOut, time_limit
 
 IN_A_RECIPE = "::recipe"
-"""After a recipe's name or path, it stands for the game that the recipe holds."""
+"""A suffix for a recipe's name or path. It refers to the game that the recipe defines."""
 
 
 def load_guarded_game(
@@ -40,7 +40,7 @@ def load_guarded_game(
     score_rewards: Sequence[RewardSpec | str] = (),
     group_rows: bool = True,
 ) -> LoadedGame:
-    """Load a game behind its checks. `score_rewards` judge a dataset that has no score."""
+    """Load a game and wrap it in checks. `score_rewards` score a dataset that has no `score`."""
     rewards = partial(load_rewards, score_rewards, timeout, given)
     if isinstance(source, str) and objects.is_given(source):
         source = objects.find(given or {}, source)
@@ -50,9 +50,13 @@ def load_guarded_game(
         return LoadedGame(members={None: guarded(game, code)}, weights={None: 1})
     members: dict[str | None, GuardedGame] = {}
     for name, entry in game.games.items():
-        member, own = entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, {})
-        is_game = isinstance(member, str | os.PathLike | Game) and isinstance(own, Mapping)
-        if not is_game or isinstance((made := _made(member, own, timeout))[0], Mixture):
+        member, member_options = (
+            entry if isinstance(entry, list | tuple) and len(entry) == 2 else (entry, {})
+        )
+        is_game = isinstance(member, str | os.PathLike | Game) and isinstance(
+            member_options, Mapping
+        )
+        if not is_game or isinstance((made := _made(member, member_options, timeout))[0], Mixture):
             raise ConfigError(
                 f"{name} in the mixture is {entry!r:.100}. Give a single game, its name or its "
                 "path, or a pair of that and its options."
@@ -63,8 +67,8 @@ def load_guarded_game(
     if len({members[name].seats for name in weights}) > 1:
         seats = ", ".join(f"{name} has {members[name].seats}" for name in weights)
         raise ConfigError(
-            f"Games that are trained together need as many seats, and {seats}. With weight 0, "
-            "any game is evaluated beside them."
+            f"Games that are trained together need the same number of seats, but {seats}. Give a "
+            "game weight 0 to evaluate it without training on it."
         )
     return LoadedGame(members=members, weights=weights)
 
@@ -79,8 +83,8 @@ def _made(
         game, name, path = source, objects.name_of(source), objects.file_of(source)
         if options and not is_all_options(game):
             raise ConfigError(
-                f"This {name} holds more than its options, so game.{next(iter(options))} cannot "
-                "be set. Make it with that value, or name the game by its file."
+                f"This {name} has state besides its options, so game.{next(iter(options))} cannot "
+                "be set. Create it with that value, or give the path of the game's file."
             )
         if options:
             game = _build(type(game), options_of(game) | dict(options), path, timeout)
@@ -103,21 +107,26 @@ def _guarded(
 ) -> GuardedGame:
     if not group_rows and "group_rows" in type(game).model_fields:
         game = game.model_copy(update={"group_rows": False})
-        vars(game).pop("rows", None)  # a dataset has dealt them already
-    files = [*files, *(each for file in files for each in sorted(plugins.imported_by(file)))]
+        vars(game).pop("rows", None)  # a dataset has already cached its splits
+    files = [*files, *(path for file in files for path in sorted(plugins.imported_by(file)))]
     if not isinstance(game, DatasetGame):
         return GuardedGame(game=game, code=code, code_files=tuple(files))
-    if factory := game.environment_factory:  # so that a fault names the user's line
+    if factory := game.environment_factory:  # an error should name the line in the user's file
         first = next(iter(factory.values())) if isinstance(factory, dict) else factory
         code = replace(code, path=objects.file_of(getattr(first, "reset", first)))
-    names = dict.fromkeys(filter(None, (each.reward_name for each in game.toolboxes.values())))
-    own = [Reward(name, 1.0, code, partial(_environment_rewards, name)) for name in names]
-    held: objects.Given = {}
-    specs = [] if game.score is None else parse_rewards(game.score, held)
-    scorers = load_rewards(specs, code.timeout, held) or [*rewards(), *own]
-    if specs and (judges := [each.name for each in scorers if each.is_judge]):
-        raise ConfigError(f"{judges[0]} is a judge, which never decides the verdict. Give a score.")
-    scorers = [each for each in scorers if not each.is_judge]
+    names = dict.fromkeys(filter(None, (box.reward_name for box in game.toolboxes.values())))
+    environment_rewards = [
+        Reward(name, 1.0, code, partial(_environment_rewards, name)) for name in names
+    ]
+    score_objects: objects.Given = {}
+    specs = [] if game.score is None else parse_rewards(game.score, score_objects)
+    scorers = load_rewards(specs, code.timeout, score_objects) or [*rewards(), *environment_rewards]
+    if specs and (judges := [scorer.name for scorer in scorers if scorer.is_judge]):
+        raise ConfigError(
+            f"{judges[0]} is a judge, which never decides the verdict. "
+            "Use another reward as the score."
+        )
+    scorers = [scorer for scorer in scorers if not scorer.is_judge]
     bundled, paths = plugins.bundled("reward"), [scorer.code.path for scorer in scorers]
     if not scorers or bundled["payoffs"] in paths:
         raise ConfigError(
@@ -133,17 +142,20 @@ def _guarded(
         code=code,
         scorers=tuple(scorers),
         has_own_score=bool(specs),
-        own_rewards=tuple(own),
+        own_rewards=tuple(environment_rewards),
         code_files=tuple(files),
     )
 
 
 def _environment_rewards(name: str, completions: Any, episodes: list[Episode]) -> list[Any]:
-    return [each.facts.get(OWN_REWARD, {}).get(name) for each in episodes]
+    return [episode.facts.get(OWN_REWARD, {}).get(name) for episode in episodes]
 
 
 def object_fingerprint(value: Any) -> str:
-    """Return the fingerprint of a game or a reward. A dataset's rows have one of their own."""
+    """Return the fingerprint of a game or a reward, leaving out a dataset's rows.
+
+    The rows have their own fingerprint.
+    """
     return bytecode.fingerprint(value, _options_to_fingerprint(value))
 
 
@@ -160,23 +172,26 @@ def _options_to_fingerprint(value: Any) -> dict[str, Any]:
     options = options_of(value) if isinstance(value, Game) else {}
     if isinstance(value, DatasetGame):
         options |= {"data": None, "test_data": None}
-        options["described"] = [each.described for each in value.toolboxes.values()]
+        options["described"] = [toolbox.described for toolbox in value.toolboxes.values()]
     if isinstance(value, Mixture):
-        entries = (e if isinstance(e, list | tuple) else [e] for e in value.games.values())
-        own = [
-            [object_fingerprint(e) if isinstance(e, Game) else e for e in own] for own in entries
+        entries = (
+            entry if isinstance(entry, list | tuple) else [entry] for entry in value.games.values()
+        )
+        members = [
+            [object_fingerprint(part) if isinstance(part, Game) else part for part in entry]
+            for entry in entries
         ]
-        options["games"] = [list(value.games), own]
+        options["games"] = [list(value.games), members]
     return options
 
 
 def options_of(game: Game) -> dict[str, Any]:
-    """Those that it was made with."""
+    """Return the options that were passed when the game was created."""
     return {name: getattr(game, name) for name in sorted(game.model_fields_set)}
 
 
 def is_all_options(game: Game) -> bool:
-    """Whether they make the same game again."""
+    """Tell whether the game's options alone are enough to create the same game again."""
     if type(game) in (DatasetGame, Mixture):
         return True
     with suppress(Exception):
@@ -195,14 +210,14 @@ def load_game(name_or_path: str, options: Mapping[str, Any], timeout: float = 0)
 
 
 def game_classes(module: ModuleType) -> set[type[Game]]:
-    """Without those that another builds on."""
+    """Return a module's concrete game classes, except those that another of them inherits from."""
     classes = {
         value
         for value in vars(module).values()
         if inspect.isclass(value) and issubclass(value, Game) and not inspect.isabstract(value)
     }
-    classes = classes - {DatasetGame, Mixture} or classes  # `from playtune import *` brings them
-    return classes - {base for each in classes for base in each.__mro__[1:]}
+    classes = classes - {DatasetGame, Mixture} or classes  # `from playtune import *` adds these
+    return classes - {base for game_class in classes for base in game_class.__mro__[1:]}
 
 
 def _build(game_class: type[Game], options: Mapping[str, Any], path: Path, timeout: float) -> Game:

@@ -1,4 +1,4 @@
-"""The one loop that plays every game, for training and evaluation alike, and who meets whom."""
+"""The loop that plays every game, in training and evaluation, and the seating of its players."""
 
 import random
 from abc import ABC, abstractmethod
@@ -28,14 +28,14 @@ from playtune.utils.seeds import derive_seed
 
 
 class Scoring(Game):
-    """A game as playtune holds it. It may score its episodes together, once they are played."""
+    """A loaded game, which may score its episodes in a batch after they are played."""
 
     @abstractmethod
     def scored(self, episodes: Sequence[Episode], log: RewardLog) -> list[Episode]: ...
 
 
 class Waiting(Match):
-    """A match whose step may have to wait, as for a tool. Such matches wait side by side."""
+    """A match whose step may have to wait, for example for a tool. The waits run concurrently."""
 
     @abstractmethod
     def wait_for(self, moves: Mapping[int, str]) -> Wait | None:
@@ -59,21 +59,21 @@ class Decision:
 
     @property
     def choices(self) -> Sequence[str]:
-        """The legal answers, if the game lists them."""
+        """Return the legal moves, if the game lists them."""
         return self.table.step.choices.get(self.seat, ()) if self.table else ()
 
 
 class Player(Protocol):
     def answer(self, decisions: Sequence[Decision]) -> Sequence[Turn | None]:
-        """None for a decision whose match has grown too long for the player."""
+        """Return a turn for each decision, or None where the match is too long for the player."""
 
 
 class Exchanging(ABC):
-    """A player that may answer some decisions before others, so that their matches go on."""
+    """A player that can answer some decisions early, so that their matches need not wait."""
 
     @abstractmethod
     def exchange(self, decisions: Sequence[Decision]) -> Sequence[tuple[Decision, Turn | None]]:
-        """Takes further decisions, and answers at least one of all that are open."""
+        """Accept more decisions, and answer at least one of those that are still open."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class ScriptedPlayer:
     script: Callable[[Messages], str]
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
-        return [Turn(each.messages, self.script(each.messages)) for each in decisions]
+        return [Turn(decision.messages, self.script(decision.messages)) for decision in decisions]
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class OpponentPlayer:
     opponent: Opponent
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
-        return [Turn(each.messages, self._move(each)) for each in decisions]
+        return [Turn(decision.messages, self._move(decision)) for decision in decisions]
 
     def _move(self, decision: Decision) -> str:
         assert decision.table
@@ -97,11 +97,11 @@ class OpponentPlayer:
 
 
 class Table:
-    """A match in progress, with what its seats have done."""
+    """A match in progress, with each seat's turns and payoffs so far."""
 
     def __init__(self, index: int, match: Match, seats: int) -> None:
         self.index, self.match = index, match
-        """The index is the match's own among those played, and seeds its players' randomness."""
+        """The index identifies the match among those played, and seeds its players' randomness."""
         self.step = match.begin()
         self.turns: list[list[Turn]] = [[] for _ in range(seats)]
         self.payoffs: list[list[float]] = [[] for _ in range(seats)]
@@ -112,12 +112,12 @@ class Table:
         return len(self.payoffs[0])
 
     def copy(self, rng: random.Random) -> "Table | None":
-        """Return None if the match cannot copy itself."""
+        """Return a copy of the table, or None if its match cannot be copied."""
         if (match := self.match.copy(rng)) is None:
             return None
         table = copy(self)
-        table.match, table.turns = match, [list(own) for own in self.turns]
-        table.payoffs = [list(own) for own in self.payoffs]
+        table.match, table.turns = match, [list(turns) for turns in self.turns]
+        table.payoffs = [list(payoffs) for payoffs in self.payoffs]
         return table
 
     def episode(self, seat: int, split: Split, seed: int) -> Episode:
@@ -145,16 +145,17 @@ class Table:
             self.steps += 1
             self.step = self.match.step({seat: turn.move for seat, turn in turns.items()})
         # The end of a match closes a round that is still open.
-        is_open = any(own and own[-1].round == self.round for own in self.turns)
-        if silent and self.round and not is_open:  # the last moves must answer for it
-            for seat, own in enumerate(self.payoffs):
-                own[-1] += self.step.payoffs.get(seat, 0.0)
+        is_open = any(taken and taken[-1].round == self.round for taken in self.turns)
+        if silent and self.round and not is_open:  # charge the abandonment to the last round
+            for seat, payoffs in enumerate(self.payoffs):
+                payoffs[-1] += self.step.payoffs.get(seat, 0.0)
         elif self.step.payoffs or (self.step.outcomes and self.round and is_open):
-            for seat, own in enumerate(self.payoffs):
-                own.append(self.step.payoffs.get(seat, 0.0))
+            for seat, payoffs in enumerate(self.payoffs):
+                payoffs.append(self.step.payoffs.get(seat, 0.0))
 
 
 def abandoned(match: Match, seat: int, seats: int) -> Step:
+    """Return the final step of a match that has grown too long for a seat."""
     ended = Outcome(score=0.0, valid=False, action="the match grew too long")
     return match.abandon(seat) or Step({}, dict.fromkeys(range(seats), ended))
 
@@ -162,7 +163,7 @@ def abandoned(match: Match, seat: int, seats: int) -> Step:
 def play(
     game: Game, split: Split, seeds: Sequence[int], players: Sequence[Player], sampling_seed: int
 ) -> list[Episode]:
-    """The same players at every match. Returns the episodes by match, then by seat."""
+    """Play every match with the same players. Return the episodes by match, then by seat."""
     played = play_seated(game, split, seeds, [players] * len(seeds), sampling_seed)
     return with_scores(game, [episode for match in played for episode in match])
 
@@ -175,10 +176,10 @@ def play_seated(
     sampling_seed: int,
     indexes: Sequence[int] | None = None,
 ) -> list[list[Episode]]:
-    """Plays a match for each seed, side by side. Each goes on once its own seats have answered.
+    """Play one match for each seed, concurrently, and return the episodes of each match.
 
-    A repeated seed repeats the match, with fresh randomness for the players. The caller has yet to
-    apply `with_scores`.
+    A match advances as soon as its own seats have answered. A repeated seed repeats the match, with
+    fresh randomness for the players. The caller must still apply `with_scores`.
     """
     seated = dict(zip(indexes or range(len(seeds)), seating, strict=True))
     tables = {
@@ -186,18 +187,20 @@ def play_seated(
         for index, seed in zip(seated, seeds, strict=True)
     }
     ready = list(tables.values())
-    players = {id(player): player for own in seating for player in own}
+    players = {id(player): player for seats in seating for player in seats}
     answers: dict[int, dict[int, Turn | None]] = defaultdict(dict)
     owed: Counter[int] = Counter()
     while (asked := _asked(ready, seated, sampling_seed)) or +owed:
-        for key in [*asked] or [*+owed]:  # it waits only when there is nothing new to ask
+        for key in [*asked] or [*+owed]:  # wait for owed answers only if nothing is new
             answered = _exchange(players[key], asked[key])
             owed[key] += len(asked[key]) - len(answered)
             for decision, turn in answered:
                 assert decision.table
                 answers[decision.table.index][decision.seat] = turn
         begun = (tables[index] for index in sorted(answers))
-        ready = [each for each in begun if len(answers[each.index]) == len(each.step.observations)]
+        ready = [
+            table for table in begun if len(answers[table.index]) == len(table.step.observations)
+        ]
         finish([wait for table in ready if (wait := table.wait_for(answers[table.index]))])
         for table in ready:
             table.advance(answers.pop(table.index))
@@ -210,7 +213,7 @@ def play_seated(
 def _asked(
     tables: Sequence[Table], seated: Mapping[int, Sequence[Player]], sampling_seed: int
 ) -> dict[int, list[Decision]]:
-    """By the `id` of the player, who gets one call for all its seats."""
+    """Group the open decisions by the `id` of their player, so that each player is called once."""
     asked = defaultdict(list)
     for table in tables:
         for seat in sorted(table.step.observations):
@@ -225,14 +228,17 @@ def _exchange(player: Player, decisions: list[Decision]) -> Sequence[tuple[Decis
 
 
 def _decision(table: Table, seat: int, sampling_seed: int) -> Decision:
-    # Copied, since a game may go on appending to its conversation.
+    # The messages are copied, because a game may keep appending to its conversation.
     messages = [dict(message) for message in table.step.observations[seat]]
     seed = derive_seed(sampling_seed, table.index, seat, len(table.turns[seat]))
     return Decision(messages, seed, table, seat)
 
 
 def matchup(game: Game, opponents: Sequence[str], seed: int) -> tuple[int, str | None]:
-    """The learner's seat and the opponent in all others. Consecutive seeds go round both."""
+    """Return the learner's seat, and the opponent that takes all the other seats.
+
+    Consecutive seeds cycle through the seats and the opponents.
+    """
     if game.seats == 1:
         return 0, None
     lap, seat = divmod(seed, game.seats)
@@ -255,27 +261,37 @@ def play_fixed(
     sampling_seed: int,
     against: Mapping[str, Player] | None = None,
 ) -> list[Episode]:
-    """Our episode of each match `against` these, or else the game's opponents for evaluation.
-    `ours` is one player, or one for each seat. A match goes alike whichever others are played.
+    """Play a match for each seed against fixed opponents, and return our episode of each.
+
+    The opponents are `against`, or else the game's evaluation opponents. `ours` is one player, or
+    one for each seat. A match's result does not depend on which other matches are played.
     """
     ours = [ours[seat] if seat < len(ours) else ours[0] for seat in range(game.seats)]
     names = list(against or (game.evaluation_opponents() if game.seats > 1 else ()))
     others = against or scripted_players(game, [name for name in names if name != SELF])
     matchups = [matchup(game, names, seed) for seed in seeds]
     seating = [
-        [own if seat == ours_at else others.get(name or "", own) for seat, own in enumerate(ours)]
-        for ours_at, name in matchups
+        [
+            player if seat == our_seat else others.get(name or "", player)
+            for seat, player in enumerate(ours)
+        ]
+        for our_seat, name in matchups
     ]
     played = play_seated(game, split, seeds, seating, sampling_seed, indexes=seeds)
     pairs = zip(played, matchups, strict=True)
-    return with_scores(game, [replace(own[seat], opponent=name) for own, (seat, name) in pairs])
+    return with_scores(game, [replace(match[seat], opponent=name) for match, (seat, name) in pairs])
 
 
 def scripted_demonstration(game: Game, seed: int, teacher: str = RANDOM) -> Messages | None:
-    """Return a turn of an opponent against itself. `random` teaches the format, and no strategy."""
+    """Return one turn from a match of a scripted opponent against itself, as a conversation.
+
+    The `random` opponent teaches the answer format, but no strategy.
+    """
     if teacher not in game.opponents():
         return None
     players = [*scripted_players(game, [teacher]).values()] * game.seats
-    turns = [turn for each in play(game, "train", [seed], players, seed) for turn in each.turns]
+    turns = [
+        turn for episode in play(game, "train", [seed], players, seed) for turn in episode.turns
+    ]
     turn = random.Random(seed).choice(turns)
     return [*turn.messages, {"role": "assistant", "content": turn.text}]

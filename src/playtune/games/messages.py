@@ -1,4 +1,4 @@
-"""The one reader of chat messages, in the forms of OpenAI, TRL and ShareGPT."""
+"""Reads chat messages in the formats of OpenAI, TRL and ShareGPT."""
 
 import json
 import re
@@ -37,7 +37,7 @@ def is_message(value: Any) -> bool:
 
 
 def is_plain_message(value: Any) -> bool:
-    """Tell whether a chat template can take it. Qwen3's drops other roles without a word."""
+    """Tell whether a chat template can render the value. Qwen3's silently drops unknown roles."""
     has_role = isinstance(value, Mapping) and value.get("role") in ROLES
     return has_role and isinstance(value.get("content"), str)
 
@@ -49,7 +49,7 @@ def read_message(value: Any) -> dict[str, str]:
     if not is_message(fields) or role not in _ROLE_NAMES:
         raise ValueError(
             f'each message needs a "role" ({", ".join(ROLES)}) and "content", '
-            f"and one is {value!r:.100}"
+            f"but one is {value!r:.100}"
         )
     content = fields.get("content", fields.get("value", ""))
     message = {"role": _ROLE_NAMES[role], "content": as_text(content)}
@@ -68,7 +68,7 @@ def _json_or_text(text: str) -> Any:
 
 def as_text(content: Any) -> str:
     """Return text, a whole number or a list of text parts as one text, or raise ValueError."""
-    if type(content) is int:  # as a table saves an answer such as 42
+    if type(content) is int:  # a table may store an answer such as 42 as a number
         return str(content)
     if not isinstance(text := content, str):
         parts = content if isinstance(content, list) else [content]
@@ -77,12 +77,14 @@ def as_text(content: Any) -> str:
             raise ValueError(f"{content!r:.60} is not text. Only text can be trained on")
         text = "".join(map(str, texts))
     if not text.isascii() and _SURROGATE.search(text):
-        raise ValueError("it contains invalid Unicode, as when text is cut short. Remove that")
+        raise ValueError(
+            "it contains invalid Unicode, which truncated text can cause. Remove that character"
+        )
     return text
 
 
 def read_prompt(prompt: Any) -> Messages:
-    """Return a prompt of text or of messages as messages, or raise ValueError."""
+    """Return a prompt, given as text or as messages, as a list of messages, or raise ValueError."""
     if isinstance(prompt, str):
         messages = [{"role": "user", "content": as_text(prompt)}]
     elif isinstance(prompt, list | tuple) and prompt:
@@ -92,7 +94,7 @@ def read_prompt(prompt: Any) -> Messages:
     for message in messages:
         if "<" in message["content"] and (marker := _MARKER.search(message["content"])):
             raise ValueError(
-                f"its prompt has {marker[0]}, from a chat template. Give the messages themselves"
+                f"its prompt has {marker[0]}, from a chat template. Give the messages without it"
             )
     if messages[-1]["role"] == "assistant":
         raise ValueError("its prompt ends with the start of an answer. Remove that message")

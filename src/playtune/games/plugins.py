@@ -1,8 +1,8 @@
 """Loads recipes, games and rewards by path. Bundled ones get no special treatment.
 
-One may import the files and packages that lie beside it. They are found by reading its import
-statements, so whatever it can import is also fingerprinted, even from within a function. Its
-folder is not put on `sys.path`, and hides no installed module.
+Such a file may import the files and packages next to it. They are found by reading its import
+statements, including those inside functions, so everything that it can import is fingerprinted
+too. Its folder is not added to `sys.path`, so it cannot shadow an installed module.
 """
 
 import ast
@@ -52,26 +52,29 @@ def locate(kind: Kind, name_or_path: str) -> Path:
     raise unknown(kind, name_or_path, bundled(kind))
 
 
-_vets: list[Callable[[Kind, Path, Path], None]] = []
+_checks: list[Callable[[Kind, Path, Path], None]] = []
 
 
 @contextmanager
-def checked_by(vet: Callable[[Kind, Path, Path], None]) -> Iterator[None]:
-    """It gets each file that is not bundled, resolved and as written, and may raise."""
-    _vets.append(vet)
+def checked_by(check: Callable[[Kind, Path, Path], None]) -> Iterator[None]:
+    """Call `check` before loading any file that is not bundled. It may raise to reject the file.
+
+    It gets the kind, the resolved path, and the path as the user wrote it.
+    """
+    _checks.append(check)
     try:
         yield
     finally:
-        _vets.remove(vet)
+        _checks.remove(check)
 
 
 def load(kind: Kind, name_or_path: str, timeout: float = 0) -> ModuleType:
     path = locate(kind, name_or_path)
-    for vet in () if name_or_path in bundled(kind) else _vets:
-        vet(kind, path, Path(os.path.expanduser(name_or_path)))
-    imported = {each: fingerprint(each) for each in sorted(imported_by(path))}
+    for check in () if name_or_path in bundled(kind) else _checks:
+        check(kind, path, Path(os.path.expanduser(name_or_path)))
+    imported = {file: fingerprint(file) for file in sorted(imported_by(path))}
     offer(imported)
-    # Named by content too, so that an edited file is read again in a long-lived process.
+    # The name includes a content hash, so that a long-lived process reloads an edited file.
     identity = hashlib.sha256(f"{path}{fingerprint(path)}{imported}".encode()).hexdigest()[:12]
     name = f"playtune_{kind}_{identity}"
     if name in sys.modules:
@@ -94,16 +97,18 @@ def load(kind: Kind, name_or_path: str, timeout: float = 0) -> ModuleType:
 
 
 def describe_failure(error: BaseException, path: Path) -> str:
-    """The error, at the last line of the user's own code that it passed through."""
+    """Describe an error, with the last line of the user's code in its traceback."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if Path(frame.filename).is_relative_to(path)]
-    place = f"{own[-1].filename}, line {own[-1].lineno}" if own else str(path)
+    user_frames = [frame for frame in frames if Path(frame.filename).is_relative_to(path)]
+    place = (
+        f"{user_frames[-1].filename}, line {user_frames[-1].lineno}" if user_frames else str(path)
+    )
     kind = "" if isinstance(error, PlaytuneError | TimedOut) else f"{type(error).__name__}: "
     return f"{place}: {kind}{error}"
 
 
 def fingerprint(path: Path) -> str:
-    """SHA-256 of a file, or of a folder's files, leaving out what editors and Python put there."""
+    """Return the SHA-256 of a file or a folder, ignoring hidden, backup and cache files."""
     digest = hashlib.sha256()
     for file in _files(path) if path.is_dir() else [path]:
         with file.open("rb") as stream:
@@ -132,7 +137,7 @@ def bundled_versions(paths: Container[str]) -> dict[str, tuple[Kind, int]]:
 
 
 def weights_fingerprint(folder: Path) -> str:
-    """Of a model or an adapter. It reads 256 pages spread over each file, so that it is quick."""
+    """Hash a model's or an adapter's folder. For speed, read only about 256 pages of each file."""
     digest = hashlib.sha256()
     for file in sorted(folder.iterdir()):
         if file.suffix in (".safetensors", ".bin", ".json", ".jinja", ".model") and file.is_file():
@@ -169,45 +174,48 @@ def module_spec(name: str, path: Path) -> ModuleSpec | None:
 
 
 def imported_by(path: Path) -> set[Path]:
-    """Directly, or through one another."""
-    found, unread = {path}, [path]
+    """Return the files and packages next to `path` that it imports, directly or indirectly."""
+    reached, unread = {path}, [path]
     while unread:
         for name in _imported_names(unread.pop()):
             package, file = path.with_name(name), path.with_name(f"{name}.py")
             sibling = package if (package / "__init__.py").is_file() else file
-            if sibling not in found and sibling.exists() and not _is_installed(sibling):
-                found.add(sibling)
+            if sibling not in reached and sibling.exists() and not _is_installed(sibling):
+                reached.add(sibling)
                 unread.append(sibling)
-    return found - {path}
+    return reached - {path}
 
 
 def offer(fingerprints: Mapping[Path, str]) -> None:
-    """Makes these importable. If one was edited, or its name was another's, all are read again."""
-    own = {path.stem: (path, fingerprint) for path, fingerprint in fingerprints.items()}
-    if any(_finder.offered.get(name, source) != source for name, source in own.items()):
+    """Make these files importable.
+
+    If one was edited, or takes the name of an earlier file, all offered modules are reloaded.
+    """
+    sources = {path.stem: (path, fingerprint) for path, fingerprint in fingerprints.items()}
+    if any(_finder.offered.get(name, source) != source for name, source in sources.items()):
         for name in [name for name in sys.modules if name.partition(".")[0] in _finder.offered]:
             del sys.modules[name]
-    _finder.offered |= own
-    if own and _finder not in sys.meta_path:
+    _finder.offered |= sources
+    if sources and _finder not in sys.meta_path:
         sys.meta_path.append(_finder)
 
 
 def _imported_names(path: Path) -> Iterator[str]:
     for file in path.rglob("*.py") if path.is_dir() else [path]:
-        with suppress(OSError, SyntaxError, ValueError):  # importing it will say so
+        with suppress(OSError, SyntaxError, ValueError):  # the import itself reports these errors
             for node in ast.walk(ast.parse(file.read_bytes())):
                 if isinstance(node, ast.Import):
-                    yield from (each.name.partition(".")[0] for each in node.names)
+                    yield from (alias.name.partition(".")[0] for alias in node.names)
                 elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                     yield node.module.partition(".")[0]
 
 
 def _is_installed(sibling: Path) -> bool:
-    """Whether its name already means another module."""
+    """Tell whether a file's module name already belongs to another module."""
     if sibling.stem in _finder.offered:
         return False
     try:
         spec = importlib.util.find_spec(sibling.stem)
-    except ValueError:  # a module that was made at run time
+    except ValueError:  # the module was created at run time
         return True
     return spec is not None and not Path(spec.origin or "").resolve().is_relative_to(sibling)

@@ -17,7 +17,7 @@ _BEFORE, _AFTER = ("instruction", *_PASSAGES), ("input",)
 class Prompt(NamedTuple):
     messages: Messages
     choices: Choices | None
-    """The choices, which are shown once all rows have told how they are labelled."""
+    """The choices. They are added later, because their labels depend on all the rows' answers."""
     columns: list[str]
     """The names, in lower case, of the columns that the prompt is made of."""
 
@@ -29,7 +29,7 @@ class Prompt(NamedTuple):
         return _with_paragraph(self.messages, lines), labelled
 
     def keys(self, whole: Messages, row: Mapping[str, Any]) -> RowKeys:
-        """Return the hashes of a row whose prompt, with its choices, is `whole`."""
+        """Return a row's hashes. `whole` is its prompt with the choices added."""
         passages = (cell for name, cell in row.items() if lower(name) in _PASSAGES)
         texts = (cell for cell in passages if isinstance(cell, str) and cell not in MISSING)
         return row_keys(asked(whole), asked(self.messages), "\n".join(texts).strip())
@@ -48,13 +48,13 @@ def build_prompt(
     with_passage: bool,
     choices_column: str | None,
 ) -> Prompt:
-    """Join the columns that belong to a question, or raise ValueError with the fault and its fix.
+    """Join the columns that belong to a question, or raise ValueError that says what to fix.
 
-    `question` and `answer` are the names of those two columns.
+    `question` and `answer` are column names.
     """
     question, answer = lower(question), lower(answer)
     cells = {lower(name): value for name, value in row.items()}
-    if is_in_a_table:  # a question such as NA is left to be one
+    if is_in_a_table:  # a cell such as NA means "missing", unless it is the question
         cells |= {name: None for name in cells if cells[name] in MISSING and name != question}
     messages, columns = _messages(cells, question, answer, with_passage)
     others = {name: value for name, value in cells.items() if name not in (*columns, answer)}
@@ -94,7 +94,7 @@ def _is_text(value: Any) -> bool:
 
 def _text(cells: Mapping[str, Any], name: str) -> str:
     if not _is_text(value := cells.get(name)):
-        raise ValueError(f"its {name} is {value!r:.100}. Write one")
+        raise ValueError(f"its {name} is {value!r:.100}. Fill it in with text")
     if len(text := str(value).strip()) > MOST_CHARACTERS:
         raise ValueError(f"its {name} is over {MOST_CHARACTERS:,} characters. Shorten it")
     return text

@@ -1,4 +1,4 @@
-"""Random play, which costs the model nothing, and the moves that it finds in a game."""
+"""Plays a game at random, without the model, and finds its legal moves by sampling."""
 
 import random
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from playtune.games.loop import Decision, Table
 from playtune.games.types import RANDOM, Game, Opponent, Turn
 
 MOST_DRAWN = 64
-# Drawing ends after so many repeats in a row, for each move found. One more move that is as likely
-# as the others is then missed with a chance of e^-8.
+# Sampling stops after this many repeats in a row for each move found. A further move that is as
+# likely as the others is then missed with a probability of about e^-8.
 _REPEATS = 8
 
 
 @dataclass(frozen=True)
 class RandomPlay:
-    """Plays one of the listed moves, or else as the opponent `random` does."""
+    """A player that picks a listed move at random, or else plays as the `random` opponent does."""
 
     script: Opponent
     _drawn: dict[str, list[str]] = field(default_factory=dict)
@@ -36,23 +36,27 @@ class RandomPlay:
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
         return [
-            Turn(each.messages, self.move(each.table, each.seat, random.Random(each.seed)))
-            for each in decisions
-            if each.table
+            Turn(
+                decision.messages,
+                self.move(decision.table, decision.seat, random.Random(decision.seed)),
+            )
+            for decision in decisions
+            if decision.table
         ]
 
     def moves(self, decision: Decision) -> Sequence[str]:
-        """Return the listed moves, or else all that `random` makes there, unless they are too many.
+        """Return the listed moves, or else the moves that sampling the `random` opponent finds.
 
-        A prompt is drawn for once, so the legal moves must follow from what the seat is shown.
+        Return no moves if sampling finds too many. The result is cached by prompt, so the legal
+        moves must follow from what the seat is shown.
         """
         if decision.choices or not decision.table:
             return decision.choices
         if (key := repr(decision.messages)) not in self._drawn:
-            found, repeats, rng = set[str](), 0, random.Random(key)
-            while repeats < _REPEATS * (len(found) + 1) and len(found) <= MOST_DRAWN:
+            moves, repeats, rng = set[str](), 0, random.Random(key)
+            while repeats < _REPEATS * (len(moves) + 1) and len(moves) <= MOST_DRAWN:
                 move = self.script(decision.table.match, decision.seat, rng)
-                repeats = repeats + 1 if move in found else 0
-                found.add(move)
-            self._drawn[key] = sorted(found) if len(found) <= MOST_DRAWN else []
+                repeats = repeats + 1 if move in moves else 0
+                moves.add(move)
+            self._drawn[key] = sorted(moves) if len(moves) <= MOST_DRAWN else []
         return self._drawn[key]

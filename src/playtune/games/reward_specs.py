@@ -1,4 +1,4 @@
-"""Names a reward and its weight. Every way of writing one is parsed here, once."""
+"""Parses every way of writing a reward and its weight."""
 
 import math
 import os
@@ -14,13 +14,16 @@ from playtune.utils.errors import ConfigError
 
 @dataclass(frozen=True)
 class RewardSpec:
-    """As text, it is `name`, `path.py` or `path.py::function`, with an optional `:weight`."""
+    """A reward and its weight.
+
+    As text, it is `name`, `path.py` or `path.py::function`, with an optional `:weight`.
+    """
 
     source: str
     function: str = "reward"
     weight: float = 1.0
     sign: str = ""
-    """`+` or `-` where it edits a list of rewards."""
+    """`+` to add the reward to a list, `-` to remove it, or empty."""
 
     @classmethod
     def parse(cls, text: str) -> "RewardSpec":
@@ -47,7 +50,7 @@ class RewardSpec:
 
     @property
     def object(self) -> str | None:
-        """The text that stands for the reward, if it was given as a Python object."""
+        """Return the reward's placeholder if it was passed as a Python object, or else None."""
         return f"{self.source}::{self.function}" if objects.is_given(self.source) else None
 
     @property
@@ -57,12 +60,12 @@ class RewardSpec:
 
 
 def parse_rewards(rewards: Any, given: objects.Given) -> list[RewardSpec]:
-    """Parse one reward, a list, or names with commas between. Functions are added to `given`."""
+    """Parse one reward, a list, or comma-separated names. Functions are added to `given`."""
     if isinstance(rewards, str):
         rewards = rewards.split(",")
     is_pair = isinstance(rewards, tuple) and len(rewards) == 2 and isinstance(rewards[1], Real)
     listed = rewards if isinstance(rewards, list | tuple) and not is_pair else [rewards]
-    return [_parse(one, given) for one in listed if not isinstance(one, str) or one.strip()]
+    return [_parse(entry, given) for entry in listed if not isinstance(entry, str) or entry.strip()]
 
 
 def _parse(reward: Any, given: objects.Given) -> RewardSpec:
@@ -89,7 +92,7 @@ def edited(rewards: Sequence[RewardSpec], edits: Sequence[RewardSpec]) -> list[R
     for edit in edits:
         if edit.sign == "-":
             result = [spec for spec in result if spec.name != edit.name]
-        elif edit.sign or edit.object:  # a reward that is there already takes the new weight
+        elif edit.sign or edit.object:  # a reward already in the list takes the new weight
             added = replace(edit, sign="")
             result = [spec for spec in result if replace(spec, weight=added.weight) != added]
             result.append(added)

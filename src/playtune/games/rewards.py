@@ -29,20 +29,20 @@ class Reward:
     function: Callable[..., Any]
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:
-        """Unweighted values, one for each episode. NaN where the reward does not apply."""
+        """Return each episode's unweighted reward, or NaN where the reward does not apply."""
         return [sum(values) for values in compute_rewards([self], episodes)[0]]
 
     @property
     def is_judge(self) -> bool:
-        """It may steer training, but never be part of a score."""
+        """Tell whether the reward is a judge, which may guide training but is never a score."""
         function = self.function.func if isinstance(self.function, partial) else self.function
         return getattr(function, "in_verdict", True) is False
 
     def submit(
         self, calls: Calls, episodes: Sequence[Episode], log: RewardLog
     ) -> Callable[[], list[Any]]:
-        """Returns a function that waits for a value for each episode."""
-        columns = {name for each in episodes for name in each.columns}
+        """Start computing the reward. Return a function that waits for each episode's value."""
+        columns = {name for episode in episodes for name in episode.columns}
         if in_trl_style(self.function, for_dataset=PROMPT in columns):
             if missing := trl_style.missing_argument(self.function, columns):
                 raise self.code.fault(missing)
@@ -50,13 +50,13 @@ class Reward:
                 result = calls.submit(self.code, None, self._trl_call(episodes, log))
             return partial(self._trl_values, result, episodes)
         results = [
-            calls.submit(self.code, each.text, partial(self.function, episode_copy(each)))
-            for each in episodes
+            calls.submit(self.code, episode.text, partial(self.function, episode_copy(episode)))
+            for episode in episodes
         ]
         return lambda: [result() for result in results]
 
     def by_round(self, value: Any, episode: Episode) -> list[float]:
-        """A single number counts for the last round."""
+        """Return a reward's value for each round. A single number is credited to the last round."""
         rounds = len(episode.payoffs)
         if value is _NOT_APPLYING:
             return [math.nan] * max(rounds, 1)
@@ -65,7 +65,7 @@ class Reward:
                 raise self.code.fault(
                     f"returned {len(value)} values for a match of {rounds} rounds", episode.text
                 )
-            return [self.code.number(each, "returned", episode.text) for each in value]
+            return [self.code.number(item, "returned", episode.text) for item in value]
         return [*[0.0] * (rounds - 1), self.code.number(value, "returned", episode.text)]
 
     def _trl_values(self, result: Callable[[], Any], episodes: Sequence[Episode]) -> list[Any]:
@@ -79,14 +79,20 @@ class Reward:
 
     @contextmanager
     def _naming_the_answer(self, episodes: Sequence[Episode]) -> Iterator[None]:
-        """Raises the same failure on one answer alone, if there is such an answer."""
+        """Find the answer that made a batch fail, so that the error can quote it.
+
+        The reward is called again on each episode alone. If none fails in the same way, the batch's
+        error is raised.
+        """
         try:
             yield
         except TrainingStopped as failure:
-            for each in () if isinstance(failure.__cause__, TimedOut) else episodes:
+            for episode in () if isinstance(failure.__cause__, TimedOut) else episodes:
                 try:
                     with Calls() as calls:
-                        calls.submit(self.code, each.text, self._trl_call([each], RewardLog()))()
+                        calls.submit(
+                            self.code, episode.text, self._trl_call([episode], RewardLog())
+                        )()
                 except TrainingStopped as alone:
                     if str(alone).startswith(str(failure)):
                         raise alone from failure.__cause__
@@ -100,47 +106,56 @@ class Reward:
 def compute_rewards(
     rewards: Sequence[Reward], episodes: Sequence[Episode], log: RewardLog | None = None
 ) -> list[list[list[float]]]:
-    """Rewards x episodes x rounds, unweighted."""
+    """Return the unweighted rewards, indexed by reward, then episode, then round."""
     log = log or RewardLog()
-    keys = [[(id(reward.function), id(each.turns)) for each in episodes] for reward in rewards]
+    keys = [
+        [(id(reward.function), id(episode.turns)) for episode in episodes] for reward in rewards
+    ]
     with Calls() as calls:
         pending = [
-            None if own and all(map(log.known.get, own)) else reward.submit(calls, episodes, log)
-            for reward, own in zip(rewards, keys, strict=True)
+            None if ids and all(map(log.known.get, ids)) else reward.submit(calls, episodes, log)
+            for reward, ids in zip(rewards, keys, strict=True)
         ]
         return [
-            [reward.by_round(*each) for each in zip(values(), episodes, strict=True)]
+            [reward.by_round(*pair) for pair in zip(values(), episodes, strict=True)]
             if values
-            else [log.known[key] for key in own]
-            for reward, values, own in zip(rewards, pending, keys, strict=True)
+            else [log.known[key] for key in ids]
+            for reward, values, ids in zip(rewards, pending, keys, strict=True)
         ]
 
 
 def with_scores_from(
     rewards: Sequence[Reward], episodes: Sequence[Episode], log: RewardLog
 ) -> list[Episode]:
-    """Their weighted sum. An answer that all give None is invalid: its 0 may be no penalty."""
+    """Return the episodes with the weighted sum of the rewards as their score.
+
+    If every reward returns None for an episode, it is marked invalid, because a score of 0 might
+    not be a penalty.
+    """
     parts: list[list[float]] = [[] for _ in episodes]
     for reward, table in zip(rewards, compute_rewards(rewards, episodes, log), strict=True):
-        for episode, own, values in zip(episodes, parts, table, strict=True):
+        for episode, terms, values in zip(episodes, parts, table, strict=True):
             log.known[id(reward.function), id(episode.turns)] = values
-            own += [reward.weight * each for each in values if not math.isnan(each)]
+            terms += [reward.weight * value for value in values if not math.isnan(value)]
     return [
-        replace(each, score=sum(own))
-        if own
-        else replace(each, valid=False, action=each.action or "invalid: its score is None")
-        for each, own in zip(episodes, parts, strict=True)
+        replace(episode, score=sum(terms))
+        if terms
+        else replace(episode, valid=False, action=episode.action or "invalid: its score is None")
+        for episode, terms in zip(episodes, parts, strict=True)
     ]
 
 
 def require_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
-    for each in filter(lambda each: in_trl_style(each.function), rewards):
-        if missing := trl_style.missing_argument(each.function, columns):
-            raise ConfigError(f"The reward {each.name} {missing}.")
+    for reward in filter(lambda reward: in_trl_style(reward.function), rewards):
+        if missing := trl_style.missing_argument(reward.function, columns):
+            raise ConfigError(f"The reward {reward.name} {missing}.")
 
 
 def overlong_by_round(episode: Episode, cap: int, tokens: int) -> list[float]:
-    """DAPO's soft length penalty: from 0 to -1 over the last `tokens` before the cap."""
+    """Return DAPO's soft length penalty for each round.
+
+    An answer's penalty goes from 0 to -1 over the last `tokens` tokens before the cap.
+    """
     penalties = [0.0] * max(len(episode.payoffs), 1)
     for turn in episode.turns:
         excess = tokens if turn.truncated else max(len(turn.answer_ids) - (cap - tokens), 0)
@@ -164,7 +179,9 @@ def load_rewards(
         name = spec.name
         if name in rewards and spec.object:  # two lambdas, or two partials of one function
             name += f"_{spec.source.strip('<python >') or 1}"
-        if name in rewards or (spec.object and function in [e.function for e in rewards.values()]):
+        if name in rewards or (
+            spec.object and function in [other.function for other in rewards.values()]
+        ):
             raise ConfigError(f"Two rewards are called {spec.name}. Drop or rename one.")
         code = UserCode(f"reward {name}", path, timeout)
         rewards[name] = Reward(name, spec.weight, code, trl_style.from_verl(function))
@@ -176,6 +193,6 @@ def _can_be_called(function: Callable[..., Any]) -> bool:
         inspect.signature(function).bind("episode")
     except TypeError:
         return in_trl_style(trl_style.from_verl(function))
-    except ValueError:  # it shows no signature
+    except ValueError:  # the function has no signature to inspect
         return False
     return True

@@ -20,19 +20,19 @@ from playtune.rows.source import Record, Source, Wanted, as_text
 from playtune.utils.errors import ConfigError, listed
 
 LABELS = (*ANSWERS, "label")
-"""The columns that may say what is right."""
+"""The columns that may hold the correct answer."""
 _PROMPTS = (PROMPT, "question", "problem")
 _NAME_IT = "name its column with prompt_column"
-_LONGEST = 256  # prompts, which the preflight holds against the context
+_LONGEST = 256  # the preflight checks that this many of the longest prompts fit the context
 
 
 class Layout(NamedTuple):
-    """How a dataset's rows become prompts."""
+    """The options that decide how a dataset's rows become prompts."""
 
     prompt_column: str | None
     choices_column: str | None
     is_for_an_environment: bool
-    """An environment makes its task from the whole row, so the whole row is hashed."""
+    """Whether an environment builds its task from the whole row. If so, the whole row is hashed."""
 
     def prompt_among(self, names: list[str]) -> str | None:
         return column_among(names, [self.prompt_column] if self.prompt_column else _PROMPTS)
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
 @lru_cache
 def _wanted(layout: Layout) -> Wanted:
-    """Return one object for each layout, so that a file is read once."""
+    """Return the same `Wanted` object for equal layouts, so that a file is read only once."""
     return Wanted(layout.prompt_among, "a prompt", _NAME_IT)
 
 
@@ -58,7 +58,7 @@ def naming(origin: str) -> Iterator[None]:
 
 
 def _spelling(text: str) -> str:
-    """Return the text whose hash orders the rows. Stored splits go by this, so keep it."""
+    """Normalise a prompt for the hash that orders rows. Stored splits depend on this."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
@@ -87,7 +87,7 @@ class Prompts:
 
     @cached_property
     def joinable(self) -> list[str]:
-        """The other columns that may be a part of a prompt."""
+        """Return the other columns that may be part of a prompt."""
         if self.layout.is_for_an_environment:
             return []
         named = lower(self.layout.choices_column)
@@ -100,7 +100,7 @@ class Prompts:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the column is the prompt itself, as in TRL, and not only its question."""
+        """Tell whether the column holds the whole prompt, as in TRL, and not only the question."""
         return bool(self.layout.prompt_column) or lower(self.column) == PROMPT
 
     def records(self) -> Iterator[Record]:
@@ -118,10 +118,12 @@ class Prompts:
         if not self.is_whole or self.layout.choices_column:
             joined = self._joined(record)
             return joined if joined.columns != alone.columns else alone
-        with suppress(ValueError):  # then the column is something else, and is for rewards
+        with suppress(ValueError):  # a column that holds no valid choices is left for the rewards
             choices, columns = self._joined(record)[1:]
             if choices and not all(_is_listed(text, value) for text in choices.texts):
-                return Prompt(alone.messages, choices, [c for c in columns if c != "system"])
+                return Prompt(
+                    alone.messages, choices, [name for name in columns if name != "system"]
+                )
         return alone
 
     def _joined(self, record: Record) -> Prompt:
@@ -148,8 +150,10 @@ class Index:
     prompts: Prompts
     labelling: Labelling
     keys: Any
-    """The hash that decides each row's split. It is that of the prompt column, until `Rows`
-    gives one to all the rows of a game."""
+    """The hash that decides each row's split.
+
+    It starts as the hash of the prompt column. `Rows` then gives all rows of a game the same hash.
+    """
     shown_keys: Any
     """The hash of each row's prompt with its passage and its choices."""
     wordings: Any
@@ -181,7 +185,7 @@ def _index(prompts: Prompts, labelling: Labelling) -> Index:
     wordings = np.zeros((count, len(RowKeys._fields)), dtype="<u8")
     sizes = np.zeros(count, dtype=np.int32)
     for place, record in enumerate(prompts.records()):
-        try:  # `naming` would slow a million rows down
+        try:  # the `naming` context manager would be too slow for a million rows
             prompt = prompts.prompt(record)
             messages, _ = prompt.with_choices(labelling)
             sizes[place] = size = sum(len(message["content"]) for message in messages)

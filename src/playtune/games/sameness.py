@@ -1,4 +1,4 @@
-"""Decides when two games are the same one. The splits, the units and `seen` all go by this."""
+"""Decides whether two games are duplicates. The splits, the units and `seen` all rely on it."""
 
 import hashlib
 import itertools
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from playtune.games.types import Messages
 
 _WORD = re.compile(r"\d+(?:[.,:]\d+)+|\w+|[^\w\s,\"'\u2018-\u201f\u3001\u00a1\u00bf]")
-# A mark beside a word is punctuation. One among single characters may be a cell of a board.
+# A mark next to a word is punctuation. A mark among single characters may be a cell of a board.
 # Each branch begins with a plain character and only then looks back, which is five times faster.
 _PUNCTUATION = re.compile(
     r" (?:[.:;!?\u3002](?<=\w\w..)(?= )|-(?<=[^\W\d]{2}..)(?= [^\W\d]{2}))|[.:;!?\u3002] (?=\w\w)"
@@ -57,13 +57,13 @@ def hash_of(text: str) -> int:
 
 
 class RowKeys(NamedTuple):
-    """The hashes that tell which other rows are the same game as a row."""
+    """The hashes that identify a row's duplicates, which count as the same game."""
 
     prompt: int
     topic: int
-    """The hash of its passage, or else of its question without the choices."""
+    """The hash of the row's passage, or else of its question without the choices."""
     has_passage: bool
-    """Whether a column names the passage. Otherwise a long line is taken for one."""
+    """Whether a column holds the passage. If none does, a long line counts as the passage."""
 
 
 def row_keys(prompt: str, question: str, passage: str) -> RowKeys:
@@ -71,16 +71,16 @@ def row_keys(prompt: str, question: str, passage: str) -> RowKeys:
     if passage:
         return RowKeys(whole, key_of(passage), True)
     if len(longest := max(question.split("\n"), key=len)) >= _SHORTEST_PASSAGE:
-        # Only its start counts, since the question may follow on the same line.
+        # Only the passage's start is hashed, since the question may follow on the same line.
         return RowKeys(whole, hash_of(wording(longest)[: _SHORTEST_PASSAGE - 40]), False)
     return RowKeys(whole, whole if question == prompt else key_of(question), False)
 
 
 def games_of(rows: Sequence[Sequence[int]] | Any) -> Any:
-    """Return a hash for each row's `RowKeys`, which is equal for rows that are the same game.
+    """Return a hash for each row's `RowKeys`. Rows that are the same game get the same hash.
 
-    Those are rows with one wording or one topic. A topic that many rows have is an instruction,
-    such as "Which is true?", and joins none of them.
+    Rows are the same game if they share their wording or their topic. A topic that many rows share
+    is an instruction, such as "Which is true?", so it does not group them.
     """
     import numpy as np
 
@@ -96,7 +96,7 @@ def games_of(rows: Sequence[Sequence[int]] | Any) -> Any:
 def lowest_by_game(games: Any, keys: Any) -> Any:
     """Give each row the lowest key among the rows of its game.
 
-    A split goes by this key, so a row that is like no other keeps its split when others are added.
+    This key decides the split. A row without duplicates keeps its key when rows are added.
     """
     import numpy as np
 

@@ -1,8 +1,9 @@
 """Runs the tool calls of many matches at once, so that their waits overlap.
 
-An async tool runs on the event loop. A plain tool begins in the main thread, as in TRL, where
-alarms and thread-bound clients work. It moves to worker threads once it is seen to spend its time
-waiting, unless it has used something that threads would share or lack.
+An async tool runs on the event loop. A synchronous tool starts in the main thread, as in TRL,
+because alarms and thread-bound clients work there. If its calls turn out to spend most of their
+time waiting, it moves to worker threads. It stays in the main thread if it needs that thread, or if
+it changes shared state, such as the global random generators or the working directory.
 """
 
 import asyncio
@@ -27,53 +28,55 @@ from playtune.games.thread_bound import is_thread_bound
 from playtune.utils.time_limit import TimedOut, restart_time_limit, time_limit
 
 Surroundings = Callable[[], AbstractContextManager[Any]]
-"""Puts a match's own random generators and working directory in place."""
+"""A context that switches to a match's own random generators and working directory."""
 
 _LEAST_WAIT = 0.1  # seconds, over all of a tool's calls
 _WRONG_THREAD = re.compile("(same|main|different) thread|event loop in thread")
 
 
 class Wait(NamedTuple):
-    """What a match must await before its next step."""
+    """The work that a match must await before its next step."""
 
     start: Callable[[], Awaitable[None]]
     timeout: float
-    """The limit of each call in it."""
+    """The timeout of each tool call, in seconds."""
 
 
 def finish(waits: Sequence[Wait]) -> None:
-    async def in_turn(places: asyncio.Semaphore, wait: Wait) -> None:
-        async with places:
+    """Run the waits concurrently, and return when all are done."""
+
+    async def in_turn(slots: asyncio.Semaphore, wait: Wait) -> None:
+        async with slots:
             await wait.start()
 
     if not waits:
         return
-    places = asyncio.Semaphore(MOST_AT_ONCE)
-    tasks = [event_loop().create_task(in_turn(places, wait)) for wait in waits]
+    slots = asyncio.Semaphore(MOST_AT_ONCE)
+    tasks = [event_loop().create_task(in_turn(slots, wait)) for wait in waits]
     try:
         while not all(task.done() for task in tasks):
-            # This limit is for a task that a tool has started itself, and that blocks the loop.
+            # This timeout catches a task that a tool started itself and that blocks the loop.
             with suppress(TimedOut), time_limit(2 * max(wait.timeout for wait in waits) + 1):
                 run_until_done(asyncio.wait(tasks))
         for task in tasks:
             task.result()
     finally:
-        if unfinished := [task for task in tasks if task.cancel()]:  # as after Ctrl-C
+        if unfinished := [task for task in tasks if task.cancel()]:  # for example, after Ctrl-C
             run_until_done(asyncio.wait(unfinished, timeout=1))
 
 
 class _Progress:
-    """When a call last ended. Calls that queue behind one another do not add up to a hang."""
+    """The time when a call last ended. Timeouts count from it, so queued calls do not time out."""
 
     at = 0.0
 
 
 async def call_tool(
-    tool: Callable[..., Any], arguments: dict[str, Any], timeout: float, around: Surroundings
+    tool: Callable[..., Any], arguments: dict[str, Any], timeout: float, surroundings: Surroundings
 ) -> Any:
     """Return the tool's result, or raise its error. Raise TimedOut if it hangs."""
     began, call = time.monotonic(), _call(tool, arguments, timeout, os.getcwd())
-    task = asyncio.ensure_future(_caught(_in_slices(call, timeout, around)))
+    task = asyncio.ensure_future(_caught(_in_slices(call, timeout, surroundings)))
     try:
         while not task.done():
             restart_time_limit()
@@ -89,14 +92,17 @@ async def call_tool(
 
 
 def is_interruption(error: BaseException) -> bool:
-    """Say whether the error comes from outside a tool: a signal, or the cancelling of its task."""
+    """Tell whether an error comes from outside the tool: a signal, or its task's cancellation."""
     if isinstance(error, asyncio.CancelledError):
         return bool((task := asyncio.current_task()) and task.cancelling())
     return isinstance(error, KeyboardInterrupt | GeneratorExit)
 
 
 async def _caught(call: Awaitable[Any]) -> tuple[Any, BaseException | None]:
-    """Return the error too, since a SystemExit that left a task would stop the loop."""
+    """Return a call's result and its error.
+
+    The error is returned because a SystemExit that escaped a task would stop the loop.
+    """
     try:
         outcome: tuple[Any, BaseException | None] = await call, None
     except BaseException as error:
@@ -109,12 +115,12 @@ async def _caught(call: Awaitable[Any]) -> tuple[Any, BaseException | None]:
 
 @types.coroutine
 def _in_slices(
-    call: Coroutine[Any, Any, Any], timeout: float, around: Surroundings
+    call: Coroutine[Any, Any, Any], timeout: float, surroundings: Surroundings
 ) -> Generator[Any, None, Any]:
-    """Await the call. Each stretch between its awaits has the match's surroundings and a limit."""
+    """Await a call, applying the match's surroundings and a timeout to each part between awaits."""
     resume: Callable[[], Any] = partial(call.send, None)
     while True:
-        with around(), time_limit(timeout):
+        with surroundings(), time_limit(timeout):
             try:
                 awaited = resume()
             except StopIteration as end:
@@ -128,7 +134,7 @@ def _in_slices(
 
 @dataclass
 class _Habits:
-    """What the calls of one plain tool have shown."""
+    """Measurements of a synchronous tool's calls, which decide whether it moves to a thread."""
 
     waited: float = 0
     worked: float = 0
@@ -152,12 +158,15 @@ class _Habits:
 
 
 def _sleeps() -> int:
-    """Count how often this thread has given up the processor of its own accord."""
+    """Return the number of voluntary context switches of this thread."""
     return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_nvcsw
 
 
 def _processor_time() -> float:
-    """Count child processes too, since more of them at once would only slow each other."""
+    """Return the CPU time of this thread and of child processes.
+
+    Child processes count as work, because running more of them at once would only slow them down.
+    """
     times = os.times()
     return time.thread_time() + times.children_user + times.children_system
 
@@ -177,7 +186,7 @@ def _habits_of(tool: Callable[..., Any]) -> _Habits:
     function = getattr(tool, "__func__", tool)  # all environments of a class share their methods
     try:
         return _HABITS.setdefault(function, _Habits())
-    except TypeError:  # it cannot be a key, so it stays in the main thread
+    except TypeError:  # the tool cannot be a weak key, so it stays in the main thread
         return _Habits()
 
 
@@ -191,7 +200,7 @@ async def _call(
     elif is_free and habits.mostly_waits and folder == os.getcwd() and not is_thread_bound(tool):
         value = await _in_worker(call, habits)
     else:
-        # Outside the main thread no alarm can end a call, so it needs a worker for its time limit.
+        # Alarms work only in the main thread. Elsewhere, a call needs a worker for its timeout.
         has_alarm = threading.current_thread() is threading.main_thread()
         with habits.watched(), _outside_the_loop():
             value = call() if has_alarm or is_thread_bound(tool) else _joined(call, timeout)
@@ -200,7 +209,7 @@ async def _call(
 
 @contextmanager
 def _outside_the_loop() -> Iterator[None]:
-    """Let a plain tool run an event loop of its own, as with `asyncio.run`."""
+    """Let a synchronous tool run its own event loop, for example with `asyncio.run`."""
     loop = asyncio.get_running_loop()
     asyncio._set_running_loop(None)
     try:
@@ -213,7 +222,7 @@ async def _in_worker(call: Callable[[], Any], habits: _Habits) -> Any:
     worker = Worker(call)
     try:
         return await asyncio.wrap_future(worker.outcome)
-    except Exception as error:  # the call is not made again, since it may have had its effect
+    except Exception as error:  # the call is not retried, since it may have had side effects
         habits.needs_main_thread |= bool(_WRONG_THREAD.search(str(error)))
         raise
     finally:

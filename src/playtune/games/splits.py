@@ -1,6 +1,7 @@
-"""Deals rows into splits by a hash of each game.
+"""Assigns a dataset's rows to splits by hash.
 
-No game is in two splits, and no split depends on the order of the rows.
+Rows that share a prompt or a passage count as one game. No game is in two splits, and no split
+depends on the order of the rows.
 """
 
 import copy
@@ -17,7 +18,8 @@ from playtune.rows.columns import lower
 from playtune.rows.source import as_text
 from playtune.utils.errors import ConfigError, listed
 
-_HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 2, 5000  # one in so many
+# A held-out split takes one game in ten, but at least 2 and at most 5,000.
+_HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 2, 5000
 _FINGERPRINTED = 10_000
 
 
@@ -25,18 +27,19 @@ class Keys(NamedTuple):
     """Two hashes for each row of a source."""
 
     games: Any
-    """Rows with one of these stay in one split."""
+    """The hash of each row's game. Rows with the same hash stay in one split."""
     prompts: Any
-    """Of the rows with one of these, only the first is dealt."""
+    """The hash of each row's prompt. Of the rows with the same hash, a `Deal` has only the first.
+    """
 
 
 class Deal(NamedTuple):
-    """The places of rows. Each split has one row of every game before a second row of any."""
+    """The row indices of each split. A split lists one row of every game before any second row."""
 
     train: Any
     validation: Any
     final: Any
-    """These are places among the test rows, if there are any."""
+    """Indices into the test rows if there are any, and otherwise into the training rows."""
     leaked: Any
     """The training rows whose games are among the test rows too."""
 
@@ -53,7 +56,7 @@ def keys_by_game(prompts: Sequence[Any], wordings: Sequence[Any]) -> list[Keys]:
 
 
 def deal(train: Keys, test: Keys | None = None, *, most_held_out: int | None = None) -> Deal:
-    """Hold out a tenth of the games for validation, and without test rows another tenth."""
+    """Hold out a tenth of the games for validation. Without test rows, another tenth is final."""
     import numpy as np
 
     (places, games), (final, tested) = _in_order(train), _in_order(test or Keys((), ()))
@@ -67,7 +70,7 @@ def deal(train: Keys, test: Keys | None = None, *, most_held_out: int | None = N
 
 
 def _in_order(keys: Keys) -> tuple[Any, Any]:
-    """Return the place and the game of the first row of each prompt."""
+    """Return the index and the game of the first row of each prompt."""
     import numpy as np
 
     _, firsts = np.unique(np.asarray(keys.prompts, dtype=np.uint64), return_index=True)
@@ -78,7 +81,7 @@ def _in_order(keys: Keys) -> tuple[Any, Any]:
 
 
 def _copy_numbers(keys: Any) -> Any:
-    """Return how many equal keys come before each of these sorted ones."""
+    """Return, for each of these sorted keys, how many equal keys come before it."""
     import numpy as np
 
     return np.arange(len(keys)) - np.searchsorted(keys, keys)
@@ -92,7 +95,10 @@ def _dealt(indexes: Sequence[Index], group_rows: bool) -> tuple[list[Index], Dea
         keys = [Keys(index.keys, index.keys) for index in indexes]
         if not len(deal(*keys).train):  # one question may be asked of many passages
             keys = list(map(Keys, shown, shown))
-    keyed = [replace(index, keys=own.games) for index, own in zip(indexes, keys, strict=True)]
+    keyed = [
+        replace(index, keys=source_keys.games)
+        for index, source_keys in zip(indexes, keys, strict=True)
+    ]
     return keyed, deal(*keys, most_held_out=_MOST_HELD_OUT)
 
 
@@ -110,15 +116,15 @@ class Rows:
         distinct = len(np.unique(pool.keys))
         is_by_row = pool.prompts.layout.is_for_an_environment
         self.is_one_row = is_by_row and distinct == 1 and len(indexes) == 1
-        """Whether the environment makes up the tasks."""
+        """Whether there is only one distinct row, so that the environment generates the tasks."""
         if self.is_one_row:
             self._splits = dict.fromkeys(get_args(Split), (pool, dealt.validation))
             return
         if not len(dealt.train):
             raise ConfigError(
                 f"{pool.source.name} has {max(distinct - len(dealt.leaked), 0)} different prompts, "
-                "too few to hold some out for the verdict. Give it more; system messages do not "
-                "count."
+                "too few to hold some out for the verdict. Add more. Prompts that differ only in "
+                "their system message count as one."
             )
         trained = np.flatnonzero(np.isin(pool.keys, pool.keys[dealt.train]))
         self._splits = {
@@ -151,21 +157,26 @@ class Rows:
         return list(dict.fromkeys(key for keys in hashes for key in keys.tolist()))
 
     def _hashes(self, index: Index) -> list[Any]:
-        """Return the hashes by which a row of another dataset is the same game as each row."""
+        """Return the hashes that are used to find each row's duplicates in another dataset."""
         if not self._group_rows:
             return [index.keys, index.shown_keys]
         return [index.wordings[:, 0], games_of(index.wordings)]
 
     def without(self, keys: Collection[int]) -> "Rows":
+        """Return the splits without the training rows that have these hashes."""
         import numpy as np
 
         index, order = self._splits["train"]
         barred = np.array(list(keys), dtype=np.uint64)
-        is_barred = np.any([np.isin(own[order], barred) for own in self._hashes(index)], axis=0)
+        is_barred = np.any(
+            [np.isin(hashes[order], barred) for hashes in self._hashes(index)], axis=0
+        )
         if not is_barred.any():
             return self
         if is_barred.all():
-            raise ConfigError(f"Every row of {index.source.name} is held out. Give it others.")
+            raise ConfigError(
+                f"Every row of {index.source.name} is held out. Add other rows to train on."
+            )
         rows = copy.copy(self)
         vars(rows).pop("fingerprint", None)
         rows._splits = self._splits | {"train": (index, order[~is_barred])}
@@ -194,7 +205,7 @@ class Rows:
 
 
 def _shuffled(keys: Any) -> Any:
-    """Return an order by hash, in which the copies of a prompt do not follow one another."""
+    """Return an order that is shuffled by hash, so that a prompt's copies are spread apart."""
     import numpy as np
 
     order = np.argsort(keys, kind="stable")

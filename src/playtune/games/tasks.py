@@ -1,4 +1,4 @@
-"""One row of a dataset as a match, with tools and environments as TRL has them."""
+"""Plays one row of a dataset as a match, with TRL-style tools and environments."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ _Pool = list[tuple[Any, OwnFolder]]
 
 
 class _Lease:
-    """An environment and its working directory. They return to the pool when nothing holds this."""
+    """An environment and its working directory, which return to the pool when this is freed."""
 
     def __init__(self, factory: Callable[[], Any], pool: _Pool) -> None:
         if pool:
@@ -35,7 +35,7 @@ class _Lease:
         self._return = weakref.finalize(self, pool.append, (self.environment, self.folder))
 
     def retire(self) -> None:
-        """Keep the environment from later matches, since a call that hung may still change it."""
+        """Never reuse this environment, because a call that hung may still change it."""
         self._return.detach()
 
     def __deepcopy__(self, _: Any) -> "_Lease":
@@ -49,13 +49,15 @@ class Toolbox:
             lease = self.lease()
         except Exception as error:
             raise ConfigError(
-                f"The environment {name_of(factory)} cannot be made without arguments: {error!r}"
+                f"The environment {name_of(factory)} cannot be created without arguments: {error!r}"
             ) from error
-        own = lease.environment if lease else None
-        if lease and not callable(getattr(own, "reset", None)):
-            raise ConfigError(f"{name_of(own)} needs a method `reset(self, **row)`.")
-        self.reward_name = type(own).__name__ if hasattr(own, "get_reward") else None
-        self.described = calling.schemas(found) if (found := self.tools(lease)) else None
+        environment = lease.environment if lease else None
+        if lease and not callable(getattr(environment, "reset", None)):
+            raise ConfigError(f"{name_of(environment)} needs a method `reset(self, **row)`.")
+        self.reward_name = (
+            type(environment).__name__ if hasattr(environment, "get_reward") else None
+        )
+        self.described = calling.schemas(all_tools) if (all_tools := self.tools(lease)) else None
 
     def lease(self) -> _Lease | None:
         return _Lease(self._factory, self._pool) if self._factory else None
@@ -72,7 +74,10 @@ def _as_trl_has_it(message: Mapping[str, str]) -> dict[str, Any]:
 
 @dataclass
 class Task(Waiting):
-    """The model answers until it calls no tool. The score is given afterwards, to all at once."""
+    """A match in which the model answers until it stops calling tools.
+
+    The episodes are scored afterwards, in a batch.
+    """
 
     messages: Messages
     row: dict[str, Any]
@@ -100,7 +105,11 @@ class Task(Waiting):
     def begin(self) -> Step:
         if lease := self.toolbox.lease():
             self._lease, self._folder = lease, lease.folder
-            row = {n: e for n, e in self.row.items() if n != "environment" or not self.is_routed}
+            row = {
+                name: value
+                for name, value in self.row.items()
+                if name != "environment" or not self.is_routed
+            }
             with self._surroundings():
                 added = calling.awaited(partial(lease.environment.reset, **row))
             if not isinstance(added, str | None):
@@ -117,7 +126,7 @@ class Task(Waiting):
         return Wait(partial(self._make, calls), self.tool_timeout)
 
     async def _make(self, calls: Sequence[calling.Call]) -> None:
-        """Make the calls of one answer in their order, since each may build on the last."""
+        """Run the tool calls of one answer in order, since each may depend on the previous one."""
         tools = self.toolbox.tools(self._lease)
         for call in calls:
             reply = await calling.reply_to(call, tools, self.tool_timeout, self._surroundings)
@@ -136,7 +145,7 @@ class Task(Waiting):
             return self._end("" if answer.strip() else "invalid: no answer")
         if self._is_over_the_limit(calls):
             return self._end(f"invalid: over {self.max_tool_calls} tool calls")
-        if wait := self.wait_for(moves):  # where the match is stepped by itself
+        if wait := self.wait_for(moves):  # the caller has not run the tool calls yet
             finish([wait])
         self.messages = [*self.messages, {"role": "assistant", "content": inert(answer)}]
         for call, reply in zip(calls, self._replies, strict=True):

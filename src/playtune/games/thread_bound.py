@@ -1,4 +1,4 @@
-"""Finds out whether a tool holds something that works only in the thread that made it."""
+"""Detects whether a tool uses an object that works only in the thread that created it."""
 
 import gc
 import inspect
@@ -16,7 +16,10 @@ _MOST_OBJECTS, _MOST_ITEMS = 2000, 20
 
 
 def is_thread_bound(tool: Any) -> bool:
-    """Search the tool's variables and attributes, and those of the functions that it calls."""
+    """Tell whether a tool uses a thread-bound object, such as an SQLite connection.
+
+    The search covers the tool's variables and attributes, and those of the functions that it calls.
+    """
     waiting, seen = deque([tool]), dict[int, Any]()
     while waiting and len(seen) < _MOST_OBJECTS:
         if id(value := waiting.popleft()) not in seen:
@@ -38,10 +41,10 @@ def _held_by(value: Any) -> Iterable[Any]:
         if value.__code__.co_filename.startswith(_LIBRARIES):
             return ()
         names = _names_in(value.__code__)
-        found = [value.__globals__[name] for name in names if name in value.__globals__]
-        modules = [vars(module) for module in found if inspect.ismodule(module)]
-        found += [module[name] for module in modules for name in names if name in module]
-        return [*found, *(value.__closure__ or ()), *(value.__defaults__ or ())]
+        referenced = [value.__globals__[name] for name in names if name in value.__globals__]
+        modules = [vars(module) for module in referenced if inspect.ismodule(module)]
+        referenced += [module[name] for module in modules for name in names if name in module]
+        return [*referenced, *(value.__closure__ or ()), *(value.__defaults__ or ())]
     if inspect.ismethod(value):
         return value.__self__, value.__func__
     if isinstance(value, partial):

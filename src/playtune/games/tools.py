@@ -1,4 +1,4 @@
-"""Functions that a model can call, and how calls are written: Qwen's way, for every model."""
+"""Describes, parses and runs tool calls. Every model uses Qwen's format for calls."""
 
 import inspect
 import json
@@ -29,11 +29,11 @@ CONVENTION = f"To call one of these tools, write {OPENING}\n{_FORM}\n</tool_call
 class Call(NamedTuple):
     name: str
     arguments: dict[str, Any] | None
-    """None if the call cannot be read."""
+    """The call's arguments, or None if the call cannot be parsed."""
 
 
 def calls_in(answer: str) -> list[Call]:
-    return [_read(each[1]) for each in _CALL.finditer(answer)]
+    return [_read(match[1]) for match in _CALL.finditer(answer)]
 
 
 def _read(text: str) -> Call:
@@ -44,65 +44,76 @@ def _read(text: str) -> Call:
 
 
 def written(content: str, calls: Iterable[Call]) -> str:
-    texts = (json.dumps(each._asdict(), ensure_ascii=False) for each in calls)
-    return "\n".join([*filter(None, [content]), *(f"{OPENING}\n{e}\n</tool_call>" for e in texts)])
+    """Return an answer's text, followed by its tool calls in Qwen's format."""
+    texts = (json.dumps(call._asdict(), ensure_ascii=False) for call in calls)
+    return "\n".join(
+        [*filter(None, [content]), *(f"{OPENING}\n{text}\n</tool_call>" for text in texts)]
+    )
 
 
 def with_written_calls(message: Mapping[str, Any]) -> dict[str, Any]:
-    """An answer in OpenAI's or TRL's form, with its calls as text. ValueError if one is broken."""
-    fields = {name: each for name, each in message.items() if each is not None}
+    """Return an OpenAI-style or TRL-style message with its tool calls written into its text.
+
+    Raise ValueError if a call is malformed.
+    """
+    fields = {name: value for name, value in message.items() if value is not None}
     several, one = fields.pop("tool_calls", None), fields.pop("function_call", None)
     listed = several or one or []
     calls = []
-    for each in listed if isinstance(listed, list) else [listed]:
-        match each.get("function") or each if isinstance(each, Mapping) else None:
-            case {"name": str(name), "arguments": str(text)} if found := _object_in(text):
-                calls.append(Call(name, found[0]))
+    for call in listed if isinstance(listed, list) else [listed]:
+        match call.get("function") or call if isinstance(call, Mapping) else None:
+            case {"name": str(name), "arguments": str(text)} if parsed := _object_in(text):
+                calls.append(Call(name, parsed[0]))
             case {"name": str(name), "arguments": Mapping() as arguments}:
                 # A table fills in the arguments of other tools with null.
-                calls.append(Call(name, {n: e for n, e in arguments.items() if e is not None}))
+                calls.append(
+                    Call(
+                        name, {key: value for key, value in arguments.items() if value is not None}
+                    )
+                )
             case _:
-                raise ValueError(f"{each!r:.100} is not a tool call. Write it as {_FORM}")
+                raise ValueError(f"{call!r:.100} is not a tool call. Write it as {_FORM}")
     return fields | {"content": written(fields.get("content", ""), calls)} if calls else fields
 
 
 def _object_in(text: str) -> list[dict[str, Any]]:
     with suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(text), dict):
-            return [found]
+        if isinstance(value := json.loads(text), dict):
+            return [value]
     return []
 
 
 def as_message(answer: str) -> dict[str, Any]:
-    """As TRL parses it for rewards."""
+    """Parse an answer into the message that TRL would pass to rewards."""
     calls = calls_in(answer)
-    if not calls or any(each.arguments is None for each in calls):
+    if not calls or any(call.arguments is None for call in calls):
         return {"role": "assistant", "content": answer}
-    parsed = [{"type": "function", "function": each._asdict()} for each in calls]
+    parsed = [{"type": "function", "function": call._asdict()} for call in calls]
     return {"role": "assistant", "content": _CALL.sub("", answer).strip(), "tool_calls": parsed}
 
 
 def schemas(tools: Sequence[Tool]) -> str:
+    """Return the tools' JSON schemas as text."""
     from transformers.utils import get_json_schema
 
-    found = {}
+    by_name = {}
     for tool in tools:
         name = given.name_of(tool)
-        if name in found:
+        if name in by_name:
             raise ConfigError(f"Two tools are called {name}. Rename one.")
         try:
-            found[name] = get_json_schema(tool)
+            by_name[name] = get_json_schema(tool)
         except Exception as error:
             raise ConfigError(
                 f"The tool {name} cannot be described to the model: {first_line(error)}\n"
                 "A tool is a function with typed arguments, and a docstring that lists them "
                 "under `Args:`."
             ) from None
-    return json.dumps(list(found.values()), ensure_ascii=False)
+    return json.dumps(list(by_name.values()), ensure_ascii=False)
 
 
 def tools_of(environment: object) -> list[Tool]:
-    """Its public methods."""
+    """Return an environment's tools: its public methods, except `reset` and `get_reward`."""
     names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction))
     public = (name for name in names if name[0] != "_" and name not in ("reset", "get_reward"))
     return [getattr(environment, name) for name in public]
@@ -115,32 +126,34 @@ def awaited(function: Callable[[], Any]) -> Any:
 
 
 class Reply(str):
-    """What the model is told of a call."""
+    """The text that the model gets as the result of a tool call."""
 
     has_failed = has_hung = False
     listed: list[Any] | None = None
-    """The result, if it was a list. TRL gives rewards a list as it is, and all else as text."""
+    """The result, if it was a list. TRL passes a list to rewards as it is, and all else as text."""
 
     def __deepcopy__(self, _: Any) -> "Reply":
         return self
 
 
 async def reply_to(
-    call: Call, tools: Sequence[Tool], timeout: float, around: Surroundings = nullcontext
+    call: Call, tools: Sequence[Tool], timeout: float, surroundings: Surroundings = nullcontext
 ) -> Reply:
     value, failure = None, None
     try:
         if call.arguments is None:
             raise ValueError(f"A call must be JSON of the form {_FORM}")
-        if not (tool := next((e for e in tools if given.name_of(e) == call.name), None)):
+        if not (
+            tool := next((known for known in tools if given.name_of(known) == call.name), None)
+        ):
             raise ValueError(f"Tool {call.name:.100} not found.")
-        text = str(value := await call_tool(tool, call.arguments, timeout, around))
+        text = str(value := await call_tool(tool, call.arguments, timeout, surroundings))
     except BaseException as error:
         if is_interruption(error):
             raise
         cause = f"No result in {timeout:g} s." if isinstance(error, TimedOut) else str(error)
         text, failure = str({"error": without_secrets(cause)}), type(error)
-    text = text.encode(errors="replace").decode()  # JSON can spell invalid Unicode
+    text = text.encode(errors="replace").decode()  # JSON escapes can produce invalid Unicode
     reply = Reply(inert(text[:LONGEST_RESULT]) + " [cut short]" * (len(text) > LONGEST_RESULT))
     reply.has_failed, reply.has_hung = bool(failure), failure is TimedOut
     reply.listed = value if isinstance(value, list) else None
@@ -148,7 +161,7 @@ async def reply_to(
 
 
 def run(call: Call, tools: Sequence[Tool], timeout: float) -> tuple[str, bool]:
-    """Make one call by itself. Return what the model is told, and whether the call failed."""
+    """Run a single call. Return the text that the model gets, and whether the call failed."""
     reply = run_until_done(reply_to(call, tools, timeout))
     return reply, reply.has_failed
 

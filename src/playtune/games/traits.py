@@ -1,4 +1,4 @@
-"""What random play shows of a game, for choosing how to train on it."""
+"""Measures a game by playing it at random, so that playtune can choose how to train on it."""
 
 import random
 from bisect import bisect_left
@@ -23,28 +23,28 @@ _BYTES_A_TOKEN, _TEMPLATE_TOKENS = 4, 8
 class Traits:
     legal_moves: Literal["listed", "partly listed", "drawn", "off"]
     longest_move: int
-    """In bytes, which no tokenizer exceeds."""
+    """The length of the longest move in bytes, which is an upper bound on its length in tokens."""
     moves_a_turn: float
     turns_a_match: float
-    """Of all seats."""
+    """The mean number of turns in a match, summed over all seats."""
     is_zero_sum: bool
     """Whether one seat's gain is the others' loss."""
     hides_something: bool
-    """Whether a prompt and a move may leave open what follows, as cards and dice do."""
+    """Whether hidden information or chance, such as cards or dice, affects what follows a move."""
     luck: float
-    """The share of a playout's variance between moves that is noise."""
+    """The share of the variance between the playouts of different moves that is noise."""
     tokens: list[float]
-    """Roughly what a model would read of the first match, of the first two, and so on."""
+    """Estimates of the tokens that a model would read in the first match, the first two, etc."""
 
     @property
     def is_small(self) -> bool:
-        """Whether the later half of many matches brought nothing new."""
+        """Tell whether many matches were played, and the later half had no new prompt."""
         return len(self.tokens) >= _MANY and self.tokens[len(self.tokens) // 2] == self.tokens[-1]
 
 
 @dataclass(frozen=True)
 class _Noting:
-    """Plays at random, and notes the legal moves of each prompt."""
+    """A random player that records the legal moves of each prompt."""
 
     play: RandomPlay
     scripts: Collection[Player]
@@ -60,14 +60,14 @@ class _Noting:
         return self.play.answer(decisions)
 
     def _drawn(self, decision: Decision) -> Sequence[str]:
-        """Return no moves if another opponent knows one that `random` does not."""
+        """Return the sampled moves, or none if another opponent plays a move outside them."""
         moves = self.play.moves(decision)
         others = (turn for script in self.scripts for turn in script.answer([decision]))
         return moves if all(turn and turn.text in moves for turn in others) else ()
 
 
 def traits_of(game: Game) -> Traits | None:
-    """Return None if the game cannot be played at random."""
+    """Measure a game by random play. Return None if it has no `random` opponent."""
     if RANDOM not in game.opponents():
         return None
     player = _Noting(RandomPlay.of(game), scripted_players(game, list(game.opponents())).values())
@@ -102,27 +102,33 @@ def lists_moves(game: Game) -> bool:
 
 
 def _hides_something(matches: Sequence[Sequence[Episode]]) -> bool:
-    """Where deals are too many to recur, nothing shows that they are open."""
+    """Tell whether the matches show hidden information, chance or simultaneous moves.
+
+    If openings are too varied to repeat, perfect information cannot be confirmed, so return True.
+    """
     sequels, openings = defaultdict(set), set()
     for match in matches:
-        turns = sorted(((t.step, e.seat, t) for e in match for t in e.turns), key=lambda t: t[:2])
-        if len({step for step, _, _ in turns}) < len(turns):  # seats moved at once
+        turns = sorted(
+            ((turn.step, episode.seat, turn) for episode in match for turn in episode.turns),
+            key=lambda entry: entry[:2],
+        )
+        if len({step for step, _, _ in turns}) < len(turns):  # some seats moved simultaneously
             return True
         openings.add(repr(turns[0][2].messages))
         later = [repr(turn.messages) for _, _, turn in turns[1:]]
         for (_, seat, turn), sequel in zip(turns, [*later, None], strict=True):
             sequels[repr(turn.messages), turn.text].add(sequel or match[seat].score)
     has_many_deals = len(openings) > max(len(matches) / 2, 1)
-    return has_many_deals or any(len(own) > 1 for own in sequels.values())
+    return has_many_deals or any(len(results) > 1 for results in sequels.values())
 
 
 def _luck(
     game: Game, matches: Sequence[Sequence[Episode]], offers: Mapping[str, Sequence[str]]
 ) -> float:
-    """Play a few moves out twice, and see how far the two verdicts differ."""
+    """Estimate the share of noise by comparing pairs of moves twice, with different playouts."""
     play, rng = RandomPlay.of(game), random.Random(0)
     visits = (visit for match in matches for visit in visits_in(game, match, range(game.seats)))
-    known = [(each, own) for each in visits if (own := offers.get(repr(each.turn.messages)))]
+    known = [(visit, legal) for visit in visits if (legal := offers.get(repr(visit.turn.messages)))]
     noise = total = 0.0
     for visit, moves in rng.sample(known, min(len(known), _TURNS_TO_DRAW_FOR)):
         pair, seed = (rng.choice(moves), rng.choice(moves)), rng.randrange(2**32)
@@ -132,16 +138,19 @@ def _luck(
     return min(noise / total, 1) if total else 1
 
 
-def _tokens(matches: Sequence[Sequence[Episode]], of_a_turn: float) -> Iterator[float]:
-    """Each distinct prompt is read once, from where it parts from all earlier ones."""
-    total, met = 0.0, list[str]()
+def _tokens(matches: Sequence[Sequence[Episode]], tokens_per_turn: float) -> Iterator[float]:
+    """Yield a running estimate of the tokens read, after each match.
+
+    Each distinct prompt counts once, without the prefix that it shares with an earlier prompt.
+    """
+    total, seen = 0.0, list[str]()
     for match in matches:
         for turn in (turn for episode in match for turn in episode.turns):
             prompt = "\n".join(message["content"] for message in turn.messages)
-            place = bisect_left(met, prompt)
-            if prompt not in (neighbours := met[max(place - 1, 0) : place + 1]):
-                starts = [commonprefix([prompt, each]) for each in neighbours]  # noqa: RUF071
+            place = bisect_left(seen, prompt)
+            if prompt not in (neighbours := seen[max(place - 1, 0) : place + 1]):
+                starts = [commonprefix([prompt, other]) for other in neighbours]  # noqa: RUF071
                 new = prompt.removeprefix(max(["", *starts], key=len))
-                total += len(new.encode()) / _BYTES_A_TOKEN + of_a_turn
-                met.insert(place, prompt)
+                total += len(new.encode()) / _BYTES_A_TOKEN + tokens_per_turn
+                seen.insert(place, prompt)
         yield total

@@ -1,4 +1,4 @@
-"""What a reward function in TRL's style is called with."""
+"""Builds the arguments for reward functions that have TRL's or verl's signature."""
 
 import inspect
 import itertools
@@ -19,15 +19,17 @@ _OF_VERL = {"solution_str", "ground_truth"}
 
 @dataclass
 class RewardLog:
-    """Where training stands, and what the rewards of one step have logged."""
+    """The progress of training, and the values that one step's rewards have logged."""
 
     step: int = 0
     steps: int = 0
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     extras: dict[str, list[Any]] = field(default_factory=dict)
     known: dict[tuple[int, int], list[float]] = field(default_factory=dict)
-    """By the ids of a function and of an episode's turns, so that a score that is also a reward
-    is computed once."""
+    """A cache of reward values, keyed by the ids of the function and of the episode's turns.
+
+    With it, a function that is both a score and a reward is called only once.
+    """
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics[str(name)].append(float(value))
@@ -43,26 +45,30 @@ class RewardLog:
 
 
 def in_trl_style(function: Callable[..., Any], for_dataset: bool = False) -> bool:
-    """A decorator's `wrapper(*args, **kwargs)` could be of either style, and goes by the game."""
+    """Tell whether a reward function has TRL's signature.
+
+    A decorator's `wrapper(*args, **kwargs)` could have either signature. It counts as TRL's if the
+    game is a dataset.
+    """
     parameters = inspect.signature(function).parameters
     if {"prompts", "completions", "completion_ids", "environments"} & parameters.keys():
         return True
-    kinds = [each.kind.name for each in parameters.values()]
+    kinds = [parameter.kind.name for parameter in parameters.values()]
     return kinds == ["VAR_KEYWORD"] or (for_dataset and kinds == ["VAR_POSITIONAL", "VAR_KEYWORD"])
 
 
 def from_verl(function: Callable[..., Any]) -> Callable[..., Any]:
-    """verl's `compute_score` in TRL's style. Any other function stays as it is."""
+    """Wrap verl's `compute_score` in TRL's signature. Return any other function unchanged."""
     names = inspect.signature(function).parameters.keys()
     if not names >= _OF_VERL:
         return function
 
     async def reward(episodes: list[Episode], completions: Any, ground_truth: Any) -> list[Any]:
         values = []
-        for each in episodes:
-            row = {"data_source": None, "extra_info": None, **each.columns}
-            own = {name: row[name] for name in names & row.keys()}
-            value = function(**own | {"solution_str": _whole_response(each)})
+        for episode in episodes:
+            row = {"data_source": None, "extra_info": None, **episode.columns}
+            keywords = {name: row[name] for name in names & row.keys()}
+            value = function(**keywords | {"solution_str": _whole_response(episode)})
             value = await value if inspect.isawaitable(value) else value
             values.append(value["score"] if isinstance(value, dict) else value)
         return values
@@ -71,15 +77,19 @@ def from_verl(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def missing_argument(function: Callable[..., Any], columns: Collection[str]) -> str | None:
-    """In words that follow the function's name."""
+    """Describe a required argument that no column supplies, or return None if there is none.
+
+    The text is written to follow the function's name in a message.
+    """
     named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-    for name, each in inspect.signature(function).parameters.items():
-        if each.kind in named and each.default is each.empty:
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind in named and parameter.default is parameter.empty:
             if name in columns or name in OWN_ARGUMENTS:
                 continue
             others = ", ".join(sorted({*columns} - {PROMPT})) or "none"
             return (
-                f"takes `{name}`, which is no column of the data (its others: {others:.300}). "
+                f"takes `{name}`, which is not a column of the data "
+                f"(other columns: {others:.300}). "
                 "Rename the argument or the column"
             )
     return None
@@ -88,13 +98,18 @@ def missing_argument(function: Callable[..., Any], columns: Collection[str]) -> 
 def arguments(
     function: Callable[..., Any], episodes: Sequence[Episode], log: RewardLog
 ) -> dict[str, Any]:
-    """Those that it takes. A column that only some of the episodes have is None for the rest."""
-    names = dict.fromkeys(name for each in episodes for name in each.columns if name != PROMPT)
+    """Return the keyword arguments that a reward function takes.
+
+    If only some episodes have a column, its value is None for the others.
+    """
+    names = dict.fromkeys(
+        name for episode in episodes for name in episode.columns if name != PROMPT
+    )
     offered: dict[str, Any] = {
-        name: [each.columns.get(name) for each in episodes] for name in names
+        name: [episode.columns.get(name) for episode in episodes] for name in names
     }
     if ENVIRONMENT in offered:
-        offered[ENVIRONMENT] = [each and each.environment for each in offered[ENVIRONMENT]]
+        offered[ENVIRONMENT] = [lease and lease.environment for lease in offered[ENVIRONMENT]]
     offered |= {
         "prompts": list(map(_prompt, episodes)),
         "completions": list(map(_completion, episodes)),
@@ -104,10 +119,10 @@ def arguments(
         "log_extra": log.log_extra,
     }
     parameters = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if takes_all or "trainer_state" in parameters:
         offered["trainer_state"] = log.trainer_state()
-    return {name: each for name, each in offered.items() if takes_all or name in parameters}
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def _prompt(episode: Episode) -> Any:
@@ -115,7 +130,7 @@ def _prompt(episode: Episode) -> Any:
 
 
 def _completion(episode: Episode) -> Any:
-    """For a dataset's row, all that followed its prompt. For another game, the last answer."""
+    """Return all that followed a dataset row's prompt, or the last answer for other games."""
     if isinstance(episode.columns.get(PROMPT), str):
         return episode.text
     if not episode.turns or not tools.described_in(episode.turns[0].messages):
@@ -149,7 +164,7 @@ def _whole_response(episode: Episode) -> str:
 
 
 def _message(turn: Turn) -> dict[str, Any]:
-    """A call within the reasoning was never made."""
+    """Return a turn as a message. A tool call in the reasoning was never run, so it stays text."""
     message = tools.as_message(turn.move)
     return message | {"content": turn.text.removesuffix(turn.move) + message["content"]}
 

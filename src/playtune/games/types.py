@@ -1,4 +1,4 @@
-"""The vocabulary of games: seeded, text in and text out."""
+"""The types that define a game. Games are seeded, and take and return text."""
 
 import random
 from abc import ABC, abstractmethod
@@ -14,63 +14,66 @@ from pydantic import BaseModel, ConfigDict
 Split = Literal["train", "validation", "final"]
 Messages = list[dict[str, str]]
 Opponent = Callable[[Any, int, random.Random], str]
-"""A scripted player: from the game's own match, its seat and a generator to a move."""
+"""A scripted player. It takes the match, its seat and a random generator, and returns a move."""
 Picture = Mapping[str, Mapping[str, float]]
 """A table of shares from 0 to 1, by row and then column."""
 SELF = "self"
-RANDOM, EXPERT = "random", "expert"  # opponents that playtune has a use for
+RANDOM, EXPERT = "random", "expert"  # playtune gives these opponents a special meaning
 MOST_SEATS = 16
 MOST_TURNS = 1000  # of one seat in a match
 MOST_CHOICES = 4096
-PROMPT, ENVIRONMENT = "prompt", "environments"  # among an outcome's columns
+PROMPT, ENVIRONMENT = "prompt", "environments"  # keys in `Outcome.columns`
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """How a finished match went for one seat."""
+    """The result of a finished match for one seat."""
 
     score: float
-    """The game's own fixed measure, higher being better. Evaluation uses only this."""
+    """The game's own fixed measure of success. Higher is better, and evaluation uses only this."""
     valid: bool = True
     facts: Mapping[str, Any] = field(default_factory=dict)
     action: str = ""
-    """The move as the game understood it, or why it was refused."""
+    """The move as the game understood it, or the reason why it was invalid."""
     unit: str | None = None
-    """Matches with one unit are the same game, as when they share a headline or a secret."""
+    """A key for related matches, such as those that share a headline or a secret.
+
+    Evaluation counts matches with the same unit as one piece of evidence.
+    """
     columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    """What a reward in TRL's style gets by keyword. They are not stored."""
+    """The keyword arguments for a TRL-style reward. They are not stored."""
     game: str | None = None
-    """Which of a mixture's games it was."""
+    """The name of the game in a mixture that the match belongs to."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """What the seats that must move now see or, when the match is over, how each one did."""
+    """The observations of the seats that move next, or the outcomes once the match is over."""
 
     observations: Mapping[int, Messages] = field(default_factory=dict)
     outcomes: Mapping[int, Outcome] = field(default_factory=dict)
     payoffs: Mapping[int, float] = field(default_factory=dict)
-    """Points by seat, which end a round. A move can then be credited with what follows it."""
+    """Points by seat, which end a round. A move can be credited with the payoffs that follow it."""
     choices: Mapping[int, Sequence[str]] = field(default_factory=dict)
-    """The legal answers of each seat that moves now, if the game can list them."""
+    """The legal moves of each seat that moves next, if the game can list them."""
 
 
 @dataclass(frozen=True)
 class LegalMoves:
-    """The answers that a model chose among, and how it read each one."""
+    """The legal moves that a model chose from, with their tokens and log-probabilities."""
 
     texts: tuple[str, ...]
     context_ids: tuple[int, ...]
     """The prompt, and any reasoning that the model wrote before it chose."""
     answer_ids: tuple[tuple[int, ...], ...]
     logprobs: tuple[float, ...]
-    """Of each whole answer with its end token, before they are renormalised."""
+    """The log-probability of each whole answer and its end token, before renormalisation."""
     chosen: int
 
 
 @dataclass(frozen=True)
 class Turn:
-    """One decision. The ids are those that the model saw and sampled; a script has none."""
+    """One prompt and its answer. The ids are the model's tokens, so a script's turn has none."""
 
     messages: Messages
     text: str
@@ -80,15 +83,15 @@ class Turn:
     sampler_logprobs: tuple[float, ...] = ()
     round: int = 0
     conclusion: str | None = None
-    """Where the model thinks, the part of the text that follows the reasoning."""
+    """The text after the reasoning, if the model is in thinking mode."""
     step: int = 0
-    """How many steps its match had taken. Seats that move at once share the number."""
+    """The number of steps that the match had taken. Simultaneous moves have the same number."""
     legal: LegalMoves | None = field(default=None, repr=False)
-    """It is None for an answer that was decoded freely."""
+    """The legal moves that the model chose from, or None if it generated the answer freely."""
 
     @property
     def move(self) -> str:
-        """What the game gets."""
+        """Return the text that the game receives: the answer without its reasoning."""
         return self.text if self.conclusion is None else self.conclusion
 
 
@@ -101,96 +104,106 @@ class Episode(Outcome):
     seat: int
     turns: tuple[Turn, ...]
     payoffs: tuple[float, ...] = ()
-    """One for each round, if the game has rounds."""
+    """The seat's payoff in each round, if the game has rounds."""
     opponent: str | None = None
     outgrown: bool = False
     """Whether the match was ended because a prompt no longer fitted the context."""
 
     @property
     def text(self) -> str:
-        """The last answer."""
+        """Return the last answer."""
         return self.turns[-1].text if self.turns else ""
 
     @property
     def move(self) -> str:
-        """The last answer without its reasoning. It is empty if the reasoning never ended."""
+        """Return the last answer without its reasoning, or "" if the reasoning never ended."""
         return self.turns[-1].move if self.turns else ""
 
     @property
     def cut_off(self) -> bool:
-        """Whether an answer ran to `max_answer_tokens` without ending."""
+        """Tell whether an answer reached `max_answer_tokens` without ending."""
         return any(turn.truncated for turn in self.turns)
 
 
 def episode_copy(episode: Episode) -> Episode:
-    """One that users' code may alter at will. Token ids cannot be altered, so they are shared."""
+    """Return a copy that users' code may change. Token ids are immutable, so they are shared."""
     turns = tuple(
-        replace(turn, messages=[dict(each) for each in turn.messages]) for turn in episode.turns
+        replace(turn, messages=[dict(message) for message in turn.messages])
+        for turn in episode.turns
     )
     facts, columns = deepcopy((episode.facts, episode.columns))
     return replace(episode, facts=facts, columns=columns, turns=turns)
 
 
 class Match(ABC):
-    """One playing of a game."""
+    """A single play of a game, from its first move to its end."""
 
     @abstractmethod
     def begin(self) -> Step: ...
 
     @abstractmethod
     def step(self, moves: Mapping[int, str]) -> Step:
-        """Takes a move from each seat that the last step gave an observation."""
+        """Apply one move from each seat that the last step gave an observation."""
 
     def abandon(self, seat: int) -> Step | None:
-        """Return the end of a match that has grown too long for this seat.
+        """Return the final step of a match that has grown too long for this seat.
 
-        None means that it is invalid, at 0 for all.
+        If this returns None, the match is invalid and every seat scores 0.
         """
         return None
 
     def copy(self, rng: random.Random) -> "Match | None":
-        """Return a copy for a playout, which draws any later luck from `rng`.
+        """Return a copy for a playout. The copy must take all later randomness from `rng`.
 
-        Without one, a playout deals the match's seed again and repeats its moves.
+        If this returns None, a playout recreates the match from its seed and replays its moves.
         """
         return None
 
 
 @dataclass(frozen=True)
 class Control:
-    """Something to beat on the final games: a script, or the model on an altered game."""
+    """A baseline to beat on the final games: a script, or the model on an altered game."""
 
     name: str
     script: Callable[[Messages], str] | None = None
     game: "Game | None" = None
     required: bool = True
-    """Whether the verdict `improved` needs an interval above zero against it."""
+    """Whether the verdict `improved` needs the gain over it to have an interval above zero."""
 
 
 class Game(BaseModel, ABC):
-    """The rules. Fields of a subclass are its options, which `--set game.NAME=VALUE` changes."""
+    """A game's rules.
+
+    The fields of a subclass are its options, which `--set game.NAME=VALUE` changes.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
     seats: ClassVar[int] = 1
     closed: ClassVar[bool] = False
-    """Whether training may meet all of its situations, so that knowing them is the skill."""
+    """Whether training may cover every situation, so that memorising them is the skill."""
     perfect_information: ClassVar[bool | None] = None
-    """Whether the seats move in turn and see everything. By default, random play is to show it."""
+    """Whether the seats move in turn and see everything. If None, random play decides this."""
 
     @abstractmethod
     def match(self, split: Split, seed: int) -> Match:
-        """The same split and seed always give the same match; splits share none."""
+        """Return a new match.
+
+        The same split and seed must always give the same match, and splits must share no match.
+        """
 
     def demonstration(self, seed: int) -> Messages | None:
-        """A teacher's conversation on a training match, for SFT without a trace file."""
+        """Return a teacher's conversation on a training match, for SFT without a trace file."""
         return None
 
     def opponents(self) -> Mapping[str, Opponent]:
-        """By name. The one called `random` is also the teacher, if `demonstration` gives none."""
+        """Return the scripted opponents by name.
+
+        The one called `random` is also the teacher, if `demonstration` returns None.
+        """
         return {}
 
     def evaluation_opponents(self) -> Sequence[str]:
-        """Who the model meets in evaluation. `self` is the model in the other seats."""
+        """Name the opponents for evaluation. `self` means that the model takes the other seats."""
         return list(self.opponents())
 
     def metric_opponents(self) -> Sequence[str]:
@@ -198,56 +211,62 @@ class Game(BaseModel, ABC):
         return ()
 
     def best_score(self) -> float | None:
-        """The score that nothing can beat, if there is one. It tells solved from stuck."""
+        """Return the highest possible score, if any. It tells a solved game from a stuck run."""
         return None
 
     def files(self) -> Sequence[Path]:
-        """Data that the game reads. A run cannot be resumed once one has changed."""
+        """Return the data files that the game reads. A run cannot resume if one has changed."""
         return ()
 
     def remarks(self) -> Sequence[str]:
-        """Lines to print when a run starts."""
+        """Return lines to print when a run starts."""
         return ()
 
     def controls(self) -> Sequence[Control]:
         return ()
 
     def metrics(self, episodes: Sequence[Episode]) -> Mapping[str, float]:
-        """The game's own numbers about an evaluation. By default, the score by opponent."""
+        """Return the game's own evaluation metrics. The default is the mean score by opponent."""
         scores: dict[str, list[float]] = {}
-        for each in episodes:
-            if each.opponent:
-                name = "self_play" if each.opponent == SELF else f"vs_{each.opponent}"
-                scores.setdefault(name, []).append(each.score)
-        return {name: fmean(own) for name, own in scores.items()}
+        for episode in episodes:
+            if episode.opponent:
+                name = "self_play" if episode.opponent == SELF else f"vs_{episode.opponent}"
+                scores.setdefault(name, []).append(episode.score)
+        return {name: fmean(values) for name, values in scores.items()}
 
     def situations(self) -> Mapping[str, Messages]:
-        """Prompts in which each evaluation measures the probabilities of the model's answers."""
+        """Return named prompts on which each evaluation measures the probabilities of answers."""
         return {}
 
     def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> Mapping[str, float]:
-        """Further numbers, from the probability of each answer in each of the `situations`."""
+        """Return further metrics from `odds`, the answers' probabilities in each situation."""
         return {}
 
     def pictures(self, episodes: Sequence[Episode]) -> Mapping[str, Picture]:
-        """By title. The report shows each for the final games before and after training."""
+        """Return pictures by title.
+
+        The report shows each one for the final games, before and after training.
+        """
         return {}
 
     def pose(self, text: str) -> Messages:
-        """A prompt for `ask`. By default, a match's first one with `text` as its last message."""
+        """Return the prompt for the `ask` command.
+
+        By default, it is a match's first prompt with `text` as its last message.
+        """
         opening = next(iter(self.match("final", 0).begin().observations.values()))
         return [*opening[:-1], {"role": "user", "content": text}]
 
     def interpret(self, answer: str) -> str:
-        """The action in an answer to `pose`, in words."""
+        """Describe in words the action in an answer to a prompt from `pose`."""
         return ""
 
 
 @dataclass
 class Dialogue:
-    """What one seat is shown: a conversation that grows, or each observation by itself.
+    """The messages that one seat is shown: a growing conversation, or each observation alone.
 
-    Without `growing`, equal observations make equal prompts, which are computed only once.
+    With `growing=False`, equal observations give equal prompts, which are computed only once.
     """
 
     rules: str
@@ -255,7 +274,7 @@ class Dialogue:
     _history: Messages = field(default_factory=list, init=False)
 
     def ask(self, observation: str) -> Messages:
-        """The messages for this seat's next move."""
+        """Return the messages for this seat's next move."""
         earlier = self._history if self.growing else []
         self._history = [*earlier, {"role": "user", "content": inert(observation)}]
         return [{"role": "system", "content": self.rules}, *self._history]
@@ -265,5 +284,5 @@ class Dialogue:
 
 
 def inert(text: str) -> str:
-    """A player who writes `<|im_start|>` must not open a turn in anyone's prompt."""
+    """Escape `<|`, so that a player who writes `<|im_start|>` cannot open a turn in a prompt."""
     return text.replace("<|", "< |")

@@ -1,4 +1,4 @@
-"""Calls into a game or a reward, so that a fault names its file, its line and the answer."""
+"""Calls a user's game or reward, so that an error names the file, the line and the answer."""
 
 import asyncio
 import inspect
@@ -22,7 +22,7 @@ _SECONDS_TO_CANCEL = 1
 @dataclass(frozen=True)
 class UserCode:
     name: str
-    """Such as `reward regret`."""
+    """The name to use in messages, such as `reward regret`."""
     path: Path
     timeout: float = 0
 
@@ -37,7 +37,7 @@ class UserCode:
             raise self._stop(describe_failure(error, self.path), answer) from error
 
     def number(self, value: Any, what: str, answer: str | None = None) -> float:
-        """From a float, an int, a bool, or one of NumPy's or torch's."""
+        """Convert a Python, NumPy or torch number to a float, which must be within 1e30."""
         with suppress(Exception):
             number = value.item() if hasattr(value, "item") else value
             if not isinstance(number, str | bytes) and abs(float(number)) <= LARGEST_NUMBER:
@@ -53,9 +53,9 @@ class UserCode:
 
 
 class Calls:
-    """Runs async calls side by side.
+    """A group of async calls that run concurrently.
 
-    They begin when the first result is asked for, and none outlives the `with` block.
+    The calls start when the first result is requested, and none outlives the `with` block.
     """
 
     def __init__(self) -> None:
@@ -68,12 +68,12 @@ class Calls:
         if cancelled := [task for task in self._tasks if task.cancel()]:
             run_until_done(asyncio.wait(cancelled, timeout=_SECONDS_TO_CANCEL))
         for task in self._tasks:
-            _failure_of(task)  # or asyncio would print it
+            _failure_of(task)  # asyncio prints any exception that was never retrieved
 
     def submit(
         self, code: UserCode, answer: str | None, call: Callable[[], Any]
     ) -> Callable[[], Any]:
-        """Returns a function that gives the result."""
+        """Submit a call, and return a function that waits for its result."""
         with code.running(answer):
             value = call()
         if not inspect.iscoroutine(value):
@@ -98,7 +98,10 @@ class Calls:
 
 
 async def _timed_alone(call: Awaitable[Any]) -> Any:
-    """Calls that queue, behind a semaphore or one that blocks, do not add up to a hang."""
+    """Await a call, restarting the timeout when it starts and when it ends.
+
+    Otherwise, calls that queue behind a semaphore or a blocking call would time out together.
+    """
     restart_time_limit()
     value = await call
     restart_time_limit()

@@ -1,4 +1,4 @@
-"""The moments of a finished match, from which it can be played on in other ways."""
+"""The positions of a finished match, from which other moves can be played out."""
 
 import random
 from collections import defaultdict
@@ -13,13 +13,13 @@ from playtune.games.types import Episode, Game, Turn
 
 @dataclass(frozen=True)
 class Visit:
-    """A moment at which a seat had to move."""
+    """A position in which a seat had to move."""
 
     game: Game
     episode: Episode
     turn: Turn
     history: Sequence[dict[int, Turn | None]]
-    """The moves of all seats that led there."""
+    """The moves of all seats that led to the position."""
 
     def replayed(self) -> Table:
         table = Table(0, self.game.match(self.episode.split, self.episode.seed), self.game.seats)
