@@ -1,1 +1,1 @@
-"""SFT traces, from a file to batches."""
+"""Reads SFT traces and turns them into batches."""

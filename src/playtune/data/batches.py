@@ -1,4 +1,4 @@
-"""The batches of an SFT stage. Each answer has exactly the prompt that a rollout would give it."""
+"""Builds an SFT stage's batches. Each answer has exactly the prompt that a rollout gives it."""
 
 import itertools
 import random
@@ -39,8 +39,10 @@ def stage_traces(
     run_seed: int,
     held_out: Callable[[], dict[Words, Split]],
 ) -> tuple[list[Trace], dict[str, Split]]:
-    """In training order: a file's traces shuffled anew for each pass, or fresh demonstrations.
-    Also the origins of those in the file that hold a held-out question.
+    """Return the stage's traces in training order, and the leaked traces' splits by origin.
+
+    A file's traces are shuffled again for each epoch. Without a file, the game's teacher writes new
+    traces. A trace is leaked if it contains a held-out question.
     """
     count, seed = stage.steps * stage.batch_size, derive_seed(run_seed, stage.name)
     if count > MAX_TRACES:
@@ -51,48 +53,48 @@ def stage_traces(
         raise unknown("opponent", stage.teacher, game.opponents())
     if source is not None:
         if stage.teacher:
-            raise ConfigError(f"{stage.name} has both traces and a teacher. Leave one out.")
+            raise ConfigError(f"{stage.name} has both traces and a teacher. Remove one of them.")
         traces, rng = read_traces(source), random.Random(seed)
         traces = _with_the_games_tools(traces, game)
         traces = traces if stage.keep_reasoning else list(map(without_reasoning, traces))
         leaked = leaked_traces(traces, held_out())
-        traces = [each for each in traces if stage.keep_leaked or each.origin not in leaked]
+        traces = [trace for trace in traces if stage.keep_leaked or trace.origin not in leaked]
         if not traces:
             raise ConfigError(
-                f"Every trace in {source.name} holds a validation or final question, so the "
-                "verdict would prove nothing. Give traces of other questions."
+                f"Every trace in {source.name} contains a validation or final question, so the "
+                "verdict would prove nothing. Use traces of other questions."
             )
-        passes = range(-(-count // len(traces)))
-        return [trace for _ in passes for trace in rng.sample(traces, len(traces))], leaked
-    traces, taught = [], game.demonstration
+        epochs = range(-(-count // len(traces)))
+        return [trace for _ in epochs for trace in rng.sample(traces, len(traces))], leaked
+    traces, demonstrate = [], game.demonstration
     if stage.teacher:
-        taught = partial(scripted_demonstration, game, teacher=stage.teacher)
+        demonstrate = partial(scripted_demonstration, game, teacher=stage.teacher)
     for number in range(count):
-        if (messages := taught(seed + number)) is None:
+        if (messages := demonstrate(seed + number)) is None:
             raise ConfigError("This game has no teacher. Pass --traces FILE or --skip-sft.")
         traces.append(parse_trace(f"the teacher's trace {number + 1}", messages))
     return traces, {}
 
 
 def _with_the_games_tools(traces: list[Trace], game: Game) -> list[Trace]:
-    """Where there is no doubt which they are."""
+    """Add the game's tools to the traces, if its first matches all offer the same tools."""
     openings = (game.match("train", seed).begin().observations for seed in range(_OPENINGS))
-    found = {messages[0].get(TOOLS) for each in openings for messages in each.values()}
-    return [with_its_tools(each, *found) for each in traces] if len(found) == 1 else traces
+    schemas = {messages[0].get(TOOLS) for opening in openings for messages in opening.values()}
+    return [with_its_tools(trace, *schemas) for trace in traces] if len(schemas) == 1 else traces
 
 
 def batches(stage: SFT, traces: Sequence[Trace], chat: Chat, context: int) -> list[list[Sample]]:
-    """One batch a step. Traces that the steps never reach are checked too."""
+    """Return one batch for each step. Traces that no step reaches are checked too."""
     distinct = {trace.origin: trace for trace in traces}
     samples = {origin: trace_samples(trace, chat, context) for origin, trace in distinct.items()}
     ordered = (samples[trace.origin] for trace in traces)
     return [
-        [sample for own in itertools.islice(ordered, stage.batch_size) for sample in own]
+        [sample for answers in itertools.islice(ordered, stage.batch_size) for sample in answers]
         for _ in range(stage.steps)
     ]
 
 
-# What the templates of ChatML, Llama, Phi, Mistral, Gemma and DeepSeek put around a turn.
+# The chat templates of ChatML, Llama, Phi, Mistral, Gemma and DeepSeek put these around a turn.
 _MARKER = re.compile(
     r"<\|(?:im_start|im_end|im_sep|start_header_id|eot_id|system|user|assistant|end)\|>"
     r"|\[/?INST\]|<(?:start|end)_of_turn>|<\uff5c(?:User|Assistant)\uff5c>"
@@ -102,6 +104,7 @@ _FIX = 'Give "messages" without markers, or render it with this model\'s chat te
 
 
 def trace_samples(trace: Trace, chat: Chat, context: int) -> list[Sample]:
+    """Tokenise a trace into one sample for each answer that gets loss."""
     content = trace.content
     if not isinstance(content, str) and _is_rendered_prompt(content, chat):
         prompt, answer = content
@@ -113,7 +116,7 @@ def trace_samples(trace: Trace, chat: Chat, context: int) -> list[Sample]:
             samples = list(_conversation_samples(trace, content, chat))
     except TemplateError as error:
         raise ConfigError(
-            f"{trace.origin}: this model's chat template refuses it: {error}"
+            f"{trace.origin}: this model's chat template rejects it: {error}"
         ) from None
     if (longest := max(len(sample.ids) for sample in samples)) > context:
         raise ConfigError(
@@ -124,33 +127,38 @@ def trace_samples(trace: Trace, chat: Chat, context: int) -> list[Sample]:
 
 
 def _is_rendered_prompt(messages: Messages, chat: Chat) -> bool:
-    """As in TRL's plain prompt and completion, to which it applies no template."""
+    """Tell whether the messages are a prompt and a completion with the template already applied.
+
+    TRL applies no chat template to a plain-text prompt and completion, so such data may include it.
+    """
     prompt = messages[0]["content"]
     header = chat.answer_header() if _MARKER.search(prompt) or chat.is_rendered(prompt) else ""
     return len(messages) == 2 and bool(header) and prompt.endswith(header)
 
 
 def _conversation_samples(trace: Trace, messages: Messages, chat: Chat) -> Iterator[Sample]:
-    messages = [each | {"content": _without_end(each["content"], chat)} for each in messages]
+    messages = [turn | {"content": _without_end(turn["content"], chat)} for turn in messages]
     for index, message in enumerate(messages):
         reasoning = message.pop(REASONING, "")
         if marker := _MARKER.search(message["content"] + reasoning):
             raise ConfigError(
-                f"{trace.origin}: a message holds the template marker {marker[0]}. {_FIX}"
+                f"{trace.origin}: a message contains the template marker {marker[0]}. {_FIX}"
             )
         if chat.is_rendered(message["content"]):
-            raise ConfigError(f"{trace.origin}: a message is in the chat template already. {_FIX}")
+            raise ConfigError(
+                f"{trace.origin}: a message already has a chat template applied. {_FIX}"
+            )
         if message["role"] == "assistant" and index not in trace.untaught:
             answer = chat.as_sampled(message["content"], reasoning)
             yield Sample(chat.prompt_ids(messages[:index]), _answer(trace.origin, answer, chat))
-            # Later prompts hold what a game would have got, and so no earlier reasoning.
+            # A game gets only the text after the reasoning, so later prompts omit it too.
             message["content"] = chat.conclusion(answer) or answer
         elif reasoning and not chat.thinking:
             message["content"] = chat.as_sampled(message["content"], reasoning)
 
 
 def _without_end(text: str, chat: Chat) -> str:
-    """Scripts that prepare data often append the end token, which we add ourselves."""
+    """Remove a trailing end token. Data scripts often append one, and playtune adds its own."""
     before, end, after = text.rpartition(chat.end_token)
     return before if end and not after.strip() else text
 
@@ -187,11 +195,11 @@ def _answer(origin: str, text: str, chat: Chat) -> tuple[int, ...]:
             f"{END_OF_THINKING}, and write the answer after it."
         )
     has_second_block = text.lstrip().startswith("<think>") and "<think>" in chat.answer_header()
-    found = _LEFTOVER.findall(text.removeprefix("<think>") if chat.thinking else text)
-    if leftover := "<think>" if has_second_block else "".join(found):
-        other = ", or pass --set thinking=true" * (has_second_block and not chat.thinking)
+    leftovers = _LEFTOVER.findall(text.removeprefix("<think>") if chat.thinking else text)
+    if leftover := "<think>" if has_second_block else "".join(leftovers):
+        alternative = ", or pass --set thinking=true" * (has_second_block and not chat.thinking)
         raise ConfigError(
-            f"{origin}: an answer has {leftover!r}, which a template adds. Remove it{other}."
+            f"{origin}: an answer has {leftover!r}, which a template adds. Remove it{alternative}."
         )
     return chat.answer_ids(text)
 
@@ -199,7 +207,7 @@ def _answer(origin: str, text: str, chat: Chat) -> tuple[int, ...]:
 def with_loss_marked(samples: Sequence[Sample], chat: Chat) -> str:
     """Show one trace's samples as text, with [[ and ]] around the tokens that get loss.
 
-    A sample whose prompt does not continue the one before it is shown apart, after a rule.
+    If a sample's prompt does not continue the previous sample, a line of dashes separates them.
     """
     shown = ""
     before: Ids = ()

@@ -1,4 +1,4 @@
-"""Finds traces that hold a validation or a final question."""
+"""Finds the traces that contain a held-out question, from the validation or the final split."""
 
 import re
 from collections import defaultdict
@@ -20,33 +20,38 @@ _TRAINING_MATCHES = 2048
 
 
 def held_out_questions(game: LoadedGame, counts: dict[Split, int]) -> dict[Words, Split]:
+    """Return the split of each held-out question, keyed by the question's words."""
     games = game.members.values()
-    return {words: split for each in games for words, split in _held_out(each, counts).items()}
+    return {words: split for member in games for words, split in _held_out(member, counts).items()}
 
 
 def _held_out(game: GuardedGame, counts: dict[Split, int]) -> dict[Words, Split]:
-    """A game whose matches open alike in training holds nothing out."""
-    found = {
+    """Return one game's held-out questions. A question that training also asks does not count."""
+    questions = {
         words: split for split, count in counts.items() for words in _asked(game, split, count)
     }
-    for words in _asked(game, "train", _TRAINING_MATCHES) if found else ():
-        found.pop(words, None)
-    # Words that all begin with are the game's own, and a trace may have others there.
-    places = zip(*found, strict=False) if len(found) >= _FEWEST_FOR_A_PATTERN else ()
-    shared = len(list(takewhile(lambda words: len(set(words)) == 1, places)))
+    for words in _asked(game, "train", _TRAINING_MATCHES) if questions else ():
+        questions.pop(words, None)
+    # A prefix that all questions share is the game's instruction. A trace may word it differently.
+    columns = zip(*questions, strict=False) if len(questions) >= _FEWEST_FOR_A_PATTERN else ()
+    shared = len(list(takewhile(lambda words: len(set(words)) == 1, columns)))
     return {
         words[shared:] if len(words) - shared >= _FEWEST_TO_QUOTE else words: split
-        for words, split in found.items()
+        for words, split in questions.items()
     }
 
 
 def leaked_traces(traces: Sequence[Trace], held_out: dict[Words, Split]) -> dict[str, Split]:
-    """By origin. Case, spacing, punctuation and an instruction around a question do not hide it."""
+    """Return the split that each leaked trace quotes, keyed by the trace's origin.
+
+    A question is found even if its case, spacing or punctuation differ, or if an instruction
+    surrounds it.
+    """
     by_start = defaultdict(list)
     for words in held_out:
         if len(words) >= _FEWEST_TO_QUOTE:
             by_start[words[:_FEWEST_TO_QUOTE]].append(words)
-    found = {}
+    leaked = {}
     for trace in traces:
         for words in map(_words, _prompts(trace)):
             quoted = (
@@ -57,20 +62,20 @@ def leaked_traces(traces: Sequence[Trace], held_out: dict[Words, Split]) -> dict
                 and _OPERATORS.isdisjoint(words[end : end + 1])
             )
             if question := words if words in held_out else next(quoted, None):
-                found[trace.origin] = held_out[question]
-    return found
+                leaked[trace.origin] = held_out[question]
+    return leaked
 
 
 def _asked(game: GuardedGame, split: Split, count: int) -> Iterator[Words]:
-    return filter(None, (_words(each[-1]["content"]) for each in game.openings(split, count)))
+    return filter(None, (_words(prompt[-1]["content"]) for prompt in game.openings(split, count)))
 
 
 def _prompts(trace: Trace) -> Iterable[str]:
-    """Whole, and line by line for short questions."""
+    """Return a trace's prompts, both whole and line by line, so that short questions are found."""
     if isinstance(trace.content, str):
         texts = [re.sub(r"<\|[^<>|]*\|>", "\n", trace.content)]
     else:
-        texts = [each["content"] for each in trace.content if each["role"] == "user"]
+        texts = [message["content"] for message in trace.content if message["role"] == "user"]
     return {part for text in texts for part in (text, *text.splitlines())}
 
 

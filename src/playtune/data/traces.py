@@ -1,4 +1,4 @@
-"""Reads traces: rows in OpenAI's, TRL's, ShareGPT's or Alpaca's form, or rendered text."""
+"""Reads traces, which are rows in OpenAI, TRL, ShareGPT or Alpaca format, or rendered text."""
 
 import json
 from contextlib import suppress
@@ -29,10 +29,10 @@ _SHAPES = (
     {"instruction", "output"},
     {"text"},
 )
-# How OpenAI, ms-swift, Axolotl and others mark an answer that is not to be learned.
+# OpenAI, ms-swift, Axolotl and others use these keys to mask an answer out of the loss.
 _LOSS_FLAGS = ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train", "training")
 _LABELS = ("label", "kto_tag")
-# Some datasets say under `reasoning` whether to reason, or how hard.
+# In some datasets, `reasoning` holds a mode or an effort level instead of the reasoning itself.
 _MODES = ("", "on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 _OF_A_MESSAGE = {"role", "from", "content", "value", *CALLS}
 _OF_A_CALL = {"name", "id", "tool_call_id"}
@@ -42,11 +42,11 @@ _OF_A_CALL = {"name", "id", "tool_call_id"}
 class Trace:
     origin: str
     content: Messages | str
-    """A conversation, or one that a chat template has rendered already."""
+    """The conversation, as messages or as text that a chat template has already rendered."""
     untaught: frozenset[int] = frozenset()
     """The indices of messages that get no loss even if they are answers."""
     unused: tuple[str, ...] = ()
-    """The keys that were not read."""
+    """The keys of the row that were ignored."""
 
 
 def _is_header(names: list[str]) -> bool:
@@ -68,7 +68,7 @@ def read_traces(source: Source) -> list[Trace]:
 
 
 def _values_of(record: Record) -> Any:
-    """Return a table's row without its empty cells, and with its lists."""
+    """Return a record's value. For a table's row, drop empty cells and parse cells with lists."""
     if not record.delimiter:
         return record.value
     row = {lower(name): cell for name, cell in record.value.items() if cell != ""}
@@ -80,7 +80,7 @@ def parse_trace(origin: str, record: Any) -> Trace:
     try:
         if not _is_taught(fields, (*_LOSS_FLAGS, *_LABELS)):
             raise ValueError("it is marked as an example not to learn from. Remove it")
-        for name in (each for each in _LOSS_FLAGS if isinstance(fields.get(each), list)):
+        for name in (flag for flag in _LOSS_FLAGS if isinstance(fields.get(flag), list)):
             raise ValueError(f'its {name} is a list. Put "loss": false on the answers to leave out')
         if turns := _prompt_and_rest(fields):
             trace = _conversation(origin, fields, *turns)
@@ -97,27 +97,30 @@ def parse_trace(origin: str, record: Any) -> Trace:
 def without_reasoning(trace: Trace) -> Trace:
     if isinstance(trace.content, str):
         return trace
-    messages = [{key: own for key, own in e.items() if key != REASONING} for e in trace.content]
+    messages = [
+        {key: text for key, text in message.items() if key != REASONING}
+        for message in trace.content
+    ]
     return replace(trace, content=messages)
 
 
 def with_its_tools(trace: Trace, described: str | None) -> Trace:
-    """Unless it lists its own."""
+    """Add these tool schemas to a trace, unless the trace already lists tools."""
     if isinstance(trace.content, str):
         return trace
     return replace(trace, content=with_tools(trace.content, described))
 
 
 def _described(tools: Any) -> str | None:
-    """Datasets often keep the schemas as a text of JSON."""
+    """Return tool schemas as JSON text, or None. Datasets store them as a list or as JSON text."""
     with suppress(ValueError, RecursionError):
         tools = json.loads(tools) if isinstance(tools, str) and tools else tools
-    are_schemas = isinstance(tools, list) and all(isinstance(each, dict) for each in tools)
+    are_schemas = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
     return json.dumps(tools, ensure_ascii=False) if tools and are_schemas else None
 
 
 def _prompt_and_rest(fields: dict[str, Any]) -> tuple[list[Any], list[Any]] | None:
-    """Takes out of `fields` what it reads."""
+    """Return the prompt's messages and the later ones, removing the keys it reads from `fields`."""
     take = fields.pop
     match fields:
         case {"messages": list()}:
@@ -127,11 +130,11 @@ def _prompt_and_rest(fields: dict[str, Any]) -> tuple[list[Any], list[Any]] | No
         case {"prompt": _, "completion": _}:
             return _listed(take("prompt"), "user"), _listed(take("completion"), "assistant")
         case {"instruction": _, "output": _}:
-            asked = (as_text(take(each, "")) for each in ("instruction", "context", "input"))
+            asked = (as_text(take(key, "")) for key in ("instruction", "context", "input"))
             question, output = "\n\n".join(filter(str.strip, asked)), take("output")
             pairs = take("history", [])
             if not isinstance(pairs, list) or any(
-                type(x) is not list or len(x) != 2 for x in pairs
+                type(entry) is not list or len(entry) != 2 for entry in pairs
             ):
                 raise ValueError('"history" must be a list of [question, answer] pairs')
             return [], [
@@ -166,7 +169,7 @@ def _is_taught(fields: dict[str, Any], flags: tuple[str, ...] = _LOSS_FLAGS) -> 
 
 
 def _flag(value: Any) -> bool | None:
-    """None for what is neither a yes nor a no, such as a weight of a half."""
+    """Parse a flag. Return None if the value is neither true nor false, such as a weight of 0.5."""
     text = str(value).lower().removesuffix(".0") if isinstance(value, str | int | float) else ""
     return {"true": True, "1": True, "false": False, "0": False}.get(text)
 
@@ -177,14 +180,14 @@ def _unread(fields: dict[str, Any]) -> list[str]:
 
 
 def _conversation(origin: str, fields: dict[str, Any], prompt: list[Any], rest: list[Any]) -> Trace:
-    """Takes out of `fields` what it reads."""
-    turns, system = [fields_of(each) for each in prompt + rest], fields.pop("system", None)
+    """Build a trace from its messages, removing the keys it reads from `fields`."""
+    turns, system = [fields_of(turn) for turn in prompt + rest], fields.pop("system", None)
     messages = list(map(_message, turns))
-    is_taught = [index >= len(prompt) and _is_taught(each) for index, each in enumerate(turns)]
+    is_taught = [index >= len(prompt) and _is_taught(turn) for index, turn in enumerate(turns)]
     unused = [
         f"a message's {name}"
-        for each, message in zip(turns, messages, strict=True)
-        for name in _unread(each)
+        for turn, message in zip(turns, messages, strict=True)
+        for name in _unread(turn)
         if name not in _OF_A_MESSAGE and not (message["role"] == "tool" and name in _OF_A_CALL)
     ]
     for last in messages[-1:]:

@@ -1,1 +1,1 @@
-"""The one reader of rows, for datasets, questions and traces."""
+"""Reads the rows of datasets, questions and traces."""

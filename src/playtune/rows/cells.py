@@ -29,7 +29,7 @@ def is_empty(value: Any) -> bool:
 
 
 def plain(text: str) -> str:
-    """Return the text without letter case and spacing. Stored splits go by this, so keep it."""
+    """Normalise a text's case and spacing. Stored splits depend on this, so do not change it."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).strip(" .*\"'")
 
 

@@ -1,4 +1,4 @@
-"""Multiple choice: a row's options, labelled in the way that the file's answers name them."""
+"""Reads a row's multiple-choice options, and labels them in the style that the answers use."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,22 +12,22 @@ from playtune.rows.cells import is_empty, literal, plain
 NO_CHOICES = "none"
 _LISTS = ("choices", "options", "endings")
 _STEMS = ("option_", "option ", "option", "choice_", "choice ", "choice", "op")
-_OR_NONE = f"If they are no choices, set game.choices_column={NO_CHOICES}"
+_OR_NONE = f"If these are not choices, set game.choices_column={NO_CHOICES}"
 
 
 class Choices(NamedTuple):
     texts: tuple[str, ...]
     labels: tuple[str, ...] = ()
-    """The row's own, if it has any."""
+    """The labels that the row itself gives, if any."""
 
 
 Labelling = Callable[[Choices], Sequence[str]]
 _LABELLINGS: dict[str, Labelling] = {
-    "by the row's labels": lambda own: own.labels,
-    "by letter": lambda own: ascii_uppercase[: len(own.texts)],
-    "by text": lambda own: own.texts,
-    "by a number from 0": lambda own: [str(n) for n in range(len(own.texts))],
-    "by a number from 1": lambda own: [str(n + 1) for n in range(len(own.texts))],
+    "by the row's labels": lambda choices: choices.labels,
+    "by letter": lambda choices: ascii_uppercase[: len(choices.texts)],
+    "by text": lambda choices: choices.texts,
+    "by a number from 0": lambda choices: [str(n) for n in range(len(choices.texts))],
+    "by a number from 1": lambda choices: [str(n + 1) for n in range(len(choices.texts))],
 }
 
 
@@ -40,21 +40,21 @@ def choices_in(
 ) -> tuple[Choices | str | None, list[str]]:
     """Return a row's choices, and their columns. The row's names must be in lower case.
 
-    Choices that are one text, and no list, are returned as that text.
+    If the choices are a single text instead of a list, that text is returned.
     """
     if wanted and wanted != NO_CHOICES and wanted not in row:
-        raise ValueError(f"it has no {wanted}. Add it, or mend game.choices_column")
+        raise ValueError(f"it has no {wanted}. Add it, or correct game.choices_column")
     for name in [wanted] if wanted else _LISTS:
-        if not is_empty(row.get(name)) and (found := _listed(name, row[name])) is not None:
-            return found or None, [name]
-    # Columns called a, b and c are as often a sum's operands.
+        if not is_empty(row.get(name)) and (choices := _listed(name, row[name])) is not None:
+            return choices or None, [name]
+    # Columns called a, b and c may be operands, so they count only if the answer is a letter.
     stems = () if wanted else (*_STEMS, *[""] * bool(re.fullmatch(r"\(?[a-z]\)?", plain(answer))))
     for stem in stems:
         for ends in (ascii_lowercase, "123456789"):
             names = list(takewhile(row.__contains__, (stem + end for end in ends)))
             texts = [row[name] for name in names if not is_empty(row[name])]
             if any(is_empty(row[name]) for name in names[: len(texts)]):
-                raise ValueError("one of its choices is empty, and a later one is not. Write it")
+                raise ValueError("one of its choices is empty, but a later one is not. Fill it in")
             if len(texts) > 1:
                 return _listed(names[0], texts), names
     return None, []
@@ -68,8 +68,8 @@ def _listed(name: str, value: Any) -> Choices | str | None:
             return value or ""
         case {"text": list(texts), "label": list(labels)} if len(texts) == len(labels):
             pass
-        case [{"text": _, "label": _}, *_] if all(isinstance(each, dict) for each in value):
-            texts, labels = ([each.get(key) for each in value] for key in ("text", "label"))
+        case [{"text": _, "label": _}, *_] if all(isinstance(item, dict) for item in value):
+            texts, labels = ([item.get(key) for item in value] for key in ("text", "label"))
         case dict() if all(len(str(label)) <= 2 for label in value):
             labels = [label for label, text in value.items() if not is_empty(text)]
             texts = [value[label] for label in labels]
@@ -77,24 +77,28 @@ def _listed(name: str, value: Any) -> Choices | str | None:
             labels = ()
         case _:
             return None
-    if len(texts) < 2 or any(is_empty(e) or not isinstance(e, str | int | float) for e in texts):
-        raise ValueError(f"its {name} are {value!r:.100}. List two texts or more. {_OR_NONE}")
-    texts = [str(each).strip() for each in texts]
+    if len(texts) < 2 or any(
+        is_empty(text) or not isinstance(text, str | int | float) for text in texts
+    ):
+        raise ValueError(f"its {name} are {value!r:.100}. List at least two texts. {_OR_NONE}")
+    texts = [str(text).strip() for text in texts]
     pairs = zip(ascii_uppercase, texts, strict=False)
-    lettered = [re.fullmatch(rf"\(?{own} ?[.):] *(.+)", text, re.I | re.S) for own, text in pairs]
+    lettered = [
+        re.fullmatch(rf"\(?{letter} ?[.):] *(.+)", text, re.I | re.S) for letter, text in pairs
+    ]
     if all(lettered) and len(lettered) == len(texts):
-        texts = [each[1] for each in lettered if each]
+        texts = [match[1] for match in lettered if match]
     return Choices(tuple(texts), tuple(map(str, labels)))
 
 
 def labelling_of(rows: Sequence[tuple[str, Choices, str]]) -> Labelling:
-    """Return the labelling that all answers fit. A row is its origin, choices and answer."""
+    """Return the labelling that fits all answers. Each row is an origin, choices and an answer."""
 
     def chosen(labelling: Labelling, choices: Choices, answer: str) -> int | None:
-        labels = [plain(each) for each in labelling(choices)]
+        labels = [plain(label) for label in labelling(choices)]
         wanted = plain(final_text(answer))
         forms = (wanted, wanted.strip("()"), wanted.removesuffix(".0"))
-        return next((labels.index(each) for each in forms if each in labels), None)
+        return next((labels.index(form) for form in forms if form in labels), None)
 
     picks = {
         name: [chosen(labelling, choices, answer) for _, choices, answer in rows]
@@ -106,11 +110,15 @@ def labelling_of(rows: Sequence[tuple[str, Choices, str]]) -> Labelling:
     if None in picks[best]:
         origin, _, answer = rows[picks[best].index(None)]
         raise ValueError(
-            f"{origin}: the answer {answer!r:.100} is none of its choices. Name one in every row "
-            f"alike: by letter, by number or by its text. {_OR_NONE}"
+            f"{origin}: the answer {answer!r:.100} is none of its choices. Give every row's answer "
+            f"in the same way: by letter, by number or by its text. {_OR_NONE}"
         )
-    for name, own in picks.items():
-        if None not in own and own != picks[best] and not all(e.labels for _, e, _ in rows):
+    for name, picked in picks.items():
+        if (
+            None not in picked
+            and picked != picks[best]
+            and not all(choices.labels for _, choices, _ in rows)
+        ):
             raise ValueError(
                 f"{rows[0][0]}: the answers may name their choices {best} or {name}. Write "
                 "them as letters, or as numbers where the choices are letters"

@@ -29,7 +29,7 @@ _HIDDEN = {
 }
 _HIDDEN |= set(map(str.lower, MISSING))
 _SPREADSHEET_ERRORS = ("#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
-_FEWEST_ALIKE = 10  # test rows with one answer, for that to be a placeholder
+_FEWEST_ALIKE = 10  # if this many test rows or more all have one answer, it is a placeholder
 _AMBIGUOUS = re.compile(r"[^\d\s]{0,3} ?\d[\d. ]*(?:,\d+|\.\d{3})[^\d,]*")
 
 
@@ -50,14 +50,14 @@ def answer_in(row: Mapping[str, Any]) -> Any:
 
 
 def read_answer(value: Any, delimiter: str, decimal: DecimalMark | None) -> Any:
-    """Return what an answer's cell stands for. `delimiter` is that of its table, if it has one."""
+    """Parse an answer's cell. `delimiter` is its table's delimiter, or "" outside a table."""
     if not isinstance(value, str):
         return value
     if delimiter:
         match literal(value):
             case _ if value in MISSING or value in _SPREADSHEET_ERRORS:
                 return None
-            case [str(only)]:  # the table cannot say whether it held a list or a list's text
+            case [str(only)]:  # the cell may mean a list, or text that looks like one
                 return {"aliases": [only, value]}
             case {"aliases": _} | {"text": [*_]} as aliases:
                 return aliases
@@ -76,7 +76,8 @@ def train_and_test(
 ) -> tuple[Source, Source | None, list[str]]:
     """Return the training rows, the final rows if there are any, and remarks.
 
-    Many public datasets hide the answers of their test split, so that no model could score on it.
+    Many public datasets hide the answers of their test split. No model could score on such a
+    split, so it is not used.
     """
     train, others = open_splits(data, wanted, TRAIN, "the data")
     has_answers = len(_some_answers(train, answers)) > 0
@@ -91,9 +92,9 @@ def train_and_test(
     final, remarks = None, []
     for name in (TEST, VALIDATION) if TEST in others else ():
         if name in others and final is None:
-            found = _some_answers(source := read(others[name]), answers)
-            is_constant = len(found) == 1 < len(_some_answers(train, answers))
-            if has_answers and (not found or (is_constant and len(source) >= _FEWEST_ALIKE)):
+            examples = _some_answers(source := read(others[name]), answers)
+            is_constant = len(examples) == 1 < len(_some_answers(train, answers))
+            if has_answers and (not examples or (is_constant and len(source) >= _FEWEST_ALIKE)):
                 remarks.append(f"The {name} split is not used, because its answers are hidden.")
             else:
                 final = others[name]
@@ -107,15 +108,15 @@ def train_and_test(
 
 
 def _some_answers(source: Source, names: Iterable[str]) -> set[str]:
-    """Return up to two different answers that are no placeholders."""
-    wanted, found = set(map(lower, names)), set[str]()
+    """Return up to two different answers that are not placeholders."""
+    wanted, answers = set(map(lower, names)), set[str]()
     columns = [name for name in source.columns if lower(name) in wanted]
     for record in source.select(columns) if columns else ():
         if not _is_hidden(values := [record.value.get(name) for name in columns]):
-            found.add(repr(values))
-        if len(found) > 1:
+            answers.add(repr(values))
+        if len(answers) > 1:
             break
-    return found
+    return answers
 
 
 def _is_hidden(value: Any) -> bool:

@@ -15,7 +15,7 @@ from playtune.utils import files
 from playtune.utils.errors import ConfigError
 
 _MOST_BYTES_OF_LINES = 16 * 2**30
-_GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-order mark in the middle
+_GAP = re.compile(r"[\s,\ufeff]*")  # concatenated files may have a byte-order mark in the middle
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _DECODER = json.JSONDecoder()
 
@@ -25,15 +25,15 @@ def is_json(head: bytes) -> bool:
 
 
 def read_json(file: io.BufferedReader, path: Path, wanted: Wanted) -> dict[str, Iterator[Record]]:
-    """Return the records by split. The name of a file's only split is empty."""
-    found = _records(file, path, wanted)
-    first = list(itertools.islice(found, 2))
+    """Return the records by split. If the file has no named splits, the only key is ""."""
+    records = _records(file, path, wanted)
+    first = list(itertools.islice(records, 2))
     if len(first) == 1 and (splits := _unwrapped(first[0][1].value, wanted)):
         return {
             name: _numbered(f"{path}, {f'{name} {wanted.noun}'.strip()}", rows)
             for name, rows in splits.items()
         }
-    return {"": itertools.starmap(_within_the_limit, itertools.chain(first, found))}
+    return {"": itertools.starmap(_within_the_limit, itertools.chain(first, records))}
 
 
 def _numbered(where: str, rows: list[Any]) -> Iterator[Record]:
@@ -47,7 +47,7 @@ def _within_the_limit(size: int, record: Record) -> Record:
 
 
 def _unwrapped(value: Any, wanted: Wanted) -> dict[str, list[Any]]:
-    """Return the rows that a file's one object holds, or nothing if it is a row itself."""
+    """Return the rows inside a file's single object, or nothing if that object is itself a row."""
     if not isinstance(value, dict) or not value:
         return {}
     parts = list(value.values())
@@ -99,7 +99,7 @@ def _records(file: io.BufferedReader, path: Path, wanted: Wanted) -> Iterator[tu
 
 
 def _pieces(file: io.BufferedReader, path: Path, most_bytes: int) -> Iterator[tuple[int, str]]:
-    """Yield JSON Lines one by one with their numbers, and any other JSON whole."""
+    """Yield each line of JSON Lines with its line number, or any other JSON file in one piece."""
     stream = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
     limit, size = files.MAX_FILE_BYTES, 0
     try:
@@ -132,7 +132,7 @@ def _values(
         except (ValueError, RecursionError) as error:
             place = min(getattr(error, "pos", start), len(text.rstrip()))
             line = first_line + text.count("\n", 0, place)
-            cause = getattr(error, "msg", "it is nested too deeply, or has too long a number")
+            cause = getattr(error, "msg", "it is nested too deeply, or a number is too long")
             raise ConfigError(
                 f"{where} {line}: not JSON ({cause}). "
                 "Write one object on each line, or one array of objects."

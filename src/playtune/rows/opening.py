@@ -56,9 +56,9 @@ def open_splits(data: Any, wanted: Wanted, usual: str, name: str) -> tuple[Sourc
             f"{name} has {listed(filter(None, splits)) or 'no named splits'}, and no split called "
             f"{chosen or usual}. Give one of its splits, as in DATA::SPLIT."
         )
-    found = splits[next(iter(splits)) if key is None else key]
-    others = {split.casefold(): other for split, other in splits.items() if other is not found}
-    return read(found), others
+    selected = splits[next(iter(splits)) if key is None else key]
+    others = {split.casefold(): other for split, other in splits.items() if other is not selected}
+    return read(selected), others
 
 
 def _of_object(data: Any, name: str) -> Splits:
@@ -84,7 +84,7 @@ def _source(data: Any, name: str) -> Source:
     if not isinstance(data, list | tuple):
         raise ConfigError(
             f"{name} is a {type(data).__name__}. Give a Dataset, a list of rows, a file or a "
-            "dataset's name; of a stream, `list(stream.take(N))`."
+            "dataset's name. For a stream, pass `list(stream.take(N))`."
         )
     return Source(name, list(data))
 
@@ -147,7 +147,7 @@ def _of_folder(folder: Path, wanted: Wanted) -> Splits:
             raise ConfigError(f"{folder} has {names}, which are not one split. Give one file.")
     if len(by_split) == 1:  # a workbook or a JSON object may have splits of its own
         return _of_files(next(iter(by_split.values())), wanted)
-    # A file that is not used need not hold rows, so each is read when it is asked for.
+    # An unused file may not hold rows at all, so each split is read only when it is needed.
     return with_usual_names({name: _Unread(paths, wanted) for name, paths in by_split.items()})
 
 

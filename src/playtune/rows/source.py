@@ -1,4 +1,4 @@
-"""The rows of one split, each with the place that it came from."""
+"""The rows of one split, each with its origin, such as a file and a line number."""
 
 import hashlib
 import json
@@ -21,26 +21,29 @@ _BATCH = 4096
 
 
 class Wanted(NamedTuple):
-    """What a caller looks for. It tells a header from a title, and a row from a wrapper."""
+    """The columns that a caller expects.
+
+    Readers use them to tell a header from a title, and a row from an object that wraps rows.
+    """
 
     is_header: Callable[[list[str]], object]
     columns: str
-    """The columns in words, as in "a prompt"."""
+    """A description of the columns for messages, such as "a prompt"."""
     fix: str
     noun: str = "row"
     most_bytes: int | None = None
-    """The limit of a JSON Lines file, if the caller holds all of its rows in memory."""
+    """The size limit of a JSON Lines file, if the caller holds all of its rows in memory."""
 
 
 class Record(NamedTuple):
     origin: str
     value: Any
     delimiter: str = ""
-    """The delimiter of the table that it comes from, in which every cell is text."""
+    """The delimiter of the record's table, whose cells are all text. It is "" outside a table."""
 
 
 class Records:
-    """Keeps the records of files in a temporary file, so that memory does not limit them."""
+    """A list of records that is kept in a temporary file, so that it need not fit in memory."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -70,7 +73,7 @@ class Records:
 class Source:
     name: str
     rows: Any
-    """`Records`, a list, or a `datasets.Dataset`."""
+    """The rows, as `Records`, a list or a `datasets.Dataset`."""
     files: tuple[Path, ...] = ()
 
     def __len__(self) -> int:
@@ -98,7 +101,7 @@ class Source:
         return list(dict.fromkeys([*self.row(0), *names]))
 
     def select(self, columns: Sequence[str]) -> Iterator[Record]:
-        """Yield each row with at least these columns. Of a Dataset, no others are read."""
+        """Yield each row with at least these columns. A Dataset's other columns are not read."""
         if isinstance(self.rows, list | Records) or self.rows.format["type"] == "custom":
             yield from (Record(record.origin, as_row(record), record.delimiter) for record in self)
             return
@@ -134,7 +137,7 @@ def _with_ground_truth(row: Row) -> Row:
 
 
 def as_text(row: Any) -> str:
-    """Write a row alike in every process, without a set's order or an object's address."""
+    """Serialise a row the same way in every process, by sorting sets and removing addresses."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, set | frozenset):

@@ -23,13 +23,14 @@ def split_name(file: Path) -> str:
 
 
 def role_of(name: str) -> str | None:
+    """Return `train`, `test` or `validation` if a word of the name suggests it, or else None."""
     words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
     roles = (role for word in words for role, form in _ROLES.items() if re.fullmatch(form, word))
     return next(roles, None)
 
 
 def with_usual_names(splits: dict[str, Split]) -> dict[str, Split]:
-    """Add the name `train`, `test` or `validation` wherever only one split can be meant."""
+    """Add the alias `train`, `test` or `validation` wherever exactly one split fits it."""
     usual = {}
     for role in _ROLES.keys() - set(map(str.casefold, splits)):
         names = [name for name in splits if role_of(name) == role]

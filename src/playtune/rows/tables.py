@@ -1,4 +1,4 @@
-"""Reads CSV files and Excel workbooks. Their cells are text, and no row is dropped in silence."""
+"""Reads CSV files and Excel workbooks. Cells are read as text, and no row is silently dropped."""
 
 import csv
 import io
@@ -34,17 +34,17 @@ def cells_of(line: str, delimiter: str) -> list[str]:
 def find_header(
     lines: list[str], is_header: Callable[[int, str], object], delimiters: str = _DELIMITERS
 ) -> tuple[int, str] | None:
-    """Return the index and the delimiter of the first line that passes, below any title."""
+    """Return the index and the delimiter of the header line, which may come below a title."""
     places = itertools.product(range(min(len(lines), _HEADER_LINES)), delimiters)
     return next((place for place in places if is_header(*place)), None)
 
 
 def read_csv(text: str, path: Path, wanted: Wanted) -> Iterator[Record]:
     lines = text.split("\n", _HEADER_LINES)
-    found = find_header(lines, lambda index, mark: wanted.is_header(cells_of(lines[index], mark)))
-    if not found:
+    header = find_header(lines, lambda index, mark: wanted.is_header(cells_of(lines[index], mark)))
+    if not header:
         raise _no_header(path, lines[0], wanted)
-    index, delimiter = found
+    index, delimiter = header
     body = _csv_lines("\n".join(lines[index + 1 :]), path, delimiter, index + 2)
     return _records(cells_of(lines[index], delimiter), body, delimiter)
 
@@ -74,17 +74,17 @@ def read_workbook(data: bytes, path: Path, wanted: Wanted) -> dict[str, Iterator
             f"{path} does not open as a workbook ({first_line(error)}). Unpack it if it is an "
             "archive, or save it as .xlsx or CSV."
         ) from error
-    found = {}
+    by_sheet = {}
     for name, rows in sheets.items():
         headers = (i for i, cells in enumerate(rows[:_HEADER_LINES]) if wanted.is_header(cells))
         if (index := next(headers, None)) is not None:
             lines = [(f"{path}, {name} row {n}", cells) for n, cells in enumerate(rows, 1)]
-            found[name] = _records(rows[index], lines[index + 1 :], "\t")
+            by_sheet[name] = _records(rows[index], lines[index + 1 :], "\t")
         elif rows and role_of(name):
             raise _no_header(f"{path}, {name}", rows[0], wanted)
-    if not found:
+    if not by_sheet:
         raise _no_header(path, next((rows[0] for rows in sheets.values() if rows), ""), wanted)
-    return found
+    return by_sheet
 
 
 def _sheets(data: bytes, path: Path) -> dict[str, list[list[str]]]:
@@ -93,7 +93,7 @@ def _sheets(data: bytes, path: Path) -> dict[str, list[list[str]]]:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if sum(part.file_size for part in archive.infolist()) > _MOST_WORKBOOK_BYTES:
             raise files.too_large(path, _MOST_WORKBOOK_BYTES)
-    with warnings.catch_warnings(action="ignore"):  # about styles that it does not keep
+    with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles that it drops
         book = load_workbook(io.BytesIO(data), data_only=True)
     if sum(sheet.max_row * sheet.max_column for sheet in book.worksheets) > _MOST_CELLS:
         raise ConfigError(f"{path} spans over {_MOST_CELLS:,} cells. Save its table as CSV.")
@@ -101,7 +101,7 @@ def _sheets(data: bytes, path: Path) -> dict[str, list[list[str]]]:
 
 
 def _rows_of(sheet: Any) -> list[list[str]]:
-    """Return a sheet's cells as text. A cell that is merged over several rows is in each."""
+    """Return a sheet's cells as text. A cell that is merged over several rows repeats in each."""
     rows = [list(map(_as_shown, row)) for row in sheet.iter_rows()]
     for merged in sheet.merged_cells.ranges:
         for row in rows[merged.min_row : merged.max_row]:
@@ -137,7 +137,7 @@ def _no_header(path: Path | str, start: object, wanted: Wanted) -> ConfigError:
 
 def _records(header: list[str], lines: _Lines, delimiter: str) -> Iterator[Record]:
     last_origin, last_text = "", ""
-    while not header[-1]:  # a spreadsheet's spare columns would hide a comma without quotes
+    while not header[-1]:  # a spreadsheet's empty last columns would hide an unquoted comma
         header = header[:-1]
     for origin, written in lines:
         cells = [cell.strip() for cell in written]
