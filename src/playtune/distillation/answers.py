@@ -1,4 +1,4 @@
-"""Answers to a game's prompts, from a student or a teacher, and signs that they loop."""
+"""Samples answers from a student or a teacher, and detects answers that loop."""
 
 import zlib
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def sample_episodes(
     seeds: Sequence[int],
     sampling_seed: int,
 ) -> list[Episode]:
-    """At temperature 1, since that is the distribution that the KL is taken under."""
+    """Play one match per seed at temperature 1, because the KL is defined on that distribution."""
     seed_globals(split, sampling_seed)
     timed = backend.stopwatch.part
     with timed("sampling"), backend.player(1.0, weights) as player, timed("games"):
@@ -34,7 +34,7 @@ def turns_of(episodes: Sequence[Episode]) -> list[Turn]:
 
 
 def samples_of(turns: Sequence[Turn], chat: Chat | None = None) -> list[Sample]:
-    """With `chat`, the prompts are rendered again for another model."""
+    """Convert turns to samples. With `chat`, render the prompts again for that model."""
     return [
         Sample(
             chat.prompt_ids(turn.messages) if chat else turn.prompt_ids,
@@ -46,13 +46,13 @@ def samples_of(turns: Sequence[Turn], chat: Chat | None = None) -> list[Sample]:
 
 
 def repetition_ratio(turns: Sequence[Turn]) -> float:
-    """Bytes over compressed bytes, each answer compressed alone."""
+    """Return the answers' size divided by their compressed size, compressing each separately."""
     texts = [turn.text.encode(errors="replace") for turn in turns]
-    return sum(map(len, texts)) / max(sum(len(zlib.compress(each)) for each in texts), 1)
+    return sum(map(len, texts)) / max(sum(len(zlib.compress(text)) for text in texts), 1)
 
 
 def is_looping(ids: Ids) -> bool:
-    """Whether most phrases of the answer's second half have come before."""
+    """Tell whether most n-grams in the answer's second half repeat earlier ones."""
     if len(ids) < _SHORTEST_LOOP:
         return False
     phrases = [ids[first : first + _PHRASE] for first in range(len(ids) - _PHRASE + 1)]

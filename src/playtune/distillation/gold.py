@@ -1,6 +1,7 @@
-"""The store of gold trajectories: a teacher's answers, with its likeliest tokens at each position.
+"""Stores gold trajectories: a teacher's answers, with its top-k tokens at each position.
 
-A shard appears whole or not at all and depends only on its number, so writing can stop at any time.
+Each shard is written atomically and does not depend on the other shards, so writing can be
+interrupted at any time.
 """
 
 import bisect
@@ -40,23 +41,30 @@ _SHARD_MATCHES = {"cpu": 64, "gpu": 512}
 def stage_gold(
     student: Backend, teacher: Teacher, game: Game, stage: Distill, directory: RunDirectory
 ) -> Callable[[int], tuple[list[Sample], list[TopK]]]:
-    """Each step's batch. Without a store of the user's, the run writes as much as it will read."""
+    """Return a function from a step to its batch of gold trajectories.
+
+    If the user gave no store, first write one with as many matches as the stage will read, up to
+    `gold_matches`.
+    """
     settings, folder = student.spec, _folder(stage, directory)
     if not stage.gold_weight:
         return no_gold
-    # As published, since Unsloth may add a token.
+    # Load the published tokenizer, because Unsloth may add a token to the student's.
     chat, _ = load_chat(settings)
     if not stage.gold:
         steps = sum(stage.gold_weight_at(step) > 0 for step in range(stage.steps))
         matches = min(stage.gold_matches, steps * stage.batch_size)
-        directory.say("  Writing gold trajectories, which the time left does not count")
+        directory.say("  Writing gold trajectories. The estimate of the time left excludes this.")
         write_store(folder, teacher, chat, game, stage, {}, matches, directory.say)
     store = GoldStore(folder, chat, settings.context)
     return partial(store.batch, stage.batch_size, derive_seed(settings.seed, stage.name))
 
 
 def gold_openings(game: Game, stage: Distill, directory: RunDirectory) -> Iterator[Messages]:
-    """The first observations of the store's matches. It keeps only their tokens."""
+    """Yield the first prompts of the store's matches.
+
+    The store holds only tokens, so the matches are created again from their seeds.
+    """
     folder = _folder(stage, directory)
     if stage.gold_weight and (manifest := read_stored(folder, MANIFEST)):
         first = derive_seed(manifest["seed"], "gold")
@@ -66,7 +74,7 @@ def gold_openings(game: Game, stage: Distill, directory: RunDirectory) -> Iterat
 
 
 def source_of(settings: Settings, stage: Distill, game: Game) -> dict[str, Any]:
-    """Who played what, as a store of the user's records it."""
+    """Return the teacher, the game and the data hashes, as a user's store records them."""
     teacher = Path(str(stage.teacher))
     return {
         "teacher": plugins.weights_fingerprint(teacher) if teacher.is_dir() else stage.teacher,
@@ -76,23 +84,29 @@ def source_of(settings: Settings, stage: Distill, game: Game) -> dict[str, Any]:
 
 
 def require_source(folder: Path, source: dict[str, Any], game: LoadedGame) -> None:
-    """Data counts by its content, wherever it lies, and an option by its value, stated or not."""
-    fields = type(game.single.game).model_fields if game.single else {}
-    defaults = {name: each.default for name, each in fields.items()}
+    """Raise ConfigError if the store was written for another teacher, game or data file.
 
-    def meaning(own: dict[str, Any]) -> dict[str, Any]:
-        (name, options), paths = own["game"], ("data", "test_data") if own["data"] else ()
+    Data files are compared by content and not by path. An option that is set to its default equals
+    one that is not set.
+    """
+    fields = type(game.single.game).model_fields if game.single else {}
+    defaults = {name: field.default for name, field in fields.items()}
+
+    def comparable(record: dict[str, Any]) -> dict[str, Any]:
+        (name, options), paths = record["game"], ("data", "test_data") if record["data"] else ()
         changed = {k: v for k, v in options.items() if v != defaults.get(k) and k not in paths}
-        return {"game": [name, changed], "data file": own["data"], "teacher": own["teacher"]}
+        return {"game": [name, changed], "data file": record["data"], "teacher": record["teacher"]}
 
     stored = read_stored(folder, MANIFEST) or {}
-    if not source.keys() <= stored.keys():  # a run's own store does not say
+    # A store that a run wrote for itself does not record its source.
+    if not source.keys() <= stored.keys():
         return
-    then, now = meaning(stored), meaning(json.loads(json.dumps(source)))
-    for key in (each for each in now if then[each] != now[each]):
+    written, current = comparable(stored), comparable(json.loads(json.dumps(source)))
+    for key in (name for name in current if written[name] != current[name]):
         raise ConfigError(
-            f"{folder} was written for another {key}: {then[key]!r:.200}, and this run has "
-            f"{now[key]!r:.200}. Pass the same, or write another store with: playtune gold"
+            f"{folder} was written for another {key}: {written[key]!r:.200}, and this run has "
+            f"{current[key]!r:.200}. Use the same {key}, or write a new store with: "
+            "playtune gold"
         )
 
 
@@ -114,7 +128,10 @@ def write_store(
     matches: int,
     say: Callable[[str], None],
 ) -> None:
-    """Adds what is missing of `matches`. `source` is what must not differ between shards."""
+    """Write the missing shards, until the store holds at least `matches` matches.
+
+    `source` goes into the manifest, and must be the same for all shards.
+    """
     settings = teacher.backend.spec
     size = _SHARD_MATCHES[settings.backend]
     manifest = source | {
@@ -142,23 +159,27 @@ def write_store(
 
 
 def _claim(folder: Path, manifest: dict[str, Any]) -> None:
+    """Write the manifest of a new store, or check that an existing store has the same one."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (stored := read_stored(folder, MANIFEST)):
         write_document(folder / MANIFEST, manifest)
     elif changed := [key for key, value in manifest.items() if stored.get(key) != value]:
         raise ConfigError(
-            f"{folder} was begun with another {changed[0]}: {stored.get(changed[0])!r:.200}. "
-            "Restore that, or pass another --out."
+            f"{folder} was started with another {changed[0]}: {stored.get(changed[0])!r:.200}. "
+            "Use that value again, or pass another --out."
         )
 
 
 def _shard(teacher: Teacher, student: Chat, turns: list[Turn], k: int) -> dict[str, torch.Tensor]:
     samples = samples_of(turns, student)
     probs = teacher.read(turns).of(range(len(samples)))
-    # Some heads have rows beyond the last token, which a student's head may lack.
-    known = len(student.tokenizer)
-    tops = [top_k(probs.logits(tile)[:, :known].log_softmax(dim=-1), k) for tile in probs.tiles()]
-    top = TopK(*(torch.cat(each).cpu() for each in zip(*tops, strict=True)))
+    # Some LM heads are padded beyond the vocabulary, and the student's head may lack those rows.
+    vocabulary_size = len(student.tokenizer)
+    tops = [
+        top_k(probs.logits(tile)[:, :vocabulary_size].log_softmax(dim=-1), k)
+        for tile in probs.tiles()
+    ]
+    top = TopK(*(torch.cat(parts).cpu() for parts in zip(*tops, strict=True)))
     return {
         "lengths": torch.tensor([(len(sample.prompt), len(sample.answer)) for sample in samples]),
         "tokens": torch.tensor(
@@ -171,7 +192,10 @@ def _shard(teacher: Teacher, student: Chat, turns: list[Turn], k: int) -> dict[s
 
 
 class GoldStore:
-    """Holds only the lengths. A trajectory is read from the disk when a batch needs it."""
+    """A reader of gold trajectories, which keeps only their lengths in memory.
+
+    A trajectory is read from the disk when a batch needs it.
+    """
 
     def __init__(self, folder: Path, student: Chat, context: int) -> None:
         self._files = sorted(folder.glob("*.safetensors"))
@@ -185,32 +209,34 @@ class GoldStore:
         ):
             raise ConfigError(
                 f"{folder} was written for a student with another vocabulary or chat template. "
-                "Write another store, with this --model."
+                "Write a new store with this run's --model."
             )
         self.game = manifest.get("game")
         self._lengths = [self._read_lengths(file) for file in self._files]
         self._starts = [0, *itertools.accumulate(map(len, self._lengths))]
-        if (longest := max(int(each.sum(dim=1).max()) for each in self._lengths)) > context:
-            raise ConfigError(f"{folder} has a trajectory of {longest} tokens. Raise context.")
+        if (longest := max(int(lengths.sum(dim=1).max()) for lengths in self._lengths)) > context:
+            raise ConfigError(
+                f"{folder} has a trajectory of {longest} tokens. Raise context to at least that."
+            )
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def batch(self, size: int, seed: int, step: int) -> tuple[list[Sample], list[TopK]]:
-        """The steps go through the store in an order that is shuffled anew for each pass."""
-        places = [divmod(each, len(self)) for each in range(step * size, (step + 1) * size)]
+        """Return the batch of a step. The store is reshuffled for each epoch."""
+        positions = [divmod(index, len(self)) for index in range(step * size, (step + 1) * size)]
         orders = {
-            lap: random.Random(derive_seed(seed, lap)).sample(range(len(self)), len(self))
-            for lap in {lap for lap, _ in places}
+            epoch: random.Random(derive_seed(seed, epoch)).sample(range(len(self)), len(self))
+            for epoch in {epoch for epoch, _ in positions}
         }
-        found = [self._trajectory(orders[lap][place]) for lap, place in places]
-        return [sample for sample, _ in found], [top for _, top in found]
+        trajectories = [self._trajectory(orders[epoch][position]) for epoch, position in positions]
+        return [sample for sample, _ in trajectories], [top for _, top in trajectories]
 
     def _trajectory(self, index: int) -> tuple[Sample, TopK]:
         shard = bisect.bisect_right(self._starts, index) - 1
-        lengths, own = self._lengths[shard], index - self._starts[shard]
-        prompt, answer = lengths[own].tolist()
-        first_token, first_answer = int(lengths[:own].sum()), int(lengths[:own, 1].sum())
+        lengths, row = self._lengths[shard], index - self._starts[shard]
+        prompt, answer = lengths[row].tolist()
+        first_token, first_answer = int(lengths[:row].sum()), int(lengths[:row, 1].sum())
         with safe_open(self._files[shard], "pt") as file:
             tokens: Sequence[int] = file.get_slice("tokens")[
                 first_token : first_token + prompt + answer

@@ -1,4 +1,4 @@
-"""How far a student is from its teacher on held-out prompts, along answers of its own."""
+"""Measures the reverse KL from a student to its teacher, on the student's held-out answers."""
 
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _EPISODES_AT_ONCE = 64
 
 class Distance(NamedTuple):
     by_game: list[tuple[Hashable, float]]
-    """Each game's unit, and its mean reverse KL a token."""
+    """For each game, its unit and its mean reverse KL per token."""
     rep_ratio: float
 
     def metrics(self, suffix: str = "") -> dict[str, float]:
@@ -47,19 +47,20 @@ def _mean_kls(
 ) -> list[float]:
     rows = samples_of(turns_of(episodes))
     readings = read(student, weights, rows), teacher.read(turns_of(episodes))
-    size = min(len(each.head) for each in readings)
-    ours, theirs = (each.of(range(len(rows)), size) for each in readings)
+    size = min(len(reading.head) for reading in readings)
+    ours, theirs = (reading.of(range(len(rows)), size) for reading in readings)
     terms = torch.cat([kl(ours.logprobs(tile), theirs.logprobs(tile)) for tile in ours.tiles()])
-    lengths = [sum(len(turn.answer_ids) for turn in each.turns) for each in episodes]
-    return [float(own.sum()) / max(len(own), 1) for own in terms.split(lengths)]
+    lengths = [sum(len(turn.answer_ids) for turn in episode.turns) for episode in episodes]
+    return [float(kls.sum()) / max(len(kls), 1) for kls in terms.split(lengths)]
 
 
 def closeness(start: Distance, now: Distance) -> Closeness:
+    """Return how far the reverse KL has fallen, both in absolute terms and as a share."""
     pairs = [(unit, a, b) for (unit, a), (_, b) in zip(start.by_game, now.by_game, strict=True)]
     fall, before = _by_unit((unit, a - b) for unit, a, b in pairs), _by_unit(start.by_game)["mean"]
     if before <= 0:
         return {"fall": fall, "share": None}
-    # The delta method: a ratio of means, made linear around its estimate.
+    # The share is a ratio of means, so the delta method linearises it around its estimate.
     share = fall["mean"] / before
     linear = ((unit, share + (a - b - share * a) / before) for unit, a, b in pairs)
     return {"fall": fall, "share": _by_unit(linear)}

@@ -1,4 +1,4 @@
-"""Teachers: another model, or other weights in the student's own adapter."""
+"""Loads teachers. A teacher is another model, or other weights in the student's adapter."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,25 +25,25 @@ class Teacher:
     has_own_template: bool = False
 
     def read(self, turns: Sequence[Turn]) -> Reading:
-        """The student's answers, after the prompts as the teacher is used to seeing them."""
+        """Run the teacher on the turns' answers, with the prompts in its own chat template."""
         chat = self.backend.chat if self.has_own_template else None
         return read(self.backend, self.weights, samples_of(turns, chat))
 
 
 Teachers = dict[str, Teacher]
-"""By the name of the stage."""
+"""The teacher of each distillation stage, by the stage's name."""
 
 
 def check_pair(settings: Settings, stage: Distill) -> None:
-    """Whether the two models' predictions can be compared. It needs no weights."""
-    teacher = (own := teacher_settings(settings, stage)).model
-    (ours, our_config), (theirs, their_config) = map(load_chat, (settings, own))
+    """Check that the two models' predictions can be compared, without loading any weights."""
+    teacher = (of_teacher := teacher_settings(settings, stage)).model
+    (ours, our_config), (theirs, their_config) = map(load_chat, (settings, of_teacher))
     for model, config in ((settings.model, our_config), (teacher, their_config)):
         if any(
             getattr(config.get_text_config(), key, 1) not in (None, 1) for key in _LOGIT_CHANGES
         ):
             raise ConfigError(
-                f"{model} scales or caps its logits, which distillation cannot follow."
+                f"{model} scales or caps its logits, which distillation does not support."
             )
     if ours.vocabulary != theirs.vocabulary:
         raise ConfigError(
@@ -54,33 +54,36 @@ def check_pair(settings: Settings, stage: Distill) -> None:
 
 
 def load_student_and_teachers(settings: Settings, scratch: Path) -> tuple[Backend, Teachers]:
-    wanted = {each.name: teacher_settings(settings, each) for each in settings.distillations}
+    wanted = {stage.name: teacher_settings(settings, stage) for stage in settings.distillations}
     others = {
-        (own.model, own.adapter): own
-        for own in wanted.values()
-        if not (shares_the_model(settings, own) and prompts_alike(settings, own))
+        (spec.model, spec.adapter): spec
+        for spec in wanted.values()
+        if not (shares_the_model(settings, spec) and prompts_alike(settings, spec))
     }
-    # Before the student, whose vLLM engine takes all the memory that is free.
+    # Load the teachers first, because the student's vLLM engine takes all free memory.
     loaded = {
-        key: load_backend(own.model_copy(update={"sampler": "model"}), scratch)
-        for key, own in others.items()
+        key: load_backend(spec.model_copy(update={"sampler": "model"}), scratch)
+        for key, spec in others.items()
     }
-    for each in loaded.values():
-        each.model.requires_grad_(False)
+    for backend in loaded.values():
+        backend.model.requires_grad_(False)
     student, teachers = load_backend(settings, scratch), {}
-    for name, own in wanted.items():
-        if other := loaded.get((own.model, own.adapter)):
+    for name, spec in wanted.items():
+        if other := loaded.get((spec.model, spec.adapter)):
             teachers[name] = Teacher(
                 other, None, other.chat.sample_prompt != student.chat.sample_prompt
             )
         else:
-            weights = student.read_adapter(own.adapter) if own.adapter else student.base_weights
+            weights = student.read_adapter(spec.adapter) if spec.adapter else student.base_weights
             teachers[name] = Teacher(student, weights)
     return student, teachers
 
 
 def load_starting_model(settings: Settings, start: str | None, scratch: Path) -> Backend | None:
-    """For a model that was trained in full, which holds nothing of what it was."""
+    """Load `start` if it is a whole model. Return None if it is an adapter or is not given.
+
+    Full training overwrites the weights, so the trained model cannot restore its starting point.
+    """
     if not start or Path(start, "adapter_config.json").is_file():
         return None
     plain = whole_model(settings, start).model_copy(update={"sampler": "model"})

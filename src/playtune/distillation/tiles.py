@@ -1,6 +1,6 @@
-"""Predictions, kept as hidden states, and losses on them a tile of positions at a time.
+"""Keeps predictions as hidden states, and computes losses on one tile of positions at a time.
 
-So the logits of the whole vocabulary are never kept.
+The logits over the whole vocabulary are therefore never in memory for all positions at once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +15,15 @@ from playtune.models.prefix_tree.projections import product
 from playtune.models.samples import Sample
 from playtune.models.weights import Weights
 
-_TABLES = 2  # a loss holds several tables of a tile's size
+_TABLES = 2  # A loss holds several tensors of a tile's size, so the tiles are made smaller.
 
 TileLoss = Callable[[slice, torch.Tensor], torch.Tensor]
-"""From a tile's positions and the log-probabilities there to the sum of their losses."""
+"""A function from a tile's positions and log-probabilities to its summed loss."""
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """A model's predictions at some positions, as a hidden state for each and its head."""
+    """A model's predictions at some positions: a hidden state for each, and the LM head."""
 
     states: torch.Tensor
     head: torch.Tensor
@@ -46,37 +46,39 @@ def tiled_loss(student: Predictions, tile_loss: TileLoss) -> torch.Tensor:
 
 
 class _TiledLoss(torch.autograd.Function):
-    """Takes each tile's gradient in the forward pass, while its logits are there."""
+    """A loss that computes each tile's gradient in the forward pass, while its logits exist."""
 
     @staticmethod
     def forward(
         context: Any, states: torch.Tensor, head: torch.Tensor, tile_loss: TileLoss
     ) -> torch.Tensor:
         student, total = Predictions(states, head), torch.zeros((), device=states.device)
-        for_states = torch.empty_like(states, dtype=torch.float32)
-        for_head = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
+        states_grad = torch.empty_like(states, dtype=torch.float32)
+        head_grad = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
         for tile in student.tiles():
             logits = student.logits(tile).requires_grad_()
             with torch.enable_grad():
                 loss = tile_loss(tile, logits.log_softmax(dim=-1))
-            [slopes] = torch.autograd.grad(loss, logits)
+            [logits_grad] = torch.autograd.grad(loss, logits)
             total += loss
-            for_states[tile] = product(slopes.to(head.dtype), head.T)
-            if for_head is not None:
-                for_head.addmm_(slopes.T, states[tile].float())
-        context.save_for_backward(for_states, for_head)
+            states_grad[tile] = product(logits_grad.to(head.dtype), head.T)
+            if head_grad is not None:
+                head_grad.addmm_(logits_grad.T, states[tile].float())
+        context.save_for_backward(states_grad, head_grad)
         return total
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        for_states, for_head = context.saved_tensors
-        return for_states * gradient, None if for_head is None else for_head * gradient, None
+        states_grad, head_grad = context.saved_tensors
+        return states_grad * gradient, None if head_grad is None else head_grad * gradient, None
 
 
 @dataclass(frozen=True)
 class Reading:
+    """A model's hidden states on the answers of some samples, and its LM head."""
+
     states: dict[int, torch.Tensor]
-    """By the index of the sample."""
+    """The hidden states of each sample's answer, by the sample's index."""
     head: torch.Tensor
 
     def of(self, indices: Sequence[int], vocabulary: int | None = None) -> Predictions:
@@ -88,6 +90,6 @@ def read(backend: Backend, weights: Weights | None, samples: Sequence[Sample]) -
     backend.train_mode()
     with backend.using(weights):
         states = backend.reader.states_by_sample(samples)
-        # In full training the head is among the weights that are about to be swapped back.
+        # In full training the head is among the weights that are about to be restored, so copy it.
         head = backend.head.detach().clone() if backend.head.requires_grad else backend.head
     return Reading(states, head)

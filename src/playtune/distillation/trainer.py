@@ -1,4 +1,4 @@
-"""The distillation stage. TRL's own trainers for it have no anchor, gold store or CPU path."""
+"""The distillation trainer. Those of TRL have no anchor, gold store or CPU path."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -48,9 +48,10 @@ class DistillTrainer(SupervisedTrainer):
         if share > 0:
             yield from self._on_gold(*self._gold(step), share)
         if not (self.scalars["tokens"] or share):
-            # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
+            # The optimizer and the fp16 scaler expect a gradient in every step, so yield a zero
+            # one.
             self.scalars["rollout/useful_rows"] = 0
-            yield 0 * torch.stack([each.sum() for each in self.backend.live.values()]).sum()
+            yield 0 * torch.stack([weight.sum() for weight in self.backend.live.values()]).sum()
 
     def _on_policy(self, episodes: list[Episode], share: float) -> Iterator[torch.Tensor]:
         turns = turns_of(episodes)

@@ -1,4 +1,4 @@
-"""The one grader of final answers."""
+"""The grader, which finds the final answer in a text and compares it with a reference answer."""
 
 from playtune.grading.answers import final_text, marked_answer
 from playtune.grading.grades import Grade, grade

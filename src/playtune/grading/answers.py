@@ -7,7 +7,7 @@ from playtune.grading.texts import pieces
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S | re.I)
 _BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
 _AFTER_HASHES = re.compile(r"#{4,}[ \t]*(?:\n\s*)?([^\n#]*(?:#(?!###)[^\n#]*)*)")
-# `####` also starts a Markdown heading, which has more text below it.
+# `####` can also start a Markdown heading. This pattern matches the typical titles of headings.
 _TITLE = re.compile(
     r"\d+[.)]\s+\S*[^\W\d]|(step|part|case) \d|.*:$|(final )?(answer|solution|explanation|"
     r"reasoning|calculation|verification|check|conclusion|summary|note)s?\W*$",
@@ -20,14 +20,14 @@ _BETWEEN_BOXES = {"or", "and", ",", "/"}
 
 
 def conclusion(text: str) -> str:
-    """Return what follows the thinking. Thinking that never ends has only drafts."""
+    """Return the text after the thinking. An unclosed `<think>` holds only drafts, and is cut."""
     return text.rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
 def marked_answer(text: str, is_number: bool = False) -> str | None:
     """Return the last answer in `<answer>` tags, in `\\boxed{}` or after `####`, or None.
 
-    With `is_number`, a line after `####` that has no digit and has text below it is a heading.
+    With `is_number`, a `####` line counts as a heading if it has no digit and more text follows it.
     """
     text = conclusion(text)
     marks = {tag.start(): tag[1].strip().removeprefix("####") for tag in _TAGGED.finditer(text)}
@@ -38,12 +38,12 @@ def marked_answer(text: str, is_number: bool = False) -> str | None:
         is_title = _TITLE.match(line.strip("* \r")) or (needs_digit and not has_digit(line))
         if not (is_title and hashes.end() < len(text)):
             marks[hashes.start()] = line
-    places = [place for place, answer in marks.items() if answer.strip()]
-    return marks[max(places)].strip() if places else None
+    positions = [position for position, answer in marks.items() if answer.strip()]
+    return marks[max(positions)].strip() if positions else None
 
 
 def stated_answer(text: str, is_number: bool = False) -> str | None:
-    """Return the marked answer, or else what follows a label such as `Answer:` on the last line."""
+    """Return the marked answer, or else the text after a label like `Answer:` on the last line."""
     marked = marked_answer(text, is_number)
     _, *labelled = _LABEL.split(marked or conclusion(text).rpartition("\n")[2])
     return _REASON.split(labelled[-1])[0] if labelled and labelled[-1] else marked
@@ -59,7 +59,11 @@ def has_digit(text: str) -> bool:
 
 
 def _last_boxes(text: str, is_number: bool) -> dict[int, str]:
-    """Return the last box by its place, with the boxes beside it, which make a list or a hedge."""
+    """Map the position of the last `\\boxed{}` to its content.
+
+    Boxes directly before it on the same line are joined to it, because together they form a list or
+    several guesses.
+    """
     opened: list[re.Match[str]] = []
     boxes = []
     for brace in _BRACE.finditer(text):
@@ -68,13 +72,13 @@ def _last_boxes(text: str, is_number: bool) -> dict[int, str]:
         elif brace[0] == "}" and opened and (opening := opened.pop())["box"]:
             boxes.append((*opening.span(), brace.start()))
     answers: list[str] = []
-    next_place = len(text)
-    for place, start, end in sorted(boxes, reverse=True):
-        gap = text[end + 1 : next_place]
-        if answers and (end > next_place or "\n" in gap or set(pieces(gap)) - _BETWEEN_BOXES):
+    next_position = len(text)
+    for position, start, end in sorted(boxes, reverse=True):
+        gap = text[end + 1 : next_position]
+        if answers and (end > next_position or "\n" in gap or set(pieces(gap)) - _BETWEEN_BOXES):
             break
-        sign = "-" * text.endswith("-", 0, place)
+        sign = "-" * text.endswith("-", 0, position)
         unit = is_number and _UNIT_AFTER_BOX.match(text, end + 1)
         answers.append(f"{sign}{text[start:end].strip()} {unit[1] if unit else ''}".strip())
-        next_place = place
+        next_position = position
     return {max(boxes)[0]: ", ".join(dict.fromkeys(reversed(answers)))} if boxes else {}

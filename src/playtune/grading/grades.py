@@ -1,4 +1,4 @@
-"""Grades a model's text against a reference, as that reference's kind alone."""
+"""Grades a model's text against a reference. The reference's kind selects the comparison."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,9 @@ from playtune.grading.numbers import are_same_number, last_number, only_number
 from playtune.grading.reference import Reference
 from playtune.grading.texts import pieces
 
-_LONGEST = 200  # characters of mathematics, unless the reference is long too, and of `given`
+# `Grade.given` is cut to this many characters. A longer mathematical answer is wrong, unless the
+# reference is long too.
+_LONGEST = 200
 
 
 class Grade(NamedTuple):
@@ -21,7 +23,7 @@ class Grade(NamedTuple):
 def grade(answer: str, reference: Reference) -> Grade:
     """Compare the final answer in a model's text with the reference, and with its aliases."""
     grades = (_grade(answer, accepted) for accepted in (reference, *reference.aliases))
-    given, is_right = max(grades, key=lambda found: (found.is_right, found.given is not None))
+    given, is_right = max(grades, key=lambda result: (result.is_right, result.given is not None))
     return Grade(given and given[:_LONGEST], is_right)
 
 
@@ -44,5 +46,6 @@ def _grade_number(answer: str, reference: str) -> Grade:
     given = only_number(stated) if stated else last_number(conclusion(answer))
     if given and (wanted := only_number(reference)):
         return Grade(str(given.value), are_same_number(given, wanted))
-    # Mathematics such as 4\pi, or a sum copied from the question, is an answer, though a wrong one.
+    # An expression such as 4\pi, or a sum copied from the question, counts as a wrong answer and
+    # not as a missing one.
     return Grade(stated if stated and set(stated) & set("\\^+*") else None, False)

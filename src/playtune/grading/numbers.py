@@ -28,22 +28,22 @@ _NUMBER = re.compile(
     rf"(?:(?P<whole>\d+) +(?=\d+/))?(?P<top>{_DECIMAL})"
     rf"(?: ?/ ?(?P<bottom>-?{_DECIMAL}))?"
     r"(?:(?:[eE]| ?(?:[x*\u00d7]|\\times|\\cdot) ?10\^\{?)(?P<power>[-+]?\d{1,3})(?!\d)\}?)?"
-    rf"(?: ?(?P<scale>(?i:{'|'.join(_SCALES)}))s?\b(?<! K))?"  # 300 K is in kelvin
+    rf"(?: ?(?P<scale>(?i:{'|'.join(_SCALES)}))s?\b(?<! K))?"  # "300 K" is in kelvin.
 )
-# These make a number a part of something else, a bound, or one of several guesses.
+# A number next to one of these is part of an expression, a bound, or one of several guesses.
 _JOINED_BEFORE = re.compile(
     r"(?:[A-Za-z]\(?|\d[,.:])$|(?:[\d^_+/<>≤≥≠±√÷\u00d7]|[<>!]=|\\[a-z]+|n't|(?<!\S)[b-z]"
     r"|\b(?i:or|than|least|most|over|under|maybe|(?:can)?not(?: be)?|between \S+ and"
     r"|sqrt|log|ln|sin|cos|tan))[ ({*$]*$"
 )
 _JOINED_AFTER = {*"^_+<>±√π÷\u00d7", "or", "pi", "squared", "cubed", "factorial"}
-# In the words after a number, these change its value or take it back.
+# After a number, these words change its value or retract it.
 _VALUE_WORDS = {
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
     *("half", "halve", "third", "quarter", "fourth", "fifth", "tenth", "hundredth", "thousandth"),
     *("dozen", "lakh", "crore", "wrong", "incorrect"),
 }
-# Each group has the spellings of one unit, in the singular.
+# Each group lists the spellings of one unit, in the singular.
 _UNIT_GROUPS = (
     "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, "
     "inch inche, ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, oz ounce, "
@@ -54,8 +54,9 @@ _UNIT_GROUPS = (
 )
 _UNITS = {word: group.split()[0] for group in _UNIT_GROUPS.split(", ") for word in group.split()}
 _AFTER_UNIT = {*".,;:!?", "of", "in", "on", "for", "to", "at", "and", "is", "are", "each", "left"}
-_NO_UNITS = {"am", "pm", "bc", "and", "to", "nd", "rd", "st", "th"}  # as in a time or a rank
-_LONGEST = 1000  # characters of a number, well within what Python turns into an integer
+# These words follow a number in a time, a range or an ordinal, and are not units.
+_NO_UNITS = {"am", "pm", "bc", "and", "to", "nd", "rd", "st", "th"}
+_LONGEST = 1000  # This many characters are well within Python's limit for parsing integers.
 
 
 class Quantity(NamedTuple):
@@ -63,11 +64,11 @@ class Quantity(NamedTuple):
     unit: frozenset[str]
     """The words that say what the number measures or counts."""
     words: frozenset[str]
-    """All words that follow it in its clause, in the singular."""
+    """All words that follow the number in its clause, in the singular."""
 
 
 def only_number(text: str) -> Quantity | None:
-    """Return the number that is the whole answer, or that ends its one equation."""
+    """Return the number that is the whole answer, or the result of the answer's only equation."""
     text = _respelled(text)
     steps, _, result = text.rpartition("=")
     is_list = ", " in steps or "and" in steps.split() or "or" in text.split()
@@ -76,36 +77,37 @@ def only_number(text: str) -> Quantity | None:
 
 
 def last_number(text: str) -> Quantity | None:
-    """Return the last number in prose, unless it is a part of something else."""
+    """Return the last number in a text, or None if it is part of an expression, bound or guess."""
     line = _respelled(next(filter(has_digit, reversed(text.splitlines())), ""))
-    if not (numbers := list(_NUMBER.finditer(line))) or len((found := numbers[-1])[0]) > _LONGEST:
+    if not (numbers := list(_NUMBER.finditer(line))) or len((match := numbers[-1])[0]) > _LONGEST:
         return None
-    before, after = line[: found.start()][-30:], line[found.end() :][:100]
+    before, after = line[: match.start()][-30:], line[match.end() :][:100]
     if _JOINED_BEFORE.search(before) or _is_continued(after):
         return None
     whole, top, bottom = (
-        Fraction((found[part] or default).replace(",", "").replace(" ", ""))
+        Fraction((match[part] or default).replace(",", "").replace(" ", ""))
         for part, default in (("whole", "0"), ("top", "0"), ("bottom", "1"))
     )
     if not bottom:
         return None
-    scale = _SCALES.get(str(found["scale"]).lower(), 1) * Fraction(10) ** int(found["power"] or 0)
+    scale = _SCALES.get(str(match["scale"]).lower(), 1) * Fraction(10) ** int(match["power"] or 0)
     value = (whole + top / bottom) * scale
-    unit = _unit(f"{found['currency'] or ''} {after}")
+    unit = _unit(f"{match['currency'] or ''} {after}")
     clause = takewhile(lambda word: word not in ".,;:!?", pieces(after))
     words = frozenset(word.removesuffix("s") for word in clause)
-    return Quantity(-value if found["minus"] else value, unit, words)
+    return Quantity(-value if match["minus"] else value, unit, words)
 
 
 def is_number(reference: str, *, is_expected: bool) -> bool:
     """Tell whether a reference is one plain number, with at most a unit after it.
 
-    A code, a time or a name, such as `007`, `5 pm` or `50 Cent`, is one only if that `is_expected`.
+    A code, a time or a name, such as `007`, `5 pm` or `50 Cent`, counts as a number only if
+    `is_expected` is true.
     """
     text = _respelled(reference).strip()
-    if not (found := _NUMBER.match(text)) or found["scale"] or not only_number(reference):
+    if not (match := _NUMBER.match(text)) or match["scale"] or not only_number(reference):
         return False
-    after = text[found.end() :]
+    after = text[match.end() :]
     words = pieces(after, keep_case=True)
     is_variable = len(words) == 1 and after.isalpha() and len(after) == 1
     if is_variable or not all(word.isalpha() or word in "%°/()$€£¥₹" for word in words):
@@ -116,7 +118,10 @@ def is_number(reference: str, *, is_expected: bool) -> bool:
 
 
 def are_same_number(given: Quantity, wanted: Quantity) -> bool:
-    """Compare exactly, but for a float's rounding of a fraction. Units count if both have one."""
+    """Tell whether two numbers are equal, allowing only for the rounding of a fraction to a float.
+
+    Units are compared only if both numbers have one.
+    """
     if given.unit and wanted.unit:
         is_within = given.unit <= wanted.unit or wanted.unit <= given.unit
         if not is_within or (given.unit ^ wanted.unit) & _UNITS.keys():
@@ -148,7 +153,7 @@ def _unit(after: str) -> frozenset[str]:
 
 
 def _unit_name(word: str) -> str:
-    """Return one name for all spellings of a unit. In a symbol such as mW, the case counts."""
+    """Return the standard name of a unit. Letter case matters in a symbol such as mW."""
     singular = word.lower().removesuffix("s")
     is_symbol = len(word) == 2 and not word.islower()
     return _UNITS.get(word.lower()) or _UNITS.get(singular) or (word if is_symbol else singular)

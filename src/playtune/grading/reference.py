@@ -1,4 +1,4 @@
-"""Reads a row's answer as a reference of one kind."""
+"""Reads a row's answer as a reference: a choice, a number, a mathematical expression or a text."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -15,21 +15,21 @@ from playtune.grading.texts import bare
 
 Kind = Literal["choice", "number", "math", "text"]
 
-_ALIASES = ("value", "aliases", "text")  # as in TriviaQA and SQuAD
+_ALIASES = ("value", "aliases", "text")  # TriviaQA and SQuAD list their answers under these keys.
 _MARK_IT = "Put the final answer after ####, in \\boxed{} or in <answer> tags"
-_SHORTEST_SENTENCE = 4  # words
+_SHORTEST_SENTENCE = 4  # An answer with fewer words is not treated as a sentence.
 
 
 @dataclass(frozen=True)
 class Reference:
-    """A right answer, and the kind as which answers are compared with it."""
+    """A correct answer, and its kind, which selects how a model's answers are compared with it."""
 
     kind: Kind
     text: str
     """The final answer. For a choice it is the label."""
     choices: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
     aliases: tuple["Reference", ...] = ()
-    """Other answers that are right too."""
+    """Other answers that are also correct."""
 
 
 def read_reference(
@@ -38,11 +38,11 @@ def read_reference(
     kind: Literal["number", "text", "math"] | None = None,
     choices: Mapping[str, str] | None = None,
 ) -> Reference:
-    """Return the final answer in `value`, and the kind as which answers are compared with it.
+    """Return the final answer in `value` as a reference.
 
-    `choices` maps the labels of a question's choices to their texts, and makes it a choice.
-    Otherwise `kind` decides, or else the answer's own form. Raise ValueError, with the cause and
-    the fix, where no final answer can be told.
+    `choices` maps the labels of a question's choices to their texts. With `choices`, the reference
+    is a choice. Otherwise its kind is `kind`, or is inferred from the answer's form. Raise
+    ValueError, with the cause and the fix, if no final answer can be found.
     """
     first, *others = (
         _choice(text, choices) if choices else _of_kind(text, kind) for text in _texts(value)
@@ -51,18 +51,19 @@ def read_reference(
 
 
 def reference_text(value: object) -> str:
-    """Return an answer of any type as text. Of several aliases, return the first."""
+    """Return an answer of any type as text. If it has several aliases, return the first."""
     return _texts(value)[0]
 
 
 def _texts(value: object) -> list[str]:
-    """Return the value as text, and after it any aliases."""
+    """Return the value as text, followed by its aliases."""
     match value := _plain(value):
         case str() if value.strip():
             return [value]
         case float() if value.is_integer() and abs(value) < 2**53:
             return [str(int(value))]
-        case Real() | Decimal() if isinstance(value, bool) or has_digit(str(value)):  # not NaN
+        # NaN and infinity have no digit, so they are refused.
+        case Real() | Decimal() if isinstance(value, bool) or has_digit(str(value)):
             return [str(value)]
         case date() | time():
             return [str(value).removesuffix(" 00:00:00")]
@@ -73,18 +74,18 @@ def _texts(value: object) -> list[str]:
         case [_, *_]:
             raise ValueError(
                 f"the answer {value!r:.100} is a list of several values. If all are needed, "
-                'join them into one text. If any one is right, write {"aliases": [...]}'
+                'join them into one string. If any one is correct, write {"aliases": [...]}'
             )
         case Mapping():
             fields = (_plain(value[name]) for name in _ALIASES if value.get(name) is not None)
-            lists = (found if isinstance(found, list) else [found] for found in fields)
+            lists = (entry if isinstance(entry, list) else [entry] for entry in fields)
             if texts := [text for aliases in lists for alias in aliases for text in _texts(alias)]:
                 return list(dict.fromkeys(texts))
-    raise ValueError(f"the answer is {value!r:.100}. Write a text, a number or a date")
+    raise ValueError(f"the answer is {value!r:.100}. Replace it with text, a number or a date")
 
 
 def _plain(value: object) -> object:
-    """Turn NumPy's arrays and scalars into Python's."""
+    """Convert a NumPy array or scalar to a Python list or scalar."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -95,7 +96,7 @@ def _choice(written: str, choices: Mapping[str, str]) -> Reference:
         return Reference("choice", label, choices)
     raise ValueError(
         f"the answer {text!r:.100} is not one of its choices, {', '.join(choices):.100}. "
-        "Name one by its label"
+        "Write the label of the correct choice"
     )
 
 

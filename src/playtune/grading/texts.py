@@ -1,11 +1,11 @@
-"""Gives every kind of answer one spelling, and splits it into the pieces that are compared."""
+"""Normalises the spelling of an answer, and splits it into the pieces that are compared."""
 
 import re
 import unicodedata
 
 _STYLED = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _SPELLINGS = (
-    # Unicode's normal form would make a fraction or a power into more digits of a number.
+    # NFKC normalisation would merge a fraction or a superscript into the digits before it.
     (r"[¼-¾⅐-⅞]", r" \g<0>"),
     (r"[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}"),
     (r"[\u2010-\u2014\u2212⁻]", "-"),
@@ -22,22 +22,22 @@ _PIECE = re.compile(r"\\[A-Za-z]+|\d+|[^\W\d_]+|\S")
 
 
 def respelled(text: str) -> str:
-    """Return the text without LaTeX's delimiters and spacing, and with one form of each sign."""
+    """Remove LaTeX's delimiters and spacing from the text, and normalise its signs."""
     for pattern, spelling in _SPELLINGS:
         text = re.sub(pattern, spelling, text)
     return unicodedata.normalize("NFKC", text).replace("\u2044", "/")
 
 
 def unframed(text: str) -> str:
-    """Return the text without the quotes or bold type around it, and without a final full stop."""
+    """Remove the quotes or bold markers around the text, and a final full stop."""
     return text.rstrip(_FRAME + ".。").lstrip(_FRAME) or text.strip()
 
 
 def bare(text: str) -> str:
-    """Return the text respelled, unframed and without commands such as `\\text{}`."""
+    """Apply `respelled` and `unframed` to the text, and remove commands such as `\\text{}`."""
     return unframed(" ".join(respelled(_STYLED.sub(r" \1 ", text)).split()))
 
 
 def pieces(text: str, *, keep_case: bool = False) -> list[str]:
-    """Split the bare text into words, runs of digits, LaTeX commands and single signs."""
+    """Split the normalised text into words, runs of digits, LaTeX commands and single signs."""
     return _PIECE.findall(bare(text) if keep_case else bare(text).casefold())

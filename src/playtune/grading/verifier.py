@@ -1,6 +1,7 @@
-"""Runs math-verify in a child process, which is this file run as a script.
+"""Runs math-verify in a child process, which executes this file as a script.
 
-An answer such as 9^{9^{9}} never finishes, and only a process can be stopped from every thread.
+Checking an answer such as 9^{9^{9}} never finishes. A timeout that works from any thread needs a
+separate process.
 """
 
 import atexit
@@ -19,17 +20,19 @@ from typing import Any
 
 from playtune.utils.processes import start_python
 
-SECONDS = 5  # of processor time, so that a busy machine gives the same grades
+SECONDS = 5  # The timeout counts CPU time, so that a busy machine gives the same grades.
 _MOST_BYTES = 2 * 2**30
 _lock = threading.Lock()
-_children: dict[int, subprocess.Popen[bytes]] = {}  # by their parent, since a fork needs its own
+# The key is the parent's process ID, because a forked process needs its own child.
+_children: dict[int, subprocess.Popen[bytes]] = {}
 
 
 @lru_cache(maxsize=4096)
 def verify(given: str, wanted: str) -> bool:
     """Tell whether math-verify finds two pieces of LaTeX equal within `SECONDS`."""
     with _lock:
-        for _ in range(2):  # a scheduler's signal to the whole job may have ended the child
+        # Try twice, because a scheduler's signal to the whole job may have killed the child.
+        for _ in range(2):
             if reply := _ask(json.dumps([given, wanted])):
                 return reply == b"True\n"
             if (status := _stop_child()) == -signal.SIGPROF:
@@ -40,7 +43,7 @@ def verify(given: str, wanted: str) -> bool:
 
 
 def _ask(request: str) -> bytes:
-    """Return the child's reply, which is empty if the child has ended."""
+    """Send a request to the child and return its reply, which is empty if the child has exited."""
     if not (child := _children.get(os.getpid())):
         pipe = subprocess.PIPE
         child = start_python(
@@ -53,7 +56,8 @@ def _ask(request: str) -> bytes:
         return bytes(child.stdout.readline())
     except BrokenPipeError:
         return b""
-    except BaseException:  # or else the late reply would be taken for the next request's
+    # Stop the child, or its late reply would be read as the reply to the next request.
+    except BaseException:
         _stop_child()
         raise
 
@@ -74,13 +78,16 @@ def _serve() -> None:
     import math_verify
 
     logging.disable()
-    with suppress(ValueError):  # macOS has no such limit
+    with suppress(ValueError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
-    usual = math_verify.LatexExtractionConfig()
-    # Its removal of units would take the t from 2t.
-    config = replace(usual, normalization_config=replace(usual.normalization_config, units=False))
+    default = math_verify.LatexExtractionConfig()
+    # math-verify's removal of units would drop the t from 2t.
+    config = replace(
+        default, normalization_config=replace(default.normalization_config, units=False)
+    )
     for request in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, SECONDS)  # whose signal ends the process
+        # When this timer expires, its signal kills the process.
+        signal.setitimer(signal.ITIMER_PROF, SECONDS)
         given, wanted = (
             math_verify.parse(f"$${latex}$$", [config], "no_fallback", "first_match", None)
             for latex in json.loads(request)
@@ -92,8 +99,13 @@ def _serve() -> None:
 
 
 def _differ_at_a_point(given: list[Any], wanted: list[Any]) -> bool:
-    """Refute quickly, and also where math-verify would round two values to the same."""
-    with suppress(Exception):  # SymPy raises errors of many types for what has no single value
+    """Tell whether two expressions have different values at one test point.
+
+    This rejects a wrong answer quickly. It also separates values that math-verify would round to
+    the same number.
+    """
+    # SymPy raises errors of many types for an expression that has no single value.
+    with suppress(Exception):
         symbols = sorted(given[0].free_symbols | wanted[0].free_symbols, key=str)
         names = [str(symbol) for symbol in symbols]
         point = {symbol: 1.37 + names.index(str(symbol)) / 7 for symbol in symbols}
