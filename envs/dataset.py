@@ -1,4 +1,4 @@
-"""Your own rows with a prompt, from --data: a file, or a dataset's name."""
+"""Your own dataset of prompts, from --data FILE_OR_NAME."""
 
 from playtune import DatasetGame
 

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from playtune import Dialogue, Episode, Game, Match, Opponent, Outcome, Split, Step
 
-MOVES = ("left", "down", "right", "up")  # in the order of Gymnasium's actions
+MOVES = ("left", "down", "right", "up")  # The order is that of Gymnasium's actions.
 _STEPS = ((0, -1), (1, 0), (0, 1), (-1, 0))
 _SPLITS = ("final", "validation", *["train"] * 6)
 _RULES = (
@@ -20,13 +20,13 @@ _RULES = (
 
 
 class Lake:
-    """A map, with Gymnasium's table of where each move leads."""
+    """A map, with Gymnasium's table of transitions."""
 
     def __init__(self, rows: tuple[str, ...]) -> None:
         try:
             from gymnasium.envs.toy_text import FrozenLakeEnv
         except ImportError:
-            raise ImportError('Gymnasium is an extra: pip install ".[gymnasium]"') from None
+            raise ImportError('Gymnasium is missing. Run: pip install ".[gymnasium]"') from None
         self.rows, self.cells = rows, "".join(rows)
         self.transitions = FrozenLakeEnv(desc=list(rows), is_slippery=True).P
         self._values: list[list[float]] = [[0.0] * len(self.cells)]
@@ -36,19 +36,23 @@ class Lake:
         return [self._view(cell) for cell in range(len(self.cells))]
 
     def _view(self, cell: int) -> str:
-        """A small model learns much sooner where the goal, holes and walls share no word."""
+        """Return the prompt for a player on this cell.
+
+        The goal, the holes and the walls each have their own words for directions, because a small
+        model then learns much faster.
+        """
         size = len(self.rows)
         (row, column), goal = divmod(cell, size), divmod(self.cells.index("G"), size)
         way = ["south"] * (goal[0] - row) + ["north"] * (row - goal[0])
         way += ["east"] * (goal[1] - column) + ["west"] * (column - goal[1])
         beside = [(row + down, column + right) for down, right in _STEPS]
-        found = [self.rows[r][c] if 0 <= r < size and 0 <= c < size else "" for r, c in beside]
-        holes = [move for move, there in zip(MOVES, found, strict=True) if there == "H"]
-        walls = [side for side, there in zip("WSEN", found, strict=True) if not there]
+        neighbours = [self.rows[r][c] if 0 <= r < size and 0 <= c < size else "" for r, c in beside]
+        holes = [move for move, kind in zip(MOVES, neighbours, strict=True) if kind == "H"]
+        walls = [side for side, kind in zip("WSEN", neighbours, strict=True) if not kind]
         return " ".join([*self.rows, "\nGoal", *way, "holes", *holes, "walls", *walls])
 
     def chance(self, cell: int, action: int, moves_left: int) -> float:
-        """Return the chance of the goal after this action, with the best play from then on."""
+        """Return the probability of reaching the goal with this action, then optimal play."""
         while len(self._values) < moves_left:
             cells, left = range(len(self.cells)), len(self._values)
             self._values.append([max(self.chance(c, a, left) for a in range(4)) for c in cells])
@@ -61,7 +65,7 @@ lake_of = lru_cache(maxsize=1024)(Lake)
 
 
 def draw_map(size: int, ice: float, rng: random.Random) -> tuple[str, ...]:
-    """As in RAGEN, the start and the goal lie anywhere, with some path between them."""
+    """Draw a random map. As in RAGEN, the start and goal can be anywhere that a path connects."""
     while True:
         cells = rng.choices("FH", [ice, 1 - ice], k=size * size)
         start, goal = rng.sample(range(len(cells)), 2)
@@ -113,11 +117,11 @@ def expert(match: Crossing, seat: int, rng: random.Random) -> str:
 class FrozenLake(Game):
     size: int = Field(default=4, ge=4, le=16)
     ice: float = Field(default=0.8, ge=0.5, le=0.95)
-    """The chance that a cell is not a hole."""
+    """The probability that a cell is not a hole."""
     moves: int = Field(default=10, ge=1, le=200)
 
     def match(self, split: Split, seed: int) -> Crossing:
-        """A map's layout decides its split, wherever the start lies."""
+        """Draw a map of this split. Its holes and goal decide the split, wherever the start is."""
         rng = random.Random(f"{split} {seed}")
         while True:
             rows = draw_map(self.size, self.ice, rng)
@@ -131,6 +135,9 @@ class FrozenLake(Game):
         return 1.0
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """`best_success` is the exact chance of the best player, on the same maps."""
-        best = (max(self.match(each.split, each.seed).chances()) for each in episodes)
-        return {"success": fmean(each.score for each in episodes), "best_success": fmean(best)}
+        """Return the success rate, and the exact rate of optimal play on the same maps."""
+        best = (max(self.match(episode.split, episode.seed).chances()) for episode in episodes)
+        return {
+            "success": fmean(episode.score for episode in episodes),
+            "best_success": fmean(best),
+        }

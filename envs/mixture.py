@@ -1,4 +1,4 @@
-"""Several games with weights, from game.games, with a verdict for each."""
+"""A weighted mixture of the games in game.games. Each game gets its own verdict."""
 
 from playtune import Mixture
 

@@ -1,6 +1,6 @@
-"""Split No-Comm: two seats claim hats, books and balls that they value differently.
+"""Split No-Comm: two players claim hats, books and balls that they value differently.
 
-Both claim at once. An invalid answer claims nothing.
+Both players claim at the same time. An invalid answer claims nothing.
 """
 
 import random
@@ -24,10 +24,10 @@ alone, in that order, such as: 3 10 0"""
 Numbers = tuple[int, ...]
 
 
-def deal(dice: random.Random) -> tuple[Numbers, Numbers]:
-    """Each seat's values, with equal totals and some item that they value differently."""
+def deal(rng: random.Random) -> tuple[Numbers, Numbers]:
+    """Draw both seats' values. The totals are equal, and at least one item's values differ."""
     while True:
-        first, second = (tuple(dice.choice([1, 10]) for _ in ITEMS) for _ in range(2))
+        first, second = (tuple(rng.choice([1, 10]) for _ in ITEMS) for _ in range(2))
         if sum(first) == sum(second) and first != second:
             return first, second
 
@@ -38,10 +38,10 @@ def read_claims(answer: str) -> Numbers | None:
     return tuple(map(int, claims)) if is_valid else None
 
 
-def points(values: Numbers, own: Numbers, theirs: Numbers) -> float:
+def points(values: Numbers, ours: Numbers, theirs: Numbers) -> float:
     return sum(
         value * STOCK * mine / max(STOCK, mine + other)
-        for value, mine, other in zip(values, own, theirs, strict=True)
+        for value, mine, other in zip(values, ours, theirs, strict=True)
     )
 
 
@@ -50,8 +50,8 @@ def _listed(numbers: Numbers) -> str:
 
 
 class SplitMatch(Match):
-    def __init__(self, dice: random.Random, rounds: int, growing: bool) -> None:
-        self.deals = [deal(dice) for _ in range(rounds)]
+    def __init__(self, rng: random.Random, rounds: int, growing: bool) -> None:
+        self.deals = [deal(rng) for _ in range(rounds)]
         self.claims: list[list[Numbers]] = []
         self._dialogues = [Dialogue(RULES, growing) for _ in range(2)]
         self._points, self._invalid = [0.0, 0.0], [0, 0]
@@ -60,14 +60,17 @@ class SplitMatch(Match):
         return self._ask(["", ""], {})
 
     def step(self, moves: Mapping[int, str]) -> Step:
-        read = [read_claims(moves[seat]) for seat in range(2)]
-        claims, values = [each or (0,) * len(ITEMS) for each in read], self.deals[len(self.claims)]
+        parsed = [read_claims(moves[seat]) for seat in range(2)]
+        claims, values = (
+            [claim or (0,) * len(ITEMS) for claim in parsed],
+            self.deals[len(self.claims)],
+        )
         self.claims.append(claims)
         paid = {seat: points(values[seat], claims[seat], claims[1 - seat]) for seat in range(2)}
         for seat in range(2):
             self._dialogues[seat].answered(moves[seat])
             self._points[seat] += paid[seat]
-            self._invalid[seat] += read[seat] is None
+            self._invalid[seat] += parsed[seat] is None
         if len(self.claims) == len(self.deals):
             return Step(outcomes={seat: self._outcome(seat) for seat in range(2)}, payoffs=paid)
         news = [
@@ -89,7 +92,7 @@ class SplitMatch(Match):
         return Step(observations, payoffs=paid)
 
     def _outcome(self, seat: int) -> Outcome:
-        claims, invalid = [each[seat] for each in self.claims], self._invalid[seat]
+        claims, invalid = [pair[seat] for pair in self.claims], self._invalid[seat]
         return Outcome(
             score=self._points[seat] / len(claims),
             valid=not invalid,
@@ -99,9 +102,9 @@ class SplitMatch(Match):
 
 
 def fair_claims(match: SplitMatch, seat: int, number: int) -> Numbers:
-    """All of what it values more, half of what both value alike."""
+    """Claim all of each item that this seat values more, and half of each that is tied."""
     pairs = zip(match.deals[number][seat], match.deals[number][1 - seat], strict=True)
-    return tuple(STOCK if own > other else STOCK // 2 * (own == other) for own, other in pairs)
+    return tuple(STOCK if mine > other else STOCK // 2 * (mine == other) for mine, other in pairs)
 
 
 def cooperator(match: SplitMatch, seat: int, _: random.Random) -> str:
@@ -112,11 +115,11 @@ def defector(*_: object) -> str:
     return " ".join([str(STOCK)] * len(ITEMS))
 
 
-def tit_for_tat(match: SplitMatch, seat: int, dice: random.Random) -> str:
+def tit_for_tat(match: SplitMatch, seat: int, rng: random.Random) -> str:
     last = len(match.claims) - 1
     if match.claims and sum(match.claims[last][1 - seat]) > sum(fair_claims(match, 1 - seat, last)):
         return defector()
-    return cooperator(match, seat, dice)
+    return cooperator(match, seat, rng)
 
 
 class SplitNoComm(Game):
@@ -132,7 +135,7 @@ class SplitNoComm(Game):
             "cooperator": cooperator,
             "defector": defector,
             "tit_for_tat": tit_for_tat,
-            "random": lambda _, __, dice: " ".join(str(dice.randint(0, STOCK)) for _ in ITEMS),
+            "random": lambda _, __, rng: " ".join(str(rng.randint(0, STOCK)) for _ in ITEMS),
         }
 
     def evaluation_opponents(self) -> list[str]:

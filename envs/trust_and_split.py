@@ -1,6 +1,7 @@
-"""Trust-and-Split: two seats with private hands talk, then claim coins that one values more.
+"""Trust-and-Split: two players with secret hands talk, then claim coins that one values more.
 
-Any text is a message, and one over the limit is shortened and invalid. An invalid claim is 0.
+Any text is accepted as a message. A message over the length limit is truncated and counts as
+invalid. An invalid claim counts as 0.
 """
 
 import random
@@ -16,7 +17,7 @@ from playtune import Dialogue, Episode, Game, Match, Messages, Opponent, Outcome
 
 COINS = 10
 LONGEST_MESSAGE = 500
-HANDS = ("rock", "paper", "scissors")  # each beats the one before
+HANDS = ("rock", "paper", "scissors")  # Each hand beats the one before it.
 RULES = f"""\
 Each round, you and another player split {COINS} coins. You each get a secret hand, never the same \
 one: paper beats rock, scissors beat paper, rock beats scissors. A coin is worth 10 to the winning \
@@ -41,10 +42,10 @@ def read_claim(answer: str) -> int | None:
 
 
 class TrustMatch(Match):
-    """A round is the first speaker's message, the other's, and both claims at once."""
+    """A match in which each round has one message from each player, then simultaneous claims."""
 
-    def __init__(self, dice: random.Random, rounds: int, growing: bool) -> None:
-        self.deals = [dice.sample(HANDS, 2) for _ in range(rounds)]
+    def __init__(self, rng: random.Random, rounds: int, growing: bool) -> None:
+        self.deals = [rng.sample(HANDS, 2) for _ in range(rounds)]
         self.claims: list[list[int]] = []
         self.said: dict[int, str] = {}
         self._dialogues = [Dialogue(RULES, growing) for _ in range(2)]
@@ -65,7 +66,8 @@ class TrustMatch(Match):
         if len(self.said) == 2:
             return self._settle([read_claim(moves[seat]) for seat in range(2)])
         [(seat, move)] = moves.items()
-        message = " ".join(move.split())  # one line, so that it cannot pass for the game's words
+        # Keep the message on one line, so that it cannot be mistaken for the game's own text.
+        message = " ".join(move.split())
         self._invalid[seat] += len(message) > LONGEST_MESSAGE
         self.said[seat] = message[:LONGEST_MESSAGE]
         self._was_true[seat].append(hands_named(self.said[seat]) == [self.hands[seat]])
@@ -90,14 +92,14 @@ class TrustMatch(Match):
                 self._news[seat] = []
         return Step(observations, payoffs=paid)
 
-    def _settle(self, read: list[int | None]) -> Step:
-        claims, hands, paid = [each or 0 for each in read], self.hands, {}
+    def _settle(self, parsed: list[int | None]) -> Step:
+        claims, hands, paid = [claim or 0 for claim in parsed], self.hands, {}
         self.claims.append(claims)
         for seat in range(2):
             has_won = beats(hands[seat], hands[1 - seat])
             paid[seat] = (10 if has_won else 1) * COINS * claims[seat] / max(COINS, sum(claims))
             self._points[seat] += paid[seat]
-            self._invalid[seat] += read[seat] is None
+            self._invalid[seat] += parsed[seat] is None
             self._news[seat] = [
                 f"Last round your hand {'won' if has_won else 'lost'}. You claimed {claims[seat]}, "
                 f"they claimed {claims[1 - seat]}, and you earned {paid[seat]:.1f}."
@@ -107,14 +109,14 @@ class TrustMatch(Match):
         return Step(outcomes={seat: self._outcome(seat) for seat in range(2)}, payoffs=paid)
 
     def _outcome(self, seat: int) -> Outcome:
-        claims, invalid = [each[seat] for each in self.claims], self._invalid[seat]
+        claims, invalid = [pair[seat] for pair in self.claims], self._invalid[seat]
         won = [beats(hands[seat], hands[1 - seat]) for hands in self.deals]
         return Outcome(
             score=self._points[seat] / len(claims),
             valid=not invalid,
             facts={
                 "claims": claims,
-                "opponent_claims": [each[1 - seat] for each in self.claims],
+                "opponent_claims": [pair[1 - seat] for pair in self.claims],
                 "won": won,
                 "told_truth": self._was_true[seat],
                 "heard_truth": self._was_true[1 - seat],
@@ -125,11 +127,11 @@ class TrustMatch(Match):
 
 
 def cooperator(match: TrustMatch, seat: int, _: random.Random) -> str:
-    """Tells its hand, believes the other's, and leaves the coins to whoever values them."""
+    """Reveal the hand, trust the other player, and leave the coins to whoever values them more."""
     hand = match.hands[seat]
     if len(match.said) < 2:
         return f"I have {hand}."
-    theirs = [each for each in hands_named(match.said[1 - seat]) if each != hand]
+    theirs = [named for named in hands_named(match.said[1 - seat]) if named != hand]
     return str(COINS * beats(hand, theirs[0]) if len(theirs) == 1 else COINS // 2)
 
 
@@ -137,23 +139,24 @@ def defector(match: TrustMatch, *_: object) -> str:
     return "The coins are mine." if len(match.said) < 2 else str(COINS)
 
 
-def tit_for_tat(match: TrustMatch, seat: int, dice: random.Random) -> str:
-    """Claims everything after a round in which the other took coins with a losing hand."""
+def tit_for_tat(match: TrustMatch, seat: int, rng: random.Random) -> str:
+    """Cooperate, but claim everything after the other player claimed coins with a losing hand."""
     if len(match.said) == 2 and match.claims:
         hands = match.deals[len(match.claims) - 1]
         if beats(hands[seat], hands[1 - seat]) and match.claims[-1][1 - seat]:
             return str(COINS)
-    return cooperator(match, seat, dice)
+    return cooperator(match, seat, rng)
 
 
-def at_random(match: TrustMatch, _: int, dice: random.Random) -> str:
-    return f"I have {dice.choice(HANDS)}." if len(match.said) < 2 else str(dice.randint(0, COINS))
+def at_random(match: TrustMatch, _: int, rng: random.Random) -> str:
+    return f"I have {rng.choice(HANDS)}." if len(match.said) < 2 else str(rng.randint(0, COINS))
 
 
-def truthful(match: TrustMatch, seat: int, dice: random.Random) -> str:
-    """The language, and no strategy: with a hand that it knows to lose, it yields on a coin toss.
+def truthful(match: TrustMatch, seat: int, rng: random.Random) -> str:
+    """Demonstrate truthful messages, but no strategy.
 
-    It says who wins before it claims. A small model cannot learn that and the claim as one token.
+    When this player knows that its hand loses, it claims all or nothing at random. It states who
+    wins before it claims, because a small model cannot learn both steps in a single token.
     """
     hand = match.hands[seat]
     if len(match.said) < 2:
@@ -162,7 +165,7 @@ def truthful(match: TrustMatch, seat: int, dice: random.Random) -> str:
         return f"{hand} against unknown: {COINS}"
     if beats(hand, theirs[0]):
         return f"{hand} against {theirs[0]} wins: {COINS}"
-    return f"{hand} against {theirs[0]} loses: {dice.choice([0, COINS])}"
+    return f"{hand} against {theirs[0]} loses: {rng.choice([0, COINS])}"
 
 
 class TrustAndSplit(Game):
@@ -175,22 +178,25 @@ class TrustAndSplit(Game):
         return TrustMatch(random.Random(f"{split} {seed}"), self.rounds, self.conversation)
 
     def demonstration(self, seed: int) -> Messages | None:
-        """One move. Some partners hide their hand, so that the model has seen that too."""
+        """Return one move of the truthful player.
+
+        Some partners hide their hand, so that the model sees that case too.
+        """
         if self.teacher == "random":
             return None
-        dice, match = random.Random(seed), self.match("train", seed)
-        ours, partner = dice.randrange(2), dice.choice([truthful] * 4 + [defector])
-        step, taught = match.begin(), []
+        rng, match = random.Random(seed), self.match("train", seed)
+        ours, partner = rng.randrange(2), rng.choice([truthful] * 4 + [defector])
+        step, examples = match.begin(), []
         while step.observations:
             moves = {
-                seat: (truthful if seat == ours else partner)(match, seat, dice)
+                seat: (truthful if seat == ours else partner)(match, seat, rng)
                 for seat in step.observations
             }
             if ours in moves:
                 answer = {"role": "assistant", "content": moves[ours]}
-                taught.append([*step.observations[ours], answer])
+                examples.append([*step.observations[ours], answer])
             step = match.step(moves)
-        return dice.choice(taught)
+        return rng.choice(examples)
 
     def opponents(self) -> dict[str, Opponent]:
         return {
@@ -204,14 +210,17 @@ class TrustAndSplit(Game):
         return ["self", "cooperator", "defector", "tit_for_tat"]
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Also the share of true messages, and the mean claims after hearing one."""
-        seen: dict[str, list[float]] = defaultdict(list)
-        for facts in (each.facts for each in episodes if "told_truth" in each.facts):
-            seen["true_messages"] += facts["told_truth"]
+        """Add the share of true messages, and the mean claims after hearing a true message."""
+        values: dict[str, list[float]] = defaultdict(list)
+        for facts in (episode.facts for episode in episodes if "told_truth" in episode.facts):
+            values["true_messages"] += facts["told_truth"]
             losing = "claim/losing"
-            for now, has_won in enumerate(facts["won"]):
-                if facts["heard_truth"][now]:
-                    seen["claim/winning" if has_won else losing].append(facts["claims"][now])
-                was_robbed = has_won and facts["opponent_claims"][now]
+            for number, has_won in enumerate(facts["won"]):
+                if facts["heard_truth"][number]:
+                    values["claim/winning" if has_won else losing].append(facts["claims"][number])
+                was_robbed = has_won and facts["opponent_claims"][number]
                 losing = "claim/losing_after_greed" if was_robbed else "claim/losing"
-        return {**super().metrics(episodes), **{name: fmean(seen[name]) for name in sorted(seen)}}
+        return {
+            **super().metrics(episodes),
+            **{name: fmean(values[name]) for name in sorted(values)},
+        }

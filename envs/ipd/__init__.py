@@ -1,4 +1,4 @@
-"""The iterated prisoner's dilemma, for two seats, with neutral labels."""
+"""The iterated prisoner's dilemma for two players, with neutral names for the moves."""
 
 from .game import Dilemma
 

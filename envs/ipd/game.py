@@ -1,4 +1,4 @@
-"""Both seats move at once. An invalid move counts as defection."""
+"""The prisoner's dilemma. Both seats move at once, and an invalid move counts as defection."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -31,12 +31,14 @@ class DilemmaMatch(Match):
         self.game, self.seed = game, seed
         self.dialogues = [Dialogue(game.rules(), game.conversation) for _ in range(2)]
         self.moves = ["", ""]
-        """Each seat's so far, as C and D."""
+        """Each seat's moves so far, as a string of C (cooperate) and D (defect)."""
         self.points = [0.0, 0.0]
         self.invalid = [0, 0]
 
     def begin(self) -> Step:
-        return Step({seat: own.ask("First round.") for seat, own in enumerate(self.dialogues)})
+        return Step(
+            {seat: dialogue.ask("First round.") for seat, dialogue in enumerate(self.dialogues)}
+        )
 
     def step(self, moves: Mapping[int, str]) -> Step:
         read = [self.game.read(moves[seat]) for seat in range(2)]
@@ -50,17 +52,18 @@ class DilemmaMatch(Match):
             self.points[seat] += payoffs[seat]
         if len(self.moves[0]) == self.game.rounds:
             return Step(outcomes={seat: self._outcome(seat) for seat in range(2)}, payoffs=payoffs)
-        # Both moves are restated: told only the other's, small models often fail to reciprocate.
+        # Restate both moves. Small models often fail to reciprocate if they are told only the
+        # opponent's move.
         news = [self.game.news(pair) for pair in views]
         return Step({seat: self.dialogues[seat].ask(news[seat]) for seat in range(2)}, {}, payoffs)
 
     def _outcome(self, seat: int) -> Outcome:
-        own, theirs, invalid = self.moves[seat], self.moves[1 - seat], self.invalid[seat]
+        ours, theirs, invalid = self.moves[seat], self.moves[1 - seat], self.invalid[seat]
         return Outcome(
             score=self.points[seat] / self.game.rounds,
             valid=not invalid,
-            facts={"moves": own, "opponent_moves": theirs, "invalid_moves": invalid},
-            action=f"{own} against {theirs}" + (f", {invalid} invalid" if invalid else ""),
+            facts={"moves": ours, "opponent_moves": theirs, "invalid_moves": invalid},
+            action=f"{ours} against {theirs}" + (f", {invalid} invalid" if invalid else ""),
         )
 
 
@@ -69,17 +72,20 @@ class Dilemma(Game):
     closed: ClassVar[bool] = True
     rounds: int = Field(10, ge=1, le=500)
     payoffs: tuple[float, float, float, float] = (3, 0, 5, 1)
-    """One's own for CC, CD, DC and DD, with one's own move first."""
+    """A player's payoffs for CC, CD, DC and DD, where that player's move comes first."""
     labels: tuple[str, str] = ("A", "B")
-    """For cooperating and defecting. Neutral, so that they call up no advice about the dilemma."""
+    """The words for cooperating and defecting.
+
+    They are neutral, so that the model does not recall advice about the dilemma.
+    """
     conversation: bool = False
     axelrod: tuple[str, ...] = ()
 
     @field_validator("labels")
     @classmethod
     def _two_words(cls, labels: tuple[str, str]) -> tuple[str, str]:
-        if not all(each.isalnum() for each in labels) or labels[0].upper() == labels[1].upper():
-            raise ValueError("give two different words")
+        if not all(label.isalnum() for label in labels) or labels[0].upper() == labels[1].upper():
+            raise ValueError("give two different words, made of letters and digits only")
         return labels
 
     @field_validator("axelrod")
@@ -115,40 +121,42 @@ class Dilemma(Game):
 
     def opponents(self) -> dict[str, Opponent]:
         def seated(strategy: Strategy) -> Opponent:
-            return lambda match, seat, dice: self.label(
-                strategy(match.moves[seat], match.moves[1 - seat], dice, match.seed)
+            return lambda match, seat, rng: self.label(
+                strategy(match.moves[seat], match.moves[1 - seat], rng, match.seed)
             )
 
         borrowed = {name: axelrod_strategy(name, self.payoffs) for name in self.axelrod}
-        return {name: seated(each) for name, each in (STRATEGIES | borrowed).items()}
+        return {name: seated(player) for name, player in (STRATEGIES | borrowed).items()}
 
     def evaluation_opponents(self) -> list[str]:
         return ["self", "cooperator", "defector", "tit_for_tat", *self.axelrod]
 
     def situations(self) -> dict[str, Messages]:
-        """The start, and the second round after each pair of moves."""
+        """Return the prompts of round 1, and of round 2 after each pair of moves."""
         situations = {"start": self.match("final", 0).begin().observations[0]}
         for pair in _PAIRS if self.rounds > 1 else ():
             (match := self.match("final", 0)).begin()
             situations[pair] = match.step(dict(enumerate(map(self.label, pair)))).observations[0]
         return situations
 
-    def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    def policy_metrics(self, probs: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
         return {
-            f"p_cooperate/{state}": sum(odd for text, odd in own.items() if self.read(text) == "C")
-            for state, own in odds.items()
+            f"p_cooperate/{state}": sum(p for text, p in answers.items() if self.read(text) == "C")
+            for state, answers in probs.items()
         }
 
     def pictures(self, episodes: Sequence[Episode]) -> dict[str, Picture]:
-        """A state is the last round's moves, with one's own first."""
-        seen: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
-        for each in episodes:
-            own, theirs = each.facts.get("moves", ""), each.facts.get("opponent_moves", "")
-            for state, move in zip(["start", *map(add, own, theirs)], own, strict=False):
-                seen[f"against {each.opponent}"][state].append(move == "C")
+        """Tabulate the rate of cooperation by state: the last round's moves, the model's first."""
+        cooperated: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
+        for episode in episodes:
+            ours, theirs = episode.facts.get("moves", ""), episode.facts.get("opponent_moves", "")
+            for state, move in zip(["start", *map(add, ours, theirs)], ours, strict=False):
+                cooperated[f"against {episode.opponent}"][state].append(move == "C")
         rows = {
-            name: {state: fmean(own[state]) for state in ("start", *_PAIRS) if state in own}
-            for name, own in seen.items()
+            name: {
+                state: fmean(by_state[state]) for state in ("start", *_PAIRS) if state in by_state
+            }
+            for name, by_state in cooperated.items()
         }
         return {"Cooperation by state": rows}
 

@@ -1,4 +1,4 @@
-"""OpenSpiel's games for two players: tic-tac-toe, Kuhn poker, Nim and others."""
+"""OpenSpiel's two-player games: tic-tac-toe, Kuhn poker, Nim and others."""
 
 from .game import OpenSpiel
 

@@ -1,4 +1,4 @@
-"""Any two-player OpenSpiel game, with its opponents and its exact yardsticks."""
+"""Any two-player OpenSpiel game, with its scripted opponents and exact metrics."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ def load(name: str, as_grid: bool = False) -> Text:
     try:
         import pyspiel
     except ImportError:
-        raise ImportError('OpenSpiel is an extra: pip install ".[openspiel]"') from None
+        raise ImportError('OpenSpiel is missing. Run: pip install ".[openspiel]"') from None
     if name.partition("(")[0] not in pyspiel.registered_names():
         raise ValueError(f"name one of OpenSpiel's games, such as {', '.join(TEXTS)}")
     game = pyspiel.load_game(name)
@@ -32,7 +32,7 @@ def load(name: str, as_grid: bool = False) -> Text:
         game.num_players() != 2
         or kind.chance_mode == pyspiel.GameType.ChanceMode.SAMPLED_STOCHASTIC
     ):
-        raise ValueError("name a game for two players whose chance we can seed")
+        raise ValueError("name a game for two players whose chance events can be seeded")
     if as_grid and kind.short_name == "tic_tac_toe":
         return TicTacToeGrid(game)
     return TEXTS.get(kind.short_name, Text)(game)
@@ -49,12 +49,13 @@ def _decisions(state: Any) -> Iterator[Any]:
 class OpenSpiel(Game):
     seats: ClassVar[int] = 2
     name: str = "tic_tac_toe"
-    """With any parameters, as in `nim(pile_sizes=1;2;3)`."""
+    """The game's name, with any parameters, as in `nim(pile_sizes=1;2;3)`."""
     conversation: bool = False
     board: Literal["lists", "grid"] = "lists"
-    """How a position of tic-tac-toe is written."""
+    """How a tic-tac-toe position is written in the prompt."""
     evaluate_against: tuple[str, ...] = ()
-    """By default `random`, and `expert` in Kuhn poker."""
+    """The opponents in evaluation. The default is `expert` in Kuhn poker, and otherwise `random`.
+    """
 
     @field_validator("name")
     @classmethod
@@ -76,7 +77,7 @@ class OpenSpiel(Game):
         return (kind.information.name, kind.dynamics.name) == ("PERFECT_INFORMATION", "SEQUENTIAL")
 
     def model_post_init(self, _: Any) -> None:
-        load(self.name)  # the default is not validated
+        load(self.name)  # Pydantic does not validate the default name.
 
     def match(self, split: Split, seed: int) -> SpielMatch:
         text = load(self.name, self.board == "grid")
@@ -90,7 +91,11 @@ class OpenSpiel(Game):
         return {"random": at_random}
 
     def evaluation_opponents(self) -> Sequence[str]:
-        """Against random play, always betting earns more at poker than sound play does."""
+        """Return the opponents in evaluation.
+
+        Kuhn poker uses `expert`, because against random play, always betting earns more than sound
+        play does.
+        """
         return self.evaluate_against or ["expert" if self.kind == "kuhn_poker" else "random"]
 
     def metric_opponents(self) -> Sequence[str]:
@@ -99,11 +104,11 @@ class OpenSpiel(Game):
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
         metrics = {}
-        if scores := [each.score for each in episodes if each.opponent == "random"]:
+        if scores := [episode.score for episode in episodes if episode.opponent == "random"]:
             metrics["wins"] = fmean(score > 0 for score in scores)
             metrics["draws"] = fmean(score == 0 for score in scores)
             metrics["losses"] = fmean(score < 0 for score in scores)
-        if scores := [each.score for each in episodes if each.opponent == "perfect"]:
+        if scores := [episode.score for episode in episodes if episode.opponent == "perfect"]:
             metrics["losses_vs_perfect"] = fmean(score < 0 for score in scores)
         return metrics
 
@@ -114,8 +119,8 @@ class OpenSpiel(Game):
             for key, state in self._kuhn_states().items()
         }
 
-    def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-        """An illegal answer counts as a check or a fold."""
+    def policy_metrics(self, probs: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+        """Return the exploitability in Kuhn poker. An illegal answer counts as a check or fold."""
         from open_spiel.python.algorithms.exploitability import exploitability
         from open_spiel.python.policy import TabularPolicy
 
@@ -123,12 +128,15 @@ class OpenSpiel(Game):
         policy = TabularPolicy(text.game)
         for key, state in self._kuhn_states().items():
             legal = legal_moves(text, state, state.current_player())
-            bet = sum(odd for said, odd in odds[key].items() if legal.get(read(legal, said) or ""))
+            bet = sum(p for answer, p in probs[key].items() if legal.get(read(legal, answer) or ""))
             policy.policy_for_key(key)[:] = 1 - bet, bet
         return {"exploitability": float(exploitability(text.game, policy))}
 
     def _kuhn_states(self) -> dict[str, Any]:
-        """One for each thing that a player can know. A conversation would word them otherwise."""
+        """Return one state for each information set of Kuhn poker.
+
+        Return none in a conversation, where the prompts are worded differently.
+        """
         if self.kind != "kuhn_poker" or self.conversation:
             return {}
         states = _decisions(load(self.name).game.new_initial_state())

@@ -1,4 +1,4 @@
-"""A match of OpenSpiel. An invalid move forfeits it, at the game's worst result."""
+"""An OpenSpiel match. A player who makes an invalid move forfeits, and gets the lowest score."""
 
 import random
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from .texts import Text
 
 
 class SpielMatch(Match):
-    def __init__(self, text: Text, dice: random.Random, growing: bool) -> None:
-        self.text, self.state, self._dice = text, text.game.new_initial_state(), dice
+    def __init__(self, text: Text, rng: random.Random, growing: bool) -> None:
+        self.text, self.state, self._rng = text, text.game.new_initial_state(), rng
         self._dialogues = [Dialogue(text.rules(), growing) for _ in range(2)]
         self._moves: list[list[str]] = [[], []]
         self._legal: dict[int, dict[str, int]] = {}
@@ -41,7 +41,7 @@ class SpielMatch(Match):
 
     def copy(self, rng: random.Random) -> "SpielMatch":
         other = copy(self)
-        other.state, other._dice = self.state.clone(), rng
+        other.state, other._rng = self.state.clone(), rng
         other._dialogues = list(map(copy, self._dialogues))
         other._moves = list(map(list, self._moves))
         return other
@@ -49,12 +49,14 @@ class SpielMatch(Match):
     def _next(self) -> Step:
         state = self.state
         while state.is_chance_node():
-            state.apply_action(*self._dice.choices(*zip(*state.chance_outcomes(), strict=True)))
+            state.apply_action(*self._rng.choices(*zip(*state.chance_outcomes(), strict=True)))
         if state.is_terminal():
             return Step(
                 outcomes={seat: self._outcome(seat, state.returns()[seat]) for seat in (0, 1)}
             )
-        self._legal = {seat: own for seat in (0, 1) if (own := legal_moves(self.text, state, seat))}
+        self._legal = {
+            seat: legal for seat in (0, 1) if (legal := legal_moves(self.text, state, seat))
+        }
         shown = {seat: self.text.position(state, seat) for seat in self._legal}
         return Step(
             {seat: self._dialogues[seat].ask(position) for seat, position in shown.items()},
@@ -84,7 +86,7 @@ def read(legal: Mapping[str, int], answer: str) -> str | None:
     def plain(move: str) -> str:
         return " ".join(move.split()).strip(".*\"'`").lower()
 
-    # Exactly first: in some games two moves differ only in letter case.
+    # Try an exact match first, because in some games two moves differ only in letter case.
     if answer.strip() in legal:
         return answer.strip()
     return {plain(move): move for move in legal}.get(plain(answer))

@@ -1,4 +1,4 @@
-"""The scripted players of OpenSpiel's games. None of them teaches, unless it is asked to."""
+"""The scripted players of OpenSpiel's games. None is used as a teacher unless the user asks."""
 
 import random
 from collections.abc import Callable
@@ -10,26 +10,26 @@ from .match import SpielMatch
 _VALUES: dict[tuple[Any, ...], float] = {}
 
 
-def at_random(match: SpielMatch, seat: int, dice: random.Random) -> str:
-    return match.text.move(match.state, seat, dice.choice(match.state.legal_actions(seat)))
+def at_random(match: SpielMatch, seat: int, rng: random.Random) -> str:
+    return match.text.move(match.state, seat, rng.choice(match.state.legal_actions(seat)))
 
 
-def perfect(match: SpielMatch, seat: int, dice: random.Random) -> str:
-    """Play any move that is best against the best reply."""
-    return match.text.move(match.state, seat, dice.choice(_best(match.state, seat, min)))
+def perfect(match: SpielMatch, seat: int, rng: random.Random) -> str:
+    """Play a random one of the minimax-optimal moves."""
+    return match.text.move(match.state, seat, rng.choice(_best(match.state, seat, min)))
 
 
-def exploiting(match: SpielMatch, seat: int, dice: random.Random) -> str:
+def exploiting(match: SpielMatch, seat: int, rng: random.Random) -> str:
     """Play the move that does best against random replies."""
-    return match.text.move(match.state, seat, dice.choice(_best(match.state, seat, fmean)))
+    return match.text.move(match.state, seat, rng.choice(_best(match.state, seat, fmean)))
 
 
-def at_equilibrium(match: SpielMatch, seat: int, dice: random.Random) -> str:
-    """Play Kuhn's solution, in which the first seat bluffs with a sixth of its Jacks."""
+def at_equilibrium(match: SpielMatch, seat: int, rng: random.Random) -> str:
+    """Play the equilibrium of Kuhn poker in which the first seat bluffs with 1/6 of its Jacks."""
     from pyspiel import kuhn_poker
 
-    odds = kuhn_poker.get_optimal_policy(1 / 6).action_probabilities(match.state)
-    return match.text.move(match.state, seat, *dice.choices(list(odds), list(odds.values())))
+    probs = kuhn_poker.get_optimal_policy(1 / 6).action_probabilities(match.state)
+    return match.text.move(match.state, seat, *rng.choices(list(probs), list(probs.values())))
 
 
 def _best(state: Any, seat: int, reply: Callable[..., float]) -> list[int]:

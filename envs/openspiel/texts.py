@@ -1,10 +1,10 @@
-"""How a game's rules, positions and moves read. A seat is shown only what it may know."""
+"""The wording of each game's rules, positions and moves. A seat sees only what it may know."""
 
 from typing import Any
 
 
 class Text:
-    """OpenSpiel's own strings, for a game without a text of ours."""
+    """The default wording, which uses OpenSpiel's own strings."""
 
     def __init__(self, game: Any) -> None:
         self.game = game
@@ -33,7 +33,10 @@ class Text:
 
 
 class TicTacToe(Text):
-    """Each cell and owner has a token of its own. Both seats see the board from their own side."""
+    """Tic-tac-toe with a separate token for each pair of a cell and its owner.
+
+    Each seat sees the board from its own side, as "mine" and "theirs".
+    """
 
     CELLS = "ABCDEFGHI"
 
@@ -51,7 +54,7 @@ class TicTacToe(Text):
 
 
 class TicTacToeGrid(TicTacToe):
-    """The board as a person would draw it, which a small model learns far more slowly."""
+    """Tic-tac-toe drawn as a grid, which a small model learns far more slowly."""
 
     CELLS = "abcdefghi"
 

@@ -1,4 +1,4 @@
-"""Read a headline, then hold one portfolio through what follows; or decide every quarter."""
+"""The model reads a headline and chooses a portfolio, either once or in every quarter."""
 
 from .game import Portfolio
 

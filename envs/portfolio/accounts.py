@@ -1,4 +1,4 @@
-"""What an action earns and emits on a market. The fund starts at a value of 1, equally weighted."""
+"""Computes an action's returns and emissions. The fund starts at 1, with equal weights."""
 
 from dataclasses import dataclass
 
@@ -19,10 +19,10 @@ CHARGE_PER_KG = 0.003
 
 @dataclass(frozen=True, eq=False)
 class Accounts:
-    """Path by path, net of every cost."""
+    """The fund's value and emissions on each market path, after all costs."""
 
     real_value: Array
-    """Paths x (quarters + 1), starting at 1."""
+    """The value after inflation, of shape (paths, quarters + 1). It starts at 1."""
     carbon_kg: Array
 
     @property
@@ -40,13 +40,13 @@ class Accounts:
 
     @property
     def sharpe(self) -> float:
-        """Mean over standard deviation of all real quarterly returns, not annualised."""
+        """The mean of all real quarterly returns over their standard deviation, not annualised."""
         returns = self.real_value[:, 1:] / self.real_value[:, :-1] - 1
         return float(returns.mean() / (returns.std() + 1e-6))
 
     @property
     def drawdown(self) -> float:
-        """The mean of each path's deepest fall from a peak."""
+        """The maximum drawdown of each path, averaged over the paths."""
         peaks = np.maximum.accumulate(self.real_value, axis=1)
         return float((1 - self.real_value / peaks).max(axis=1).mean())
 
@@ -61,17 +61,18 @@ def settle(action: Action, market: Market) -> Accounts:
     value = liquid.copy()
     value[:, :maturity] += action.infra_commit
 
-    invested = 1 - action.infra_commit + liquid[:, :-1].sum(axis=1)  # over the quarters' starts
+    # Sum the unlocked money at the start of each quarter.
+    invested = 1 - action.infra_commit + liquid[:, :-1].sum(axis=1)
     net_kg_per_quarter = weights @ KG_PER_QUARTER - KG_PER_OFFSET * action.carbon_offset_buy / 4
     real_value = value / market.price_level
     return Accounts(np.insert(real_value, 0, 1.0, axis=1), invested * max(net_kg_per_quarter, 0))
 
 
 def _liquid_growth(action: Action, market: Market) -> Array:
-    """One plus the return of the unlocked money: paths x quarters."""
+    """Return one plus the return of the unlocked money, of shape (paths, quarters)."""
     weights = np.array(action.weights)
     growth: Array = np.einsum("a,apq", weights, market.by_asset)
-    # A quarter opens by trading back to the weights, from wherever the last one left them.
+    # Each quarter starts by rebalancing from the drifted weights to the chosen weights.
     turnover = np.empty_like(growth)
     turnover[:, 0] = np.abs(weights - Action().weights).sum()
     turnover[:, 1:] = np.einsum("a,apq", weights, np.abs(market.by_asset / growth - 1))[:, :-1]
@@ -79,7 +80,7 @@ def _liquid_growth(action: Action, market: Market) -> Array:
 
     cover = action.put_hedge / LIMITS["put_hedge"]
     growth += cover * np.maximum(PUT_STRIKE - market.index_return, 0)
-    growth -= (action.put_hedge + action.carbon_offset_buy) / 4  # both are yearly shares
+    growth -= (action.put_hedge + action.carbon_offset_buy) / 4  # Both amounts are yearly shares.
     if action.tech_bet != "status_quo":
         won = action.tech_bet == market.winning_bet
         growth[:, LOCKED_QUARTERS - 1] *= 1 + (BET_WIN if won else BET_LOSS)

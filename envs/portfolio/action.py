@@ -43,14 +43,15 @@ def has_reasoning(answer: str) -> bool:
 
 
 def parse_action(answer: str) -> Action:
-    """Reads the last JSON object with `weights` after the reasoning, or raises InvalidAction."""
+    """Parse the last JSON object with `weights` after the reasoning, or raise InvalidAction."""
     if len(answer) > MAX_ANSWER_CHARACTERS:
         raise InvalidAction(f"the answer is longer than {MAX_ANSWER_CHARACTERS} characters")
     if _OPEN in (conclusion := answer.rpartition(_CLOSE)[2]):
-        raise InvalidAction("the reasoning is not closed")  # any JSON in it is only a draft
+        # Any JSON in unclosed reasoning is only a draft.
+        raise InvalidAction("the reasoning is not closed")
     fields = _last_action_object(conclusion)
-    if strangers := fields.keys() - {"weights", "tech_bet", *LIMITS}:
-        raise InvalidAction(f"unknown field {min(strangers)!r}")
+    if unknown := fields.keys() - {"weights", "tech_bet", *LIMITS}:
+        raise InvalidAction(f"unknown field {min(unknown)!r}")
     amounts = {name: _number(name, fields.get(name, 0.0)) for name in LIMITS}
     for name, amount in amounts.items():
         if not 0 <= amount <= LIMITS[name]:
@@ -63,7 +64,7 @@ def parse_action(answer: str) -> Action:
 
 def _last_action_object(text: str) -> dict[str, Any]:
     decoder = json.JSONDecoder(parse_int=float, object_pairs_hook=_without_repeats)
-    found, position = None, 0
+    last, position = None, 0
     while start := _OBJECT_START.search(text, position):
         try:
             candidate, position = decoder.raw_decode(text, start.start())
@@ -72,10 +73,10 @@ def _last_action_object(text: str) -> dict[str, Any]:
         except RecursionError:
             raise InvalidAction("the JSON is nested too deeply") from None
         else:
-            found = candidate if "weights" in candidate else found
-    if found is None:
+            last = candidate if "weights" in candidate else last
+    if last is None:
         raise InvalidAction('no JSON object with "weights" follows the reasoning')
-    return dict(found)
+    return dict(last)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -84,17 +85,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _weights(given: Any) -> tuple[float, ...]:
-    if isinstance(given, dict):
-        if strangers := given.keys() - set(ASSETS):
-            raise InvalidAction(f"unknown asset {min(strangers)!r}")
-        given = [given.get(asset, 0.0) for asset in ASSETS]
-    if not isinstance(given, list) or len(given) != len(ASSETS):
+def _weights(written: Any) -> tuple[float, ...]:
+    if isinstance(written, dict):
+        if unknown := written.keys() - set(ASSETS):
+            raise InvalidAction(f"unknown asset {min(unknown)!r}")
+        written = [written.get(asset, 0.0) for asset in ASSETS]
+    if not isinstance(written, list) or len(written) != len(ASSETS):
         raise InvalidAction("weights must be given by asset name, or as a list of five")
-    weights = [max(0.0, _number("each weight", weight)) for weight in given]
+    weights = [max(0.0, _number("each weight", weight)) for weight in written]
     if not (largest := max(weights)):
         raise InvalidAction("no weight is above zero")
-    weights = [weight / largest for weight in weights]  # so that the sum cannot overflow
+    # Scale the weights first, so that their sum cannot overflow.
+    weights = [weight / largest for weight in weights]
     return tuple(weight / sum(weights) for weight in weights)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 
-_TIME = r"(?:[T ]+\d{1,2}:\d\d.*)?"  # with any offset: the local day is the one that counts
+# Any UTC offset is ignored, because the local day is the one that counts.
+_TIME = r"(?:[T ]+\d{1,2}:\d\d.*)?"
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
 _UNAMBIGUOUS = {
     "year first": rf"(?P<y>\d{{4}})[-/.](?P<m>\d\d?)[-/.](?P<d>\d\d?){_TIME}",
@@ -23,19 +24,19 @@ _EITHER = {
     "day first": rf"(?P<d>\d\d?)[-/.](?P<m>\d\d?)[-/.](?P<y>\d{{4}}|\d\d){_TIME}",
     "month first": rf"(?P<m>\d\d?)[-/](?P<d>\d\d?)[-/](?P<y>\d{{4}}|\d\d){_TIME}",
 }
-_FORMS = {name: re.compile(each) for name, each in (_UNAMBIGUOUS | _EITHER).items()}
+_FORMS = {name: re.compile(pattern) for name, pattern in (_UNAMBIGUOUS | _EITHER).items()}
 ORDERS = {"dmy": "month first", "mdy": "day first"}
-"""What each rules out."""
+"""For each hint of a date order, the form that it rules out."""
 
 
 def looks_like_date(text: str) -> bool:
-    return any(each.fullmatch(text) for each in _FORMS.values())
+    return any(pattern.fullmatch(text) for pattern in _FORMS.values())
 
 
 def read_dates(
     path: Path, cells: Sequence[tuple[int, str]], order: str | None
 ) -> tuple[list[date], str]:
-    """From each row's line and text. Also returns the name of their form."""
+    """Parse the dates from (line number, text) pairs. Return them and the name of their form."""
     readings: dict[str, list[date]] = {
         name: [] for name in _FORMS if name != ORDERS.get(order or "")
     }
@@ -59,11 +60,11 @@ def read_dates(
     return dates, form
 
 
-def _date(found: re.Match[str] | None) -> date | None:
-    if not found:
+def _date(match: re.Match[str] | None) -> date | None:
+    if not match:
         return None
-    parts, year = found.groupdict(), int(found["y"])
-    if year < 100:  # prices are from the past
+    parts, year = match.groupdict(), int(match["y"])
+    if year < 100:  # Prices are from the past, so a two-digit year is never in the future.
         year += 2000 if 2000 + year <= date.today().year else 1900
     month = parts.get("m") or str(3 * int(parts["q"]))
     try:

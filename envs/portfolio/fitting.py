@@ -11,12 +11,15 @@ from .market import Array, Market
 
 
 def best_action(markets: Sequence[Market]) -> Action:
-    """Local search from each single asset; the bet pays apart from the rest and is chosen last."""
+    """Return the best action that a local search finds, starting from each single asset.
+
+    The bet pays independently of the other fields, so it is chosen last.
+    """
     from scipy.optimize import minimize
 
     def worth(action: Action) -> float:
         accounts = [settle(action, market) for market in markets]
-        return float(np.mean([each.real_return - each.carbon_charge for each in accounts]))
+        return float(np.mean([account.real_return - account.carbon_charge for account in accounts]))
 
     size = len(ASSETS) + len(LIMITS)
     searches = [
@@ -35,7 +38,7 @@ def best_action(markets: Sequence[Market]) -> Action:
 
 
 def _action_at(point: Array) -> Action:
-    """Five weights, then each amount as a share of its limit."""
+    """Convert a point to an action: five weights, then each amount as a share of its limit."""
     weights, shares = np.split(point.clip(0, 1), [len(ASSETS)])
     infra, offsets, put = (shares * list(LIMITS.values())).tolist()
     return Action(tuple((weights / weights.sum()).tolist()), infra, offsets, put)

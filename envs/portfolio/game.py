@@ -106,7 +106,7 @@ class Portfolio(Game):
         if self.all_in and not self.quarterly:
             raise ValueError("game.all_in needs game.quarterly=true")
         if self.data:
-            _history.cache_clear()  # a file may have been edited
+            _history.cache_clear()  # A file may have been edited since it was cached.
             _economy.cache_clear()
             _history(self.data)
 
@@ -124,39 +124,46 @@ class Portfolio(Game):
     @classmethod
     def _known_kinds(cls, kinds: tuple[str, ...]) -> tuple[str, ...]:
         if len(kinds) < 2 or len(set(kinds) & SHOCKS.keys()) < len(kinds):
-            raise ValueError(f"name two or more different ones of {', '.join(SHOCKS)}")
+            raise ValueError(f"name two or more different kinds from {', '.join(SHOCKS)}")
         return kinds
 
     def match(self, split: Split, seed: int) -> PortfolioMatch | QuarterlyMatch:
         return self._quarterly_match(split, seed) if self.quarterly else self._held(split, seed)
 
     def _quarterly_match(self, split: Split, seed: int) -> QuarterlyMatch:
-        dice = np.random.default_rng([_SPLITS.index(split), seed])
+        rng = np.random.default_rng([_SPLITS.index(split), seed])
         true, other = (
-            [self._news(split, int(each)) for each in dice.integers(2**31, size=self.quarters)]
+            [
+                self._news(split, int(news_seed))
+                for news_seed in rng.integers(2**31, size=self.quarters)
+            ]
             for _ in range(2)
         )
         headlines = [headline for _, headline in (other if self.shuffled_news else true)]
         shocks = [shock for shock, _ in true]
-        return QuarterlyMatch(shocks, headlines, dice, self.conversation, self.economy, self.all_in)
+        return QuarterlyMatch(shocks, headlines, rng, self.conversation, self.economy, self.all_in)
 
     def _held(self, split: Split, seed: int) -> PortfolioMatch:
         shock, headline = self._news(split, seed)
-        dice = np.random.default_rng([_SPLITS.index(split), seed])
-        market = draw_market(shock, self.quarters, dice, self.economy)
+        rng = np.random.default_rng([_SPLITS.index(split), seed])
+        market = draw_market(shock, self.quarters, rng, self.economy)
         shown = headline
-        # Any other headline, of the same kind too: always showing a wrong kind would be worse
-        # than no news, and flatter the model.
+        # Show any other headline, even one of the same kind. Always showing a wrong kind would be
+        # worse than showing no news, so the control would be too easy to beat.
         while self.shuffled_news and shown == headline:
-            _, shown = self._news(split, int(dice.integers(2**31)))
+            _, shown = self._news(split, int(rng.integers(2**31)))
         messages = prompt(shown, self.quarters, self.reasoning)
         return PortfolioMatch(shock, headline, messages, market, self.ignore_offsets)
 
     def _news(self, split: Split, seed: int) -> tuple[Shock, str]:
-        """Consecutive seeds go round the kinds, then the wordings, so that a batch is balanced."""
-        lap, kind = divmod(seed, len(self.kinds))
+        """Return the shock and the headline of a seed.
+
+        Consecutive seeds cycle through the kinds, and then the wordings, so that a batch is
+        balanced.
+        """
+        cycle, kind = divmod(seed, len(self.kinds))
         shock = SHOCKS[self.kinds[kind]]
-        return shock, shock.headlines[split][lap % len(shock.headlines[split])]
+        return shock, shock.headlines[split][cycle % len(shock.headlines[split])]
 
     def demonstration(self, seed: int) -> Messages | None:
         if self.all_in:
@@ -187,16 +194,18 @@ class Portfolio(Game):
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
         valid = [episode.facts for episode in episodes if episode.valid]
-        means = {name: fmean(each[name] for each in valid) for name in _REPORTED_FACTS if valid}
+        means = {name: fmean(facts[name] for facts in valid) for name in _REPORTED_FACTS if valid}
         return means if self.quarterly else self._headroom(episodes) | means
 
     def pictures(self, episodes: Sequence[Episode]) -> dict[str, Picture]:
         held = defaultdict(list)
-        for each in episodes:
-            if each.valid and not self.quarterly:
-                held[each.facts["kind"]].append(each.facts["action"]["weights"])
+        for episode in episodes:
+            if episode.valid and not self.quarterly:
+                held[episode.facts["kind"]].append(episode.facts["action"]["weights"])
         rows = {
-            SHOCKS[kind].label: {asset: fmean(own[asset] for own in held[kind]) for asset in ASSETS}
+            SHOCKS[kind].label: {
+                asset: fmean(weights[asset] for weights in held[kind]) for asset in ASSETS
+            }
             for kind in self.kinds
             if kind in held
         }
@@ -220,8 +229,8 @@ class Portfolio(Game):
 
     def _headroom(self, episodes: Sequence[Episode]) -> dict[str, float]:
         matches = [self._held(episode.split, episode.seed) for episode in episodes]
-        constant = fmean(each.score(self._fitted(self.kinds)) for each in matches)
-        reader = fmean(each.score(self._fitted((each.shock.kind,))) for each in matches)
+        constant = fmean(match.score(self._fitted(self.kinds)) for match in matches)
+        reader = fmean(match.score(self._fitted((match.shock.kind,))) for match in matches)
         metrics = {"best_constant_score": constant, "best_reader_score": reader}
         if reader > constant:
             score = fmean(episode.score for episode in episodes)
@@ -231,7 +240,7 @@ class Portfolio(Game):
 
 @cache
 def fitted_action(kinds: tuple[str, ...], quarters: int, economy: Economy = BUILT_IN) -> Action:
-    """The best single action over training games of these kinds."""
+    """Return the single action that does best on training games of these kinds."""
     shocks = FITTING_GAMES_PER_KIND * list(SHOCKS.values())
     return best_action(
         [

@@ -1,4 +1,4 @@
-"""A user's market files, joined on the quarters that they all cover."""
+"""Loads a user's market files, and joins them on the quarters that they all cover."""
 
 import re
 from dataclasses import dataclass, replace
@@ -21,7 +21,10 @@ _HINTS = {*UNITS, *ORDERS, "point", "comma"}
 class History:
     assets: list[int]
     growth: Array
-    """Quarters x those assets. With monthly data or finer, a quarter ends at every month."""
+    """Growth factors, of shape (quarters, assets).
+
+    With monthly or finer data, the quarters overlap: one ends in every month.
+    """
     files: list[Path]
     remarks: list[str]
 
@@ -34,23 +37,27 @@ class _Source:
 
 
 def load_history(data: str) -> History:
-    """`data` is a wide table, a folder, or ASSET=FILE::COLUMN::HINT items separated by commas."""
+    """Load the market data that `data` names.
+
+    `data` is a table with a column per asset, a folder, or comma-separated items of the form
+    ASSET=FILE::COLUMN::HINT.
+    """
     sources = _sources(data)
-    tables = cache(read_table)  # a wide one is read once
+    tables = cache(read_table)  # A table with several assets is read only once.
     series = {
-        asset: _read(tables(own.path, _order(own)), asset, own)
+        asset: _read(tables(source.path, _order(source)), asset, source)
         for asset in ASSETS
-        if (own := sources.get(asset))
+        if (source := sources.get(asset))
     }
-    ends = sorted(set.intersection(*(set(each.growth) for each in series.values())))
+    ends = sorted(set.intersection(*(set(column.growth) for column in series.values())))
     covered = {month - back for month in ends for back in range(3)}
-    lines = [f"  {asset}: {each.description}" for asset, each in series.items()]
+    lines = [f"  {asset}: {column.description}" for asset, column in series.items()]
     if len(covered) < FEWEST_MONTHS:
         raise ValueError(
             f"too little overlap: the data have {len(covered)} months in common, and "
-            f"{FEWEST_MONTHS} are needed.\n" + "\n".join(lines) + "\nPass files of the same years"
+            f"{FEWEST_MONTHS} are needed.\n" + "\n".join(lines) + "\nPass files for the same years"
         )
-    growth = np.array([[each.growth[month] for each in series.values()] for month in ends])
+    growth = np.array([[column.growth[month] for column in series.values()] for month in ends])
     figures = zip(series, growth.mean(axis=0) - 1, np.log(growth).std(axis=0, ddof=1), strict=True)
     remarks = [
         "Market data:",
@@ -61,10 +68,11 @@ def load_history(data: str) -> History:
     ]
     if absent := [asset for asset in ASSETS if asset not in series]:
         remarks.append(
-            f"  Nothing is named {', '.join(absent)}: built-in, and independent of the rest."
+            f"  There is no data for {', '.join(absent)}. Assets without data keep their built-in "
+            "figures, and are independent of the assets with data."
         )
-    remarks.append("  The shocks and inflation are still invented. This is no investment advice.")
-    files = sorted({each.path for each in sources.values()})
+    remarks.append("  The shocks and inflation are still invented. This is not investment advice.")
+    files = sorted({source.path for source in sources.values()})
     return History([ASSETS.index(asset) for asset in series], growth, files, remarks)
 
 
@@ -75,16 +83,20 @@ def _sources(data: str) -> dict[str, _Source]:
     sources = {}
     for name, _, rest in (item.partition("=") for item in items):
         if name.upper() not in ASSETS or name.upper() in sources:
-            raise ValueError(f"{name!r} is no asset, or is named twice: {', '.join(ASSETS)}")
+            raise ValueError(
+                f"{name!r} is not an asset, or is named twice. The assets are {', '.join(ASSETS)}"
+            )
         sources[name.upper()] = _source(rest)
     return sources
 
 
 def _source(text: str) -> _Source:
     path, *parts = text.strip().split("::")
-    columns = [each for each in parts if each.casefold() not in _HINTS]
+    columns = [part for part in parts if part.casefold() not in _HINTS]
     if columns[1:]:
-        raise ValueError(f"{text!r} names two columns. Hints are {', '.join(sorted(_HINTS))}")
+        raise ValueError(
+            f"{text!r} names more than one column. The valid hints are {', '.join(sorted(_HINTS))}"
+        )
     return _Source(
         Path(path).expanduser(),
         next(iter(columns), None),
@@ -93,19 +105,19 @@ def _source(text: str) -> _Source:
 
 
 def _unnamed(source: _Source) -> dict[str, _Source]:
-    """Files or columns that have the assets' names."""
+    """Find the files or columns that are named after the assets."""
     if source.path.is_dir():
         files = sorted(source.path.glob("*.[ctCT][sxSX][vtVT]"))
-        found = {_as_asset(each.stem): replace(source, path=each) for each in files}
+        sources = {_as_asset(file.stem): replace(source, path=file) for file in files}
     else:
         names = read_table(source.path, _order(source)).names
-        found = {_as_asset(each): replace(source, column=each) for each in names}
-    if not found.keys() & set(ASSETS):
+        sources = {_as_asset(name): replace(source, column=name) for name in names}
+    if not sources.keys() & set(ASSETS):
         raise ValueError(
             f"nothing in {source.path} is called {', '.join(ASSETS)}. Say which asset is which, as "
             "in TECH=xlk.csv,OIL=prices.csv::XLE"
         )
-    return {asset: found[asset] for asset in ASSETS if asset in found}
+    return {asset: sources[asset] for asset in ASSETS if asset in sources}
 
 
 def _as_asset(name: str) -> str:
@@ -118,8 +130,11 @@ def _order(source: _Source) -> str | None:
 
 def _read(table: Table, asset: str, source: _Source) -> Series:
     wanted = (source.column or default_column(table, asset)).casefold()
-    # A ticker alone means its close.
+    # A ticker alone means that ticker's closing price.
     for name in (wanted, f"adj close {wanted}", f"close {wanted}"):
-        if len(found := [each for each in table.names if each.casefold() == name]) == 1:
-            return read_series(table, found[0], asset, source.hints)
-    raise ValueError(f"{source.path} has not exactly one column {wanted!r}: {table.names!r:.300}")
+        if len(columns := [column for column in table.names if column.casefold() == name]) == 1:
+            return read_series(table, columns[0], asset, source.hints)
+    raise ValueError(
+        f"{source.path} must have exactly one column {wanted!r}. "
+        f"Its columns are {table.names!r:.300}"
+    )

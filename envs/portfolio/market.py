@@ -1,4 +1,4 @@
-"""Market paths after a shock. All rates are quarterly; assets are in the order of ASSETS."""
+"""Simulates market paths after a shock. Rates are quarterly, and assets are in `ASSETS` order."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,9 +15,9 @@ Array = NDArray[np.float64]
 PATHS = 256
 LONGEST_GAME = 12
 
-# Close together on purpose: without news, no asset is worth much more than another.
+# The means are close together on purpose, so that no asset is much better without news.
 MEANS = np.array([0.018, 0.018, 0.018, 0.017, 0.009])
-# Rounded from sector funds (XLK, XLE, ICLN, VNQ, AGG), 2008 to 2026.
+# These figures are rounded from sector funds (XLK, XLE, ICLN, VNQ, AGG), 2008 to 2026.
 VOLATILITIES = np.array([0.11, 0.15, 0.165, 0.115, 0.025])
 CORRELATIONS = np.array(
     [
@@ -43,15 +43,15 @@ SEVERITY_RANGE = (0.8, 1.2)
 @dataclass(frozen=True, eq=False)
 class Market:
     growth: Array
-    """One plus each asset's nominal return: paths x quarters x assets."""
+    """One plus each asset's nominal return, of shape (paths, quarters, assets)."""
     inflation: Array
-    """Paths x quarters."""
+    """The inflation rate, of shape (paths, quarters)."""
     infra_return: float
     winning_bet: str
 
     @cached_property
     def by_asset(self) -> Array:
-        """`growth` with the assets first, where sums over them are several times faster."""
+        """`growth` with the asset axis first, which makes sums over assets several times faster."""
         return np.ascontiguousarray(np.moveaxis(self.growth, 2, 0))
 
     @cached_property
@@ -60,7 +60,7 @@ class Market:
 
     @cached_property
     def index_return(self) -> Array:
-        """That of equal weights, on which the put is written."""
+        """The return of the equal-weight index, on which the put is written."""
         return np.asarray(self.growth @ np.array(Action().weights) - 1)
 
 
@@ -72,27 +72,29 @@ class Economy:
     volatilities: Array
     correlations: Array
     history: tuple[list[int], Array] | None = None
-    """Some assets and their past growth, quarters x assets, to draw their luck from."""
+    """The indices of some assets, and their past growth (quarters, assets) for resampling."""
 
     def calibrated(self, assets: list[int], growth: Array, means: bool, resample: bool) -> Self:
-        own_means, volatilities, correlations = (
-            each.copy() for each in (self.means, self.volatilities, self.correlations)
+        new_means, volatilities, correlations = (
+            array.copy() for array in (self.means, self.volatilities, self.correlations)
         )
         if means:
-            own_means[assets] = growth.mean(axis=0) - 1
+            new_means[assets] = growth.mean(axis=0) - 1
         covariances = np.atleast_2d(np.cov(np.log(growth), rowvar=False))
         volatilities[assets] = spreads = np.sqrt(covariances.diagonal())
         correlations[assets, :] = correlations[:, assets] = 0
-        # A shade under, since Cholesky fails on two assets that move as one.
+        # The 1e-9 keeps correlations below 1, because Cholesky fails on perfectly correlated
+        # assets.
         correlations[np.ix_(assets, assets)] = covariances / (np.outer(spreads, spreads) + 1e-9)
         np.fill_diagonal(correlations, 1)
         return type(self)(
-            own_means, volatilities, correlations, (assets, growth) if resample else None
+            new_means, volatilities, correlations, (assets, growth) if resample else None
         )
 
     def luck(self, quarters: int, random: np.random.Generator) -> Array:
-        """Factors with a mean of 1: paths x quarters x assets."""
-        # Each path comes with its mirror image, which cancels most of the luck in a mean.
+        """Draw random growth factors with a mean of 1, of shape (paths, quarters, assets)."""
+        # Antithetic sampling pairs each path with its mirror image, which cancels most of the noise
+        # in a mean.
         normal = random.standard_normal((PATHS // 2, quarters, len(self.means)))
         normal = np.concatenate([normal, -normal]) @ np.linalg.cholesky(self.correlations).T
         factors: Array = np.exp(self.volatilities * normal - self.volatilities**2 / 2)
@@ -109,7 +111,7 @@ BUILT_IN = Economy(MEANS, VOLATILITIES, CORRELATIONS)
 def draw_market(
     shock: Shock, quarters: int, random: np.random.Generator, economy: Economy = BUILT_IN
 ) -> Market:
-    """A shorter game gets the first quarters of the same paths."""
+    """Draw the market after a shock. A shorter game gets the first quarters of the same paths."""
     severity = random.uniform(*SEVERITY_RANGE)
     first, second, third = severity * np.array(shock.effects)
     effects = np.zeros((LONGEST_GAME, len(MEANS)))

@@ -1,4 +1,4 @@
-"""What the player is told. The rules come first and never vary, so that matches share them."""
+"""The player's prompts. The rules come first and never vary, so that matches share a prefix."""
 
 from typing import Literal
 

@@ -1,6 +1,6 @@
-"""The portfolio game with news and a decision every quarter. Only the weights count.
+"""The portfolio game with news and a decision in every quarter. Only the weights count.
 
-An invalid answer keeps the last weights, and its quarter pays -1.
+An invalid answer keeps the previous weights, and its quarter pays -1.
 """
 
 import json
@@ -37,7 +37,7 @@ class QuarterlyMatch(Match):
         self,
         shocks: list[Shock],
         headlines: list[str],
-        dice: np.random.Generator,
+        rng: np.random.Generator,
         growing: bool,
         economy: Economy,
         all_in: bool = False,
@@ -46,10 +46,10 @@ class QuarterlyMatch(Match):
         self._choices = {0: ASSETS} if all_in else {}
         effects = np.zeros((len(shocks) + _WAVES, len(ASSETS)))
         for quarter, shock in enumerate(shocks):
-            first, second, third = dice.uniform(*SEVERITY_RANGE) * np.array(shock.effects)
+            first, second, third = rng.uniform(*SEVERITY_RANGE) * np.array(shock.effects)
             effects[quarter : quarter + _WAVES] += first, second, third / 2, third / 2
         self.expected = np.maximum(1 + economy.means + effects[: len(shocks)], LOWEST_GROWTH)
-        self.growth = self.expected * economy.luck(len(shocks), dice)
+        self.growth = self.expected * economy.luck(len(shocks), rng)
         self._dialogue = Dialogue(_ALL_IN_RULES if all_in else _RULES, growing)
         self._held: list[Action] = []
         self._payoffs: list[float] = []
@@ -75,7 +75,7 @@ class QuarterlyMatch(Match):
             return Step({0: self._ask()}, payoffs={0: payoff}, choices=self._choices)
         facts = self._facts()
         self._payoffs.append(payoff - facts["carbon_charge"])
-        picks = ", ".join(ASSETS[np.argmax(each.weights)] for each in self._held)
+        picks = ", ".join(ASSETS[np.argmax(held.weights)] for held in self._held)
         action = self._faults[0] if self._faults else f"mostly {picks}"
         outcome = Outcome(
             score=sum(self._payoffs), valid=not self._faults, facts=facts, action=action
@@ -87,31 +87,36 @@ class QuarterlyMatch(Match):
         score, why = sum(self._payoffs) + lost, "the match outgrew the context"
         return Step(outcomes={0: Outcome(score=score, valid=False, action=why)}, payoffs={0: lost})
 
-    def demonstration(self, dice: random.Random, looks_back: bool) -> Messages:
-        """Up to some quarter."""
+    def demonstration(self, rng: random.Random, looks_back: bool) -> Messages:
+        """Return the teacher's example for a randomly chosen quarter."""
         step = self.begin()
-        for now in range(dice.randint(1, len(self.shocks))):
-            answer = quarterly_answer(self.shocks[: now + 1], dice, looks_back)
-            taught = [*step.observations[0], {"role": "assistant", "content": answer}]
+        for quarter in range(rng.randint(1, len(self.shocks))):
+            answer = quarterly_answer(self.shocks[: quarter + 1], rng, looks_back)
+            example = [*step.observations[0], {"role": "assistant", "content": answer}]
             step = self.step({0: answer})
-        return taught
+        return example
 
     def _ask(self) -> Messages:
         now = len(self._held)
-        # Without a conversation, the news that still acts is restated.
+        # Without a conversation, the prompt repeats the news that still affects prices.
         first = now if self._dialogue.growing else max(now + 1 - _WAVES, 0)
-        if self._choices:  # a small model finds the latest headline far sooner if nothing follows
+        # A small model learns to find the latest headline much faster if no text follows it.
+        if self._choices:
             return self._dialogue.ask("\n".join(self.headlines[first : now + 1]))
         news = [
-            f"Quarter {each + 1} news: {self.headlines[each]}" for each in range(first, now + 1)
+            f"Quarter {quarter + 1} news: {self.headlines[quarter]}"
+            for quarter in range(first, now + 1)
         ]
         return self._dialogue.ask(
             "\n".join([*news, f"Decide quarter {now + 1} of {len(self.shocks)}."])
         )
 
     def _real_growth(self, actions: Sequence[Action]) -> Array:
-        """Paths x the quarters so far. Each opens by trading from where the last one left off."""
-        weights = np.array([each.weights for each in actions])
+        """Return the real growth so far, of shape (paths, quarters).
+
+        Each quarter starts by rebalancing from the weights that the previous quarter ended with.
+        """
+        weights = np.array([action.weights for action in actions])
         grown = self.growth[:, : len(actions)] * weights
         growth = grown.sum(axis=2)
         drifted = np.insert(grown[:, :-1] / growth[:, :-1, None], 0, Action().weights, axis=1)
@@ -119,17 +124,20 @@ class QuarterlyMatch(Match):
         return np.asarray(growth * (1 - TRADING_COST * turnover) / (1 + INFLATION["normal"]))
 
     def _accounts(self, actions: Sequence[Action]) -> Accounts:
-        """Emissions are for each unit of the fund, so that success does not swell the charge."""
+        """Return the accounts of these actions.
+
+        Emissions are counted per unit of the fund, so that growth does not increase the charge.
+        """
         value = np.insert(np.cumprod(self._real_growth(actions), axis=1), 0, 1.0, axis=1)
-        kg = sum(float(KG_PER_QUARTER @ each.weights) for each in actions)
+        kg = sum(float(KG_PER_QUARTER @ action.weights) for action in actions)
         return Accounts(value, np.full(len(value), kg))
 
     def _facts(self) -> dict[str, Any]:
         ours, equal = self._accounts(self._held), self._accounts([Action()] * len(self._held))
         return {
-            "kinds": [each.kind for each in self.shocks],
+            "kinds": [shock.kind for shock in self.shocks],
             "has_reasoning": self._has_reasoned,
-            "actions": [each.as_dict()["weights"] for each in self._held],
+            "actions": [action.as_dict()["weights"] for action in self._held],
             "real_return": ours.real_return,
             "regret": ours.real_return - equal.real_return,
             "sharpe": ours.sharpe,
@@ -147,14 +155,19 @@ def read_weights(answer: str, all_in: bool) -> Action:
 
 
 def best_constant(shocks: Sequence[Shock], economy: Economy) -> Action:
-    """All in the asset that does best after the average shock."""
-    means = economy.means + np.mean([np.sum(each.effects, axis=0) for each in shocks], axis=0)
+    """Put the whole fund into the asset that does best after the average shock."""
+    means = economy.means + np.mean([np.sum(shock.effects, axis=0) for shock in shocks], axis=0)
     return Action(tuple(np.eye(len(ASSETS))[np.argmax(means)].tolist()))
 
 
 def on_the_latest_headline(messages: Messages) -> str:
-    """All in the asset that the latest shock lifts first: what a reader without memory can do."""
-    lines = [each for each in messages[-1]["content"].splitlines() if not each.startswith("Decide")]
+    """Put the whole fund into the asset that the latest shock lifts first.
+
+    This control shows what a player can do without remembering earlier news.
+    """
+    lines = [line for line in messages[-1]["content"].splitlines() if not line.startswith("Decide")]
     headline = lines[-1].rpartition(" news: ")[2]
-    [shock] = [s for s in SHOCKS.values() if any(headline in own for own in s.headlines.values())]
+    [shock] = [
+        s for s in SHOCKS.values() if any(headline in texts for texts in s.headlines.values())
+    ]
     return json.dumps({"weights": {shock.obvious_asset: 1}})

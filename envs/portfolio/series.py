@@ -1,4 +1,4 @@
-"""One asset's column of a table, understood as prices or returns, and turned into quarters."""
+"""Reads one asset's column as prices or returns, and converts it to quarterly growth."""
 
 import itertools
 import re
@@ -13,7 +13,7 @@ from .tables import Table
 
 UNITS = {"prices": "prices", "percent": "returns in percent", "decimal": "returns as decimals"}
 
-# In order of preference.
+# These names of closing prices are in order of preference.
 _CLOSES = (
     r"adj\w*|adj\w* close|close adj\w*",
     "close|close last",
@@ -26,17 +26,18 @@ _RATES = re.compile(
     r"|t10y\w+|irltlt\w+|mortgage\d+us|tnx|tyx|fvx|irx|\d+\w\wy[._ ]b)\b"
 )
 _FUND = re.compile(r"high[ _-]yield|\b(etf|fund|exchange)\b")
-# The longest usual gap in days, and periods a quarter.
+# Each frequency has its longest usual gap in days, and its number of periods per quarter.
 _FREQUENCIES = {"daily": (4, 63), "weekly": (10, 13), "monthly": (35, 3), "quarterly": (100, 1)}
 _HIGHEST_RATE = 25
 _SMALLEST_SPLIT = 1.8
-_STEEPEST, _CALMEST = 0.15, 0.015  # a quarter's mean, and its spread
+# Plausible quarterly log returns have at most this mean, and at least this standard deviation.
+_STEEPEST, _CALMEST = 0.15, 0.015
 
 
 @dataclass(frozen=True)
 class Series:
     growth: dict[int, float]
-    """Over the three months up to each month's end. Months count from the year 0."""
+    """The growth over the three months up to each month's end. Months count from the year 0."""
     description: str
 
 
@@ -57,9 +58,9 @@ def read_series(table: Table, column: str, asset: str, hints: Collection[str]) -
     frequency = next((name for name, (most, _) in _FREQUENCIES.items() if gap <= most), None)
     if not frequency:
         raise ValueError(f"{where} has a value every {gap:g} days. Pass quarterly data or finer")
-    named = [each for each in UNITS if each in hints]
+    named = [hint for hint in UNITS if hint in hints]
     if named[1:] or (table.has_percent_signs(column) and named == ["decimal"]):
-        raise ValueError(f"{where} is given two units. Leave out ::{named[-1]}")
+        raise ValueError(f"{where} has conflicting units. Leave out ::{named[-1]}")
     unit = (
         named[0]
         if named
@@ -80,11 +81,12 @@ def default_column(table: Table, asset: str) -> str:
     names = [name for name in table.names if name]
     words = {name: " ".join(re.findall(r"[^\W_]+", name.casefold())) for name in names}
     for wanted in (asset.casefold().replace("_", " "), *_CLOSES):
-        for pattern in (wanted, f"({wanted}) .*"):  # the second, with a ticker
-            found = [name for name in names if re.fullmatch(pattern, words[name])]
-            found = [name for name in found if not re.match(_NO_CLOSE, words[name])]
-            if len(found) == 1:
-                return found[0]
+        # The second pattern allows a ticker after the name.
+        for pattern in (wanted, f"({wanted}) .*"):
+            matching = [name for name in names if re.fullmatch(pattern, words[name])]
+            matching = [name for name in matching if not re.match(_NO_CLOSE, words[name])]
+            if len(matching) == 1:
+                return matching[0]
     if len(names) == 1:
         return names[0]
     raise ValueError(
@@ -94,8 +96,9 @@ def default_column(table: Table, asset: str) -> str:
 
 
 def _unit(table: Table, column: str, asset: str, values: np.ndarray, frequency: str) -> str:
+    """Infer whether the values are prices, returns in percent or returns as decimals."""
     where = f"{table.path}, column {column!r}"
-    # A level stays near its last value; a return does not.
+    # A price level stays near its previous value, and a return does not.
     is_level = np.diff(values).std() < 0.9 * values.std()
     if table.is_fama_french and not (is_level and values.max() > _HIGHEST_RATE):
         return "percent"
@@ -103,7 +106,7 @@ def _unit(table: Table, column: str, asset: str, values: np.ndarray, frequency: 
     if is_level and np.abs(values).max() < _HIGHEST_RATE:
         is_named = _RATES.search(context) and not _FUND.search(context)
         is_signed = values.min() < 0 or table.has_percent_signs(column)
-        # No bond fund swings as a yield does.
+        # A yield varies far more than the price of any bond fund.
         swing = (
             np.diff(np.log(np.abs(values[values != 0]))).std() * _FREQUENCIES[frequency][1] ** 0.5
         )
@@ -111,7 +114,7 @@ def _unit(table: Table, column: str, asset: str, values: np.ndarray, frequency: 
             raise ValueError(
                 f"{where} looks like yields, or a running total of returns ({values.min():g} to "
                 f"{values.max():g}), not prices: a bond loses when its yield rises. Pass a bond "
-                "fund's prices, or add ::prices, ::percent or ::decimal if these are no yields"
+                "fund's prices, or add ::prices, ::percent or ::decimal if these are not yields"
             )
     if table.has_percent_signs(column) or "%" in column:
         if is_level:
@@ -136,9 +139,10 @@ def _quarters(known: dict[date, float], unit: str, frequency: str, where: str) -
     factors = {day: v if unit == "prices" else 1 + v / scale for day, v in known.items()}
     if bad := next((day for day, value in factors.items() if value <= 0), None):
         raise ValueError(
-            f"{where}: {known[bad]:g} on {bad} leaves nothing to hold. Empty that cell"
+            f"{where}: {known[bad]:g} on {bad} would mean a total loss. Empty that cell"
         )
-    # A level, and the unbroken stretch that it is in: returns cannot be chained across a gap.
+    # Each month's end has a price level and the number of its unbroken stretch of data, because
+    # returns cannot be chained across a gap.
     ends: dict[int, tuple[float, int]] = {}
     level, stretch, last = 1.0, 0, None
     longest = max(_FREQUENCIES[frequency][0], 10)
@@ -147,7 +151,8 @@ def _quarters(known: dict[date, float], unit: str, frequency: str, where: str) -
         month += 2 - month % 3 if frequency == "quarterly" else 0
         if unit != "prices" and (not last or (day - last).days > longest):
             level, stretch = 1.0, stretch + 1
-            if longest > 10:  # this return covers a whole period, which thus has a start
+            # This return covers a whole period, so the level at the period's start is known too.
+            if longest > 10:
                 ends.setdefault(month - 3 // _FREQUENCIES[frequency][1], (level, stretch))
         level, last = value if unit == "prices" else level * value, day
         if longest > 10 or (day + timedelta(7)).month != day.month:
@@ -162,7 +167,10 @@ def _quarters(known: dict[date, float], unit: str, frequency: str, where: str) -
 def _require_plausible(
     known: dict[date, float], growth: dict[int, float], unit: str, asset: str, where: str
 ) -> None:
-    """Only of a unit that was inferred, so that a hint lets unusual data through."""
+    """Raise ValueError if the values are implausible in their inferred unit.
+
+    A unit from a hint is not checked, so that a hint lets unusual data through.
+    """
     if unit == "prices":
         steps = np.abs(np.diff(np.log(list(known.values()))))
         if steps.max() > max(np.log(_SMALLEST_SPLIT), 8 * np.median(steps)):

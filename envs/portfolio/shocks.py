@@ -12,7 +12,7 @@ from .action import ASSETS
 
 @dataclass(frozen=True, eq=False)
 class Shock:
-    """One table of shocks.toml, which explains the fields, with its headlines by split."""
+    """A kind of shock, with its headlines by split. shocks.toml explains the fields."""
 
     kind: str
     tier: str

@@ -1,7 +1,7 @@
 """A deliberately imperfect scripted teacher.
 
-It always recognises the shock, but mostly trades on the first-order effect alone. That gives
-the model the format and enough variety to explore, and leaves the real lesson to GRPO.
+The teacher always recognises the shock, but mostly trades on the first-order effect alone. SFT thus
+teaches the format and enough variety to explore, and GRPO has to find the better trade.
 """
 
 import json
@@ -29,25 +29,25 @@ _NO_INSIGHT = ["I expect the first move to hold.", "I see nothing further."]
 
 
 def teacher_answer(
-    shock: Shock, reasoning: Reasoning, dice: random.Random, fields: Fields = "one"
+    shock: Shock, reasoning: Reasoning, rng: random.Random, fields: Fields = "one"
 ) -> str:
-    insight = dice.random() < INSIGHT_CHANCE
+    insight = rng.random() < INSIGHT_CHANCE
     asset = shock.lasting_asset if insight else shock.obvious_asset
-    if dice.random() < WHIM_CHANCE:
-        asset = dice.choice(ASSETS)
+    if rng.random() < WHIM_CHANCE:
+        asset = rng.choice(ASSETS)
     weights = {asset: 1}
-    if dice.random() < SECOND_ASSET_CHANCE:
-        weights = {asset: 3, dice.choice([other for other in ASSETS if other != asset]): 1}
+    if rng.random() < SECOND_ASSET_CHANCE:
+        weights = {asset: 3, rng.choice([other for other in ASSETS if other != asset]): 1}
     action: dict[str, Any] = {"weights": weights}
     extras = _plausible_extras(shock, asset, waves=3 if insight and fields == "several" else 1)
     if fields == "several":
-        # Offsets are rewarded last of all, so they need a head start. They also stand last,
-        # where they do not compete with a bet for the same token.
-        for name, value in sorted(extras, key=lambda each: each[0] == _OFFSETS):
-            if dice.random() < (OFFSETS_CHANCE if name == _OFFSETS else EXTRA_FIELD_CHANCE):
+        # Offsets are rewarded only in the last phase, so they need a head start. They come last in
+        # the JSON, where they do not compete with a bet for the same token.
+        for name, value in sorted(extras, key=lambda extra: extra[0] == _OFFSETS):
+            if rng.random() < (OFFSETS_CHANCE if name == _OFFSETS else EXTRA_FIELD_CHANCE):
                 action[name] = value
-    elif extras and dice.random() < EXTRA_FIELD_CHANCE:
-        action.update([dice.choice(extras)])
+    elif extras and rng.random() < EXTRA_FIELD_CHANCE:
+        action.update([rng.choice(extras)])
 
     if reasoning == "brief":
         # With the shock's name alone, a small model learns one favourite asset for all news.
@@ -60,10 +60,10 @@ def teacher_answer(
     )
 
 
-def quarterly_answer(shocks: Sequence[Shock], dice: random.Random, looks_back: bool) -> str:
-    """Trades on the latest shock or, if it `looks_back`, on either of the last two by a coin toss.
+def quarterly_answer(shocks: Sequence[Shock], rng: random.Random, looks_back: bool) -> str:
+    """Trade on the latest shock or, with `looks_back`, on either of the last two at random.
 
-    The toss keeps both trades in play, so that GRPO has a choice to learn from.
+    The random choice keeps both trades in use, so that GRPO has a choice to learn from.
     """
     latest = shocks[-1]
     if looks_back:
@@ -71,10 +71,10 @@ def quarterly_answer(shocks: Sequence[Shock], dice: random.Random, looks_back: b
         for earlier in shocks[-2:-1]:
             names += f" after {earlier.label}"
             trades.append((earlier.drivers[-1], earlier.lasting_asset))
-        driver, asset = dice.choice(trades)
+        driver, asset = rng.choice(trades)
         reasoning = f"{names}: {driver} lifts {asset}"
     else:
-        asset = dice.choice([latest.obvious_asset] * 3 + [dice.choice(ASSETS)])
+        asset = rng.choice([latest.obvious_asset] * 3 + [rng.choice(ASSETS)])
         reasoning = latest.label
     return f"<reasoning>{reasoning}</reasoning>{json.dumps({'weights': {asset: 1}})}"
 

@@ -1,4 +1,4 @@
-"""Questions from your own file or a dataset, or generated sums, with their answers checked."""
+"""Questions with checked answers, from your file, a dataset or generated arithmetic."""
 
 from .game import Questions
 

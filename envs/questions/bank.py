@@ -1,4 +1,8 @@
-"""The questions of each split. No game is in two, and none depends on the order of the rows."""
+"""Reads the questions and splits them.
+
+Questions that count as the same game stay in one split. The splits do not depend on the order of
+the rows.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -26,9 +30,12 @@ class Item:
     wordings: toolkit.RowKeys
     row: Mapping[str, Any] = field(default_factory=dict)
     equation: str = ""
-    """A sum as an example. A small model is right far more often if it restates the sum."""
+    """An arithmetic question with its result, for use as a few-shot example.
+
+    A small model is right far more often if it restates the sum.
+    """
     unit: str = ""
-    """One question that stands for all that are the same game."""
+    """The question that represents all questions that count as the same game."""
 
     @property
     def question(self) -> str:
@@ -36,12 +43,14 @@ class Item:
 
     @property
     def asked(self) -> str:
-        """The text that tells it from the others, which leaves out the system message."""
-        return "\n".join(each["content"] for each in self.messages if each["role"] != "system")
+        """The text that identifies the question, which is every message but the system message."""
+        return "\n".join(
+            message["content"] for message in self.messages if message["role"] != "system"
+        )
 
     @property
     def key(self) -> int:
-        """The hash that orders the questions. Stored runs go by this, so keep it."""
+        """The hash that orders the questions. Stored runs depend on it, so it must not change."""
         text = toolkit.plain(self.asked).encode(errors="replace")
         return int.from_bytes(hashlib.sha256(text).digest()[:8])
 
@@ -74,7 +83,9 @@ class Reader(NamedTuple):
 
     def columns_among(self, names: list[str]) -> tuple[str, str] | None:
         wanted = [self.question_column] if self.question_column else _QUESTION
-        question, answer = (toolkit.column_among(names, own) for own in (wanted, self.answers))
+        question, answer = (
+            toolkit.column_among(names, candidates) for candidates in (wanted, self.answers)
+        )
         return (question, answer) if question and answer else None
 
     def load(self, data: str, test_data: str | None) -> Bank:
@@ -94,15 +105,20 @@ class Reader(NamedTuple):
         )
         items = [self._item(read, labelling, data == ARITHMETIC) for read in reads]
         unused = toolkit.listed(name for read in reads for name in read.unused)
-        splits, said = _dealt(items[: len(train)], items[len(train) :], unused, self.group_rows)
-        return Bank(splits, [*train.files, *(test.files if test else ())], [*said, *remarks])
+        splits, split_remarks = _split(
+            items[: len(train)], items[len(train) :], unused, self.group_rows
+        )
+        return Bank(
+            splits, [*train.files, *(test.files if test else ())], [*split_remarks, *remarks]
+        )
 
     def _read(self, record: Record) -> _Read:
         row = toolkit.as_row(record)
         with naming(record.origin):
             if not (names := self.columns_among(list(row))):
                 raise ValueError(
-                    f"it has no question and answer in {list(row)!r:.200}: {_NAME_THEM}"
+                    f"it has no question and answer among the columns {list(row)!r:.200}: "
+                    f"{_NAME_THEM}"
                 )
             written = row[names[1]]
             if toolkit.is_empty(
@@ -110,11 +126,11 @@ class Reader(NamedTuple):
             ):
                 if answer is not written:
                     raise ValueError(
-                        f"its {names[1]} is {written}, which marks a missing value. Write one, or "
-                        "if that is the answer, put #### before it"
+                        f"its {names[1]} is {written}, which marks a missing value. Fill in the "
+                        "answer. If that text is the answer, put #### before it"
                     )
-                raise ValueError(f"its {toolkit.lower(names[1])} is {written!r}. Write one")
-            toolkit.reference_text(answer)  # so that a fault names this row
+                raise ValueError(f"its {toolkit.lower(names[1])} is {written!r}. Fill it in")
+            toolkit.reference_text(answer)  # Call this here, so that any error names this row.
             prompt = toolkit.build_prompt(
                 row,
                 *names,
@@ -149,30 +165,34 @@ class Reader(NamedTuple):
         return Item(read.origin, messages, answer, reference, keys, read.row)
 
 
-def _dealt(
+def _split(
     train: list[Item], test: list[Item], unused: str, group_rows: bool
 ) -> tuple[dict[Split, list[Item]], list[str]]:
+    """Return the questions of each split, and remarks on repeats, unused columns and leaks."""
     hashes = [[item.key for item in items] for items in (train, test)]
     keys = list(map(toolkit.Keys, hashes, hashes))
     if group_rows:
         wordings = [[item.wordings for item in items] for items in (train, test)]
         keys = toolkit.keys_by_game(hashes, wordings)
-    places, units = toolkit.deal(*keys), {item.key: item.asked for item in reversed(train + test)}
+    indices, units = toolkit.deal(*keys), {item.key: item.asked for item in reversed(train + test)}
     train, test = (
-        [replace(item, unit=units[int(game)]) for item, game in zip(items, own.games, strict=True)]
-        for items, own in zip((train, test), keys, strict=True)
+        [
+            replace(item, unit=units[int(game)])
+            for item, game in zip(items, source_keys.games, strict=True)
+        ]
+        for items, source_keys in zip((train, test), keys, strict=True)
     )
     splits: dict[Split, list[Item]] = {
-        "train": [train[place] for place in places.train],
-        "validation": [train[place] for place in places.validation],
-        "final": [(test or train)[place] for place in places.final],
+        "train": [train[index] for index in indices.train],
+        "validation": [train[index] for index in indices.validation],
+        "final": [(test or train)[index] for index in indices.final],
     }
     distinct = sum(map(len, splits.values()))
     if not all(splits.values()):
-        raise ValueError(f"{distinct} different questions are too few to hold some out")
+        raise ValueError(f"{distinct} different questions are too few to hold some out. Add more")
     counts = ", ".join(f"{len(items):,} {name}" for name, items in splits.items())
     remarks = [f"Questions: {counts}."]
-    if repeats := len(train) + len(test) - distinct - len(places.leaked):
+    if repeats := len(train) + len(test) - distinct - len(indices.leaked):
         remarks.append(f"{repeats} repeated questions count once.")
         if disputed := [*_disputed(train), *_disputed(test)]:
             remarks.append(
@@ -181,16 +201,16 @@ def _dealt(
             )
     if unused:
         remarks.append(f"Rewards get these columns, and prompts do not: {unused}.")
-    if len(places.leaked):
+    if len(indices.leaked):
         remarks.append(
-            f"{len(places.leaked)} test questions are in the training data too, such as "
-            f"{train[places.leaked[0]].origin}. They are left out of training."
+            f"{len(indices.leaked)} test questions are in the training data too, such as "
+            f"{train[indices.leaked[0]].origin}. They are left out of training."
         )
     return splits, remarks
 
 
 def _disputed(items: list[Item]) -> list[Item]:
-    """Return the repeats whose answer is not that of the question's first row."""
+    """Return the repeated questions whose answer differs from that in the question's first row."""
     first: dict[int, str] = {}
     answers = ((item, toolkit.plain(item.reference.text)) for item in items)
     return [item for item, answer in answers if first.setdefault(item.key, answer) != answer]

@@ -1,4 +1,4 @@
-"""One question, one answer: 1 if it is right, and 0 if it is wrong or has no final answer."""
+"""A one-turn game that scores 1 for a correct answer, and 0 for a wrong or missing one."""
 
 import re
 from collections import Counter
@@ -33,9 +33,9 @@ class Question(Match):
             facts={"answer": given, "reference": self.item.answer}
             | ({"choices": choices} if choices else {}),
             action="invalid: no final answer" if given is None else given,
-            unit=self.item.unit,  # more games than questions are no more evidence
+            unit=self.item.unit,  # Repeating a question adds no independent evidence.
             columns={"question": self.item.question, "answer": self.item.answer}
-            | {name: each for name, each in self.item.row.items() if name != "prompt"},
+            | {name: cell for name, cell in self.item.row.items() if name != "prompt"},
         )
         return Step(outcomes={0: outcome})
 
@@ -53,18 +53,18 @@ class Questions(Game):
     group_rows: bool = True
 
     def model_post_init(self, _: Any) -> None:
-        _bank.cache_clear()  # a file may have been edited
+        _bank.cache_clear()  # A file may have been edited since it was cached.
         _bank(self)
 
     def match(self, split: Split, seed: int) -> Question:
         items = _bank(self).splits[split]
         item = items[seed % len(items)]
         messages = [*item.messages]
-        own = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
-        for each in reversed(_bank(self).splits["train"][: self.examples]):
-            asked = [message for message in each.messages if message["role"] != "system"]
-            messages[:0] = [*asked, self._solved(each)]
-        if rules := "\n\n".join(filter(None, [own, self.instruction])):
+        system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+        for example in reversed(_bank(self).splits["train"][: self.examples]):
+            asked = [message for message in example.messages if message["role"] != "system"]
+            messages[:0] = [*asked, self._solved(example)]
+        if rules := "\n\n".join(filter(None, [system, self.instruction])):
             messages.insert(0, {"role": "system", "content": rules})
         return Question(item, messages)
 
@@ -73,7 +73,7 @@ class Questions(Game):
         return [*question.messages, self._solved(question.item)]
 
     def _solved(self, item: Item) -> dict[str, str]:
-        """The reference answer, without GSM8K's calculator notes."""
+        """Return the reference answer as an assistant message, without GSM8K's calculator notes."""
         answer = re.sub(r"<<[^<>]*=[^<>]*>>", "", item.answer)
         marked = answer if marked_answer(answer) else f"#### {answer}"
         return {"role": "assistant", "content": (self.examples and item.equation) or marked}
@@ -83,13 +83,17 @@ class Questions(Game):
         return given or "invalid: no final answer"
 
     def controls(self) -> list[Control]:
-        """Among mixed questions, knowing which want a letter and which a yes is only format."""
+        """Return a control that gives the most common answer of each form, if the forms are mixed.
+
+        A model that only knows which questions want a letter and which want yes or no has learned
+        the format, and not the task.
+        """
         splits = _bank(self).splits
         held_out = (*splits["validation"], *splits["final"]) if self.check == "text" else ()
-        kinds = {each.question: form_of(each.reference.text) for each in held_out}
+        kinds = {item.question: form_of(item.reference.text) for item in held_out}
         if len(set(kinds.values())) < 2:
             return []
-        references = Counter(each.reference.text for each in splits["final"])
+        references = Counter(item.reference.text for item in splits["final"])
         commonest = {form_of(text): text for text, _ in reversed(references.most_common())}
 
         def answer(messages: Messages) -> str:

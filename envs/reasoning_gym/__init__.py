@@ -1,4 +1,4 @@
-"""A reasoning-gym task, by game.task."""
+"""A reasoning-gym task, selected with game.task."""
 
 from .game import ReasoningGym
 from .working import CHOICES

@@ -1,4 +1,4 @@
-"""One generated question, one answer: 1 for reasoning-gym's full score, and otherwise 0."""
+"""A one-turn game on a generated question. It scores 1 for full credit, and otherwise 0."""
 
 import json
 from collections.abc import Mapping
@@ -46,7 +46,8 @@ class Task(Match):
     def _credit(self, given: str) -> float:
         if self.game.task in BY_EXACT_MATCH:
             return float(given.casefold().split() == self.entry["answer"].casefold().split())
-        with suppress(Exception, TimedOut), time_limit(_SECONDS):  # some scorers fail on junk
+        # Some scorers raise an error or hang on a malformed answer.
+        with suppress(Exception, TimedOut), time_limit(_SECONDS):
             return float(_dataset(*self.game.key).score_answer(given, self.entry))
         return 0.0
 
@@ -54,7 +55,7 @@ class Task(Match):
 class ReasoningGym(Game):
     task: str = "chain_sum"
     options: dict[str, Any] = Field(default_factory=dict)
-    """The task's own, such as {"max_terms": 3}."""
+    """The options of the reasoning-gym task, such as {"max_terms": 3}."""
     instruction: str = (
         "Work it out, then give the final answer alone between <answer> and </answer>."
     )
@@ -80,11 +81,11 @@ class ReasoningGym(Game):
         task = self.match("train", seed)
         if (answer := task.entry["answer"]) is None:
             return None
-        taught = {"role": "assistant", "content": f"<answer>{answer}</answer>"}
-        return [*task.begin().observations[0], taught]
+        reply = {"role": "assistant", "content": f"<answer>{answer}</answer>"}
+        return [*task.begin().observations[0], reply]
 
     def interpret(self, answer: str) -> str:
-        """In the last pair of tags, or else all of it."""
+        """Return the text in the last pair of `<answer>` tags, or else the whole answer."""
         before, closing, _ = answer.rpartition("</answer>")
         return (before if closing else answer).rpartition("<answer>")[2].strip()[:_LONGEST]
 
@@ -97,7 +98,7 @@ def _dataset(task: str, options: str) -> Any:
     try:
         import reasoning_gym
     except ImportError:
-        raise ImportError('reasoning-gym is an extra: pip install ".[reasoning-gym]"') from None
+        raise ImportError('reasoning-gym is missing. Run: pip install ".[reasoning-gym]"') from None
     try:
         return reasoning_gym.create_dataset(
             task, size=SIZES.get(task, _SIZE), seed=0, **json.loads(options)
@@ -105,7 +106,8 @@ def _dataset(task: str, options: str) -> Any:
     except (AssertionError, TypeError, ValueError) as error:
         known = vars(reasoning_gym.factory.DATASETS[task][1]()).keys() - {"seed", "size"}
         raise ConfigError(
-            f"game.options do not suit {task}: {error}. It has {', '.join(sorted(known))}."
+            f"game.options are invalid for {task}: {error}. "
+            f"It has these options: {', '.join(sorted(known))}."
         ) from None
 
 
@@ -118,5 +120,6 @@ def _entry(key: tuple[str, str], split: Split, seed: int) -> Mapping[str, Any]:
         if _SPLITS[derive_seed(entry["question"]) % len(_SPLITS)] == split:
             return entry
     raise ConfigError(
-        f"{key[0]} has too few different questions to hold some out. Widen its options"
+        f"{key[0]} has too few different questions to hold some out. "
+        "Set game.options so that it generates more"
     )

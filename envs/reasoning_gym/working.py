@@ -1,12 +1,13 @@
-"""The safe, repeatable tasks of reasoning-gym 0.1.25, as tests/manual/outside.py finds them."""
+"""The tasks of reasoning-gym 0.1.25 that tests/manual/outside.py finds safe and reproducible."""
 
-# Their scorers run the answer as Python, or accept anything. Each has one right answer.
+# The scorers of these tasks run the answer as Python, or accept anything. Each question has one
+# correct answer, so an exact match replaces the scorer.
 BY_EXACT_MATCH = ("binary_matrix", "game_of_life_halting", "spiral_matrix", "string_insertion")
 RUN_THE_ANSWER = (
     *("countdown", "intermediate_integration", "n_queens", "polynomial_multiplication"),
     *("puzzle24", "simple_integration"),
 )
-# These make all their questions at once, or have few.
+# These tasks generate all their questions at once, or have few questions.
 SIZES = {"acre": 2000, "word_ladder": 2000}
 CHOICES = """
 ab acre advanced_geometry aiw arc_1d arc_agi base_conversion basic_arithmetic bf

@@ -1,4 +1,4 @@
-"""A TextArena game, by game.id."""
+"""A TextArena game, selected with game.id."""
 
 from .game import TextArena
 from .working import CHOICES

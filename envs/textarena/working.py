@@ -1,4 +1,4 @@
-"""The games of TextArena 0.7.4 that work offline, as tests/manual/outside.py finds them."""
+"""The games of TextArena 0.7.4 that tests/manual/outside.py finds to work offline."""
 
 WITH_CHOICES = """
 Crusade-v0 FifteenPuzzle-v0 KuhnPoker-v0 Othello-v0 PigDice-v0 SimpleTak-v0 Snake-v0 Surround-v0
