@@ -1,4 +1,4 @@
-"""Trains each arm on several seeds, and compares them, as `playtune ablate` does."""
+"""Runs `playtune ablate`, which trains each arm on several seeds and compares the arms."""
 
 import sys
 

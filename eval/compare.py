@@ -1,4 +1,4 @@
-"""Compares runs, game by game, as `playtune compare` does."""
+"""Runs `playtune compare`, which compares runs game by game."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Plays the held-out games with a run, an adapter or a model, as `playtune eval` does."""
+"""Runs `playtune eval`, which plays the held-out games with a run, an adapter or a model."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Plays odd answers against a game and rewards: bash run.sh python eval/fuzz.py --help"""
+"""Fuzzes a game and its rewards with unusual answers: bash run.sh python eval/fuzz.py --help"""
 
 import argparse
 import sys
@@ -16,8 +16,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description="Looks for an answer that breaks a game or reward."
     )
-    parser.add_argument("--game", default="portfolio", help="a name or a path")
-    parser.add_argument("--rewards", metavar="LIST", help="default: the bundled ones that fit")
+    parser.add_argument("--game", default="portfolio", help="a bundled game's name, or a path")
+    parser.add_argument(
+        "--rewards",
+        metavar="LIST",
+        help="comma-separated rewards (default: the bundled rewards that fit the game)",
+    )
     parser.add_argument("--code-timeout", dest="timeout", type=float, default=10, metavar="SECONDS")
     parser.add_argument("--answers", type=int, default=200_000, metavar="N")
     options = parser.parse_args()
@@ -25,13 +29,13 @@ if __name__ == "__main__":
     try:
         game = load_guarded_game(options.game, {}, options.timeout)
         fitting = sorted(plugins.bundled("reward").keys() - {"correct", "judge"})
-        usual = fitting if options.game == "portfolio" else ["payoffs"]
+        defaults = fitting if options.game == "portfolio" else ["payoffs"]
         rewards = load_rewards(
-            options.rewards.split(",") if options.rewards else usual, options.timeout
+            options.rewards.split(",") if options.rewards else defaults, options.timeout
         )
         while played < options.answers:
             episodes = fuzz(game, rewards, played // BATCH, BATCH)
-            played, valid = played + BATCH, valid + sum(each.valid for each in episodes)
+            played, valid = played + BATCH, valid + sum(episode.valid for episode in episodes)
     except PlaytuneError as error:
         show(str(error), sys.stderr)
         sys.exit(error.exit_status)

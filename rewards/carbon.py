@@ -1,4 +1,4 @@
-"""The game's charge on emissions over the cap. With regret, it adds up to the score."""
+"""Subtracts the portfolio's charge for excess emissions. The score is this plus `regret`."""
 
 from playtune import Episode
 

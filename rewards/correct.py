@@ -1,4 +1,4 @@
-"""1 if the final answer equals a dataset's answer, solution or ground_truth; otherwise 0."""
+"""Gives 1 if the final answer matches the row's answer, solution or ground_truth, else 0."""
 
 from typing import Any
 
@@ -9,9 +9,10 @@ VERSION = 2
 
 
 def reward(completions: Any, episodes: list[Episode]) -> list[float | None]:
-    """Give None to a row whose answer is missing or unreadable, as TRL's `accuracy_reward` does.
+    """Grade each episode against the answer in its row.
 
-    If no held-out row can be graded there can be no verdict, so the run stops.
+    A row whose answer is missing or unreadable gets None, as in TRL's `accuracy_reward`. If no
+    held-out row can be graded, there can be no verdict, so the run stops.
     """
     if not any(
         name.strip().casefold() in ANSWERS for episode in episodes for name in episode.columns
@@ -30,7 +31,7 @@ def reward(completions: Any, episodes: list[Episode]) -> list[float | None]:
             if episode.split != "train":
                 faults.append(f"In the row {_question(episode)!r:.100}, {error}.")
         values.append(None if right is None else float(right))
-    if faults and all(each is None for each in values):
+    if faults and all(value is None for value in values):
         raise ConfigError(f"No row's answer or solution can be graded. {faults[0]}")
     return values
 

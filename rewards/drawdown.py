@@ -1,8 +1,8 @@
-"""A penalty of a quarter of the deepest real fall from a peak."""
+"""Subtracts a quarter of the portfolio's maximum drawdown, after inflation."""
 
 from playtune import Episode
 
-SCALE = 0.25  # much more, and all BONDS would beat reading the news
+SCALE = 0.25  # With a much larger scale, holding only BONDS would beat reading the news.
 
 
 def reward(episode: Episode) -> float:

@@ -1,4 +1,4 @@
-"""0.05 for reasoning in its tags, and 0.10 for an action that the game accepts."""
+"""Gives 0.05 for reasoning in <reasoning> tags, and 0.10 for a valid action."""
 
 from playtune import Episode
 

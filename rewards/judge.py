@@ -1,7 +1,7 @@
-"""A model behind an OpenAI-compatible server grades a group's answers against each other.
+"""Asks a model on an OpenAI-compatible server to grade a group's answers against each other.
 
-JUDGE_URL (such as http://127.0.0.1:8080/v1) and JUDGE_MODEL name it. JUDGE_API_KEY and
-JUDGE_RUBRIC are optional.
+Set JUDGE_URL (such as http://127.0.0.1:8080/v1) and JUDGE_MODEL to select the judge. JUDGE_API_KEY
+and JUDGE_RUBRIC are optional.
 """
 
 import asyncio
@@ -26,11 +26,11 @@ INSTRUCTIONS = (
     "from 0 to 10, one for each attempt in order."
 )
 
-places = asyncio.Semaphore(AT_ONCE)
+request_slots = asyncio.Semaphore(AT_ONCE)
 
 
 def variable(name: str) -> str:
-    """Read it without the line end that a .env file from Windows leaves on each value."""
+    """Read an environment variable, without the carriage return that a Windows .env file adds."""
     return os.environ.get(name, "").strip()
 
 
@@ -39,7 +39,9 @@ async def reward(completions: Any, episodes: list[Episode], **_: Any) -> list[fl
         raise ConfigError("Set JUDGE_URL, such as http://127.0.0.1:8080/v1, and JUDGE_MODEL")
     key = variable("JUDGE_API_KEY")
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    groups = (list(own) for _, own in itertools.groupby(episodes, lambda e: (e.seed, e.seat)))
+    groups = (
+        list(members) for _, members in itertools.groupby(episodes, lambda e: (e.seed, e.seat))
+    )
     async with httpx.AsyncClient(base_url=url, headers=headers, timeout=TIMEOUT) as client:
         tasks = [asyncio.ensure_future(grade(client, group)) for group in groups]
         try:
@@ -50,24 +52,28 @@ async def reward(completions: Any, episodes: list[Episode], **_: Any) -> list[fl
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-reward.in_verdict = False  # type: ignore[attr-defined]  # a model can learn to please a judge
+# A model can learn to please a judge, so the verdict does not use this reward.
+reward.in_verdict = False  # type: ignore[attr-defined]
 
 
 async def grade(client: httpx.AsyncClient, group: Sequence[Episode]) -> list[float | None]:
-    """None where there is nothing to compare, or the judge's replies cannot be read."""
-    attempts = [json.dumps(transcript(each)) for each in group]
-    # Each only once, and shuffled, since judges favour a place in the list.
+    """Return a score from 0 to 1 for each episode of a group.
+
+    The scores are None if all attempts are identical, or if the judge's replies cannot be parsed.
+    """
+    attempts = [json.dumps(transcript(episode)) for episode in group]
+    # Send each distinct attempt once. Shuffle them, because judges have a position bias.
     distinct = sorted(set(attempts))
     random.Random(group[0].seed).shuffle(distinct)
     if len(distinct) < 2:
         return [None] * len(group)
-    task = next(each.turns[0].messages for each in group if each.turns)
+    task = next(episode.turns[0].messages for episode in group if episode.turns)
     scores = await ask(client, {"task": task, "attempts": list(map(json.loads, distinct))})
-    return [scores[distinct.index(each)] / 10 if scores else None for each in attempts]
+    return [scores[distinct.index(attempt)] / 10 if scores else None for attempt in attempts]
 
 
 def transcript(episode: Episode) -> list[dict[str, str]]:
-    """Without the opening prompt, which the group shares."""
+    """Return an episode's turns without the first prompt, which the whole group shares."""
     lines = []
     for number, turn in enumerate(episode.turns):
         lines += [{"told": turn.messages[-1]["content"]}] * bool(number) + [{"wrote": turn.text}]
@@ -84,7 +90,8 @@ async def ask(client: httpx.AsyncClient, case: dict[str, Any]) -> list[float] | 
         "model": variable("JUDGE_MODEL"),
         "messages": [
             {"role": "system", "content": rules},
-            # With `<` escaped, no answer can hold a marker of the judge's chat template.
+            # Escape `<`, so that no answer can contain a special token of the judge's chat
+            # template.
             {"role": "user", "content": json.dumps(case).replace("<", "\\u003c")},
         ],
         "response_format": {
@@ -93,10 +100,10 @@ async def ask(client: httpx.AsyncClient, case: dict[str, Any]) -> list[float] | 
         },
     }
     failure: str | None = None
-    for tried in range(TRIES):
-        await asyncio.sleep(FIRST_WAIT * (2**tried - 1))
+    for retry in range(TRIES):
+        await asyncio.sleep(FIRST_WAIT * (2**retry - 1))
         try:
-            async with places:
+            async with request_slots:
                 reply = await client.post("chat/completions", json=request)
         except httpx.TransportError as error:
             failure = repr(error)
@@ -106,7 +113,7 @@ async def ask(client: httpx.AsyncClient, case: dict[str, Any]) -> list[float] | 
             break
         with suppress(ValueError, LookupError, TypeError):
             scores = json.loads(reply.json()["choices"][0]["message"]["content"])["scores"]
-            if not failure and len(scores) == count and all(0 <= each <= 10 for each in scores):
+            if not failure and len(scores) == count and all(0 <= score <= 10 for score in scores):
                 return list(scores)
     if failure:
         raise ConfigError(f"The judge does not answer ({failure}). Check JUDGE_URL and the server")

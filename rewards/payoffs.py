@@ -1,4 +1,4 @@
-"""The game's points, round by round, so that a move is credited only with what follows it."""
+"""Gives the game's points round by round, so that a move is credited only with what follows."""
 
 from playtune import Episode
 

@@ -1,4 +1,4 @@
-"""Real return above equal weights."""
+"""Gives the portfolio's return after inflation, minus that of equal weights."""
 
 from playtune import Episode
 

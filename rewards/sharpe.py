@@ -1,9 +1,9 @@
-"""A tenth of the Sharpe ratio of real quarterly returns, net of every cost."""
+"""Gives a tenth of the Sharpe ratio of quarterly returns, after inflation and costs."""
 
 from playtune import Episode
 
 SCALE = 0.1
-LIMIT = 1.0  # a nearly riskless portfolio must not swamp the other rewards
+LIMIT = 1.0  # A nearly riskless portfolio must not swamp the other rewards.
 
 
 def reward(episode: Episode) -> float:

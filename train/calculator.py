@@ -1,4 +1,4 @@
-"""Tool use: a model that cannot multiply learns to ask a calculator, and to pass on its result."""
+"""Teaches a model that cannot multiply to call a calculator tool and report its result."""
 
 import random
 from typing import Any
@@ -24,7 +24,10 @@ def correct(completions: list[Any], answer: list[int], **_: Any) -> list[float]:
 
 
 def row(rng: random.Random) -> dict[str, Any]:
-    """Its completion is for the warm start. Most only guess, so GRPO has to find what pays."""
+    """Return a random multiplication problem, with a completion for the warm start.
+
+    Most completions only guess, so GRPO has to discover that calling the tool earns the reward.
+    """
     a, b = rng.randint(12, 99), rng.randint(102, 999)
     call = {"type": "function", "function": {"name": "multiply", "arguments": {"a": a, "b": b}}}
     asking: list[dict[str, Any]] = [
@@ -32,7 +35,8 @@ def row(rng: random.Random) -> dict[str, Any]:
         {"role": "tool", "content": str(a * b)},
         {"role": "assistant", "content": str(a * b)},
     ]
-    # Bare numbers would split the first token ten ways, and a greedy start would always call.
+    # Every guess starts with "About". Bare numbers would spread the probability of guessing over
+    # ten first tokens, and greedy decoding would then call the tool even before GRPO.
     guessing = [{"role": "assistant", "content": f"About {round(a, -1) * round(b, -2)}"}]
     return {
         "prompt": [{"role": "user", "content": f"What is {a} times {b}? Give the number alone."}],

@@ -1,10 +1,11 @@
-"""Prunes a model and heals it from the original. Or: --model PRUNED --teacher ORIGINAL."""
+"""Prunes a model, then distils the original into it. Or: --model PRUNED --teacher ORIGINAL."""
 
 from playtune import Distill, Recipe, main
 
-# The teacher's answers lead, and by half-way the student's own have taken their place.
+# Training starts on the teacher's answers. By half-way, it uses only the student's answers.
 GOLD_FIRST = {"heal.gold_weight": 1, "heal.gold_decay": 2}
-# ShortOPD (2026) spent 250M tokens on a quarter of Qwen3-4B. This is about 100M for a tenth.
+# ShortOPD (2026) used 250M tokens after pruning a quarter of Qwen3-4B. These settings use about
+# 100M tokens after pruning a tenth.
 ON_A_GPU = {
     **GOLD_FIRST,
     "prune_channels": 0.1,
@@ -27,13 +28,14 @@ recipe = Recipe(
         },
         "cpu": {
             **GOLD_FIRST,
-            # Told what to do, a 135M model rambles. Shown, it answers in a line.
+            # A 135M model rambles when it gets an instruction. With examples, it answers in one
+            # line.
             "game.data": "arithmetic",
             "game.instruction": "",
             "game.examples": 4,
             "max_answer_tokens": 20,
             "validation_games": 64,
-            "final_games": 255,  # all that there are
+            "final_games": 255,  # The final split has no more questions than this.
             "prune_channels": 0.33,
             "heal.steps": 24,
             "heal.learning_rate": 1e-3,

@@ -1,4 +1,4 @@
-"""Moves a trained portfolio policy into another model: --teacher RUN/adapters/phase3."""
+"""Distils a trained portfolio policy into another model: --teacher RUN/adapters/phase3."""
 
 from playtune import Distill, Recipe, load_recipe, main
 
@@ -7,7 +7,8 @@ SMALL_GAME = trained.profiles["smoke"]
 
 recipe = Recipe(
     game=trained.game,
-    # A fresh student's own answers are mostly invalid, so the teacher's lead, and then give way.
+    # An untrained student's answers are mostly invalid, so training starts on the teacher's answers
+    # and shifts gradually to the student's.
     stages=[Distill(name="copy", steps=150, gold_weight=1, gold_decay=1.5, anchor_weight=0)],
     settings=trained.settings,
     profiles={

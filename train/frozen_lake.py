@@ -1,4 +1,4 @@
-"""Slippery FrozenLake by playouts, judged on maps that training never met."""
+"""Trains on slippery FrozenLake with playouts, and evaluates on held-out maps."""
 
 from playtune import Recipe, main
 

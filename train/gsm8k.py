@@ -1,11 +1,11 @@
-"""Word problems with a numeric answer: GSM8K, or your own with --data FILE."""
+"""Trains on word problems with a numeric answer: GSM8K, or your own with --data FILE."""
 
 from playtune import GRPO, SFT, Recipe, main
 
 recipe = Recipe(
     game="questions",
     stages=[
-        # An instruct model reasons better than the reference solutions do, so none by default.
+        # An instruct model reasons better than the reference solutions, so SFT is off by default.
         SFT(steps=0),
         GRPO(name="solve", steps=200, rewards=["payoffs", "format"]),
     ],

@@ -1,4 +1,4 @@
-"""GSM8K on Qwen2.5-0.5B-Instruct with LoRA, for a GPU. To beat: verl's 54.3%. Never yet run."""
+"""Trains Qwen2.5-0.5B-Instruct on GSM8K with a GPU, to beat verl's 54.3%. Not yet run."""
 
 from playtune import GRPO, Recipe, main
 

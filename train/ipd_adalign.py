@@ -1,8 +1,8 @@
-"""The prisoner's dilemma with Advantage Alignment, which learns to reciprocate."""
+"""Trains on the prisoner's dilemma with Advantage Alignment, which learns to reciprocate."""
 
 from playtune import GRPO, SFT, Recipe, main
 
-# Piche et al. (2025): 128 games a step, half of them against earlier snapshots.
+# These settings follow Piche et al. (2025): 128 games per step, half against earlier snapshots.
 PUBLISHED = {
     "lora_rank": 32,
     "lora_alpha": 64,
@@ -15,13 +15,15 @@ PUBLISHED = {
     "play.alignment": 0.5,
     "play.entropy_weight": 0.01,
 }
-# Each prompt is one of five, so hundreds of games cost little more than a few.
+# Without a conversation there are only five different prompts, so hundreds of games cost little
+# more than a few.
 SMALL = {
     "sft.batch_size": 64,
     "play.groups": 2,
     "play.group_size": 64,
     "play.alignment": 4,
-    # Alignment punishes whichever move is rare. Entropy keeps both until states are told apart.
+    # Alignment penalises whichever move is rare. The entropy bonus keeps both moves in use until
+    # the model can tell the states apart.
     "play.entropy_weight": 1.0,
     "play.final_entropy_weight": 0.05,
     "play.eval_every": 10,
@@ -33,20 +35,22 @@ SMALL = {
 recipe = Recipe(
     game="ipd",
     stages=[
-        # A teacher who moves at random: the format, and no strategy.
+        # The teacher moves at random, so SFT teaches the format but no strategy.
         SFT(steps=32),
         GRPO(
             name="play",
             rewards=["payoffs:0.2"],
             estimator="aligned",
             discount=0.9,
-            momentum=0.9,  # as published; the dilemma has no mixed equilibrium to circle around
+            # This is the published value. It is safe because the dilemma has no mixed equilibrium
+            # to oscillate around.
+            momentum=0.9,
             advantage_scale="none",
             invalid_penalty=2,
             mask_truncated=False,
         ),
     ],
-    # The point is what each estimator learns, for better or worse, so nothing is rolled back.
+    # This recipe shows what each estimator learns, good or bad, so nothing is rolled back.
     settings={
         "eval_temperature": 1,
         "final_games": 512,

@@ -1,4 +1,4 @@
-"""`ipd_adalign` with plain GRPO's estimator and nothing else changed, which learns to defect."""
+"""Runs `ipd_adalign` with only the estimator changed to plain GRPO, which learns to defect."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Kuhn poker by self-play, judged against its equilibrium and by exploitability."""
+"""Trains Kuhn poker by self-play. Evaluates against an equilibrium and by exploitability."""
 
 from playtune import Recipe, main
 

@@ -1,4 +1,4 @@
-"""Any two-player game of OpenSpiel, with settings that suit it: --set game.name=NAME."""
+"""Trains on any two-player OpenSpiel game, with settings that suit it: --set game.name=NAME."""
 
 from playtune import Recipe, main
 

@@ -1,4 +1,4 @@
-"""The portfolio game with one asset to pick each quarter, among shocks that overlap."""
+"""Trains on the portfolio game with overlapping shocks and one asset to pick each quarter."""
 
 from playtune import Recipe, load_recipe, main
 

@@ -1,4 +1,4 @@
-"""GRPO from scratch in under a minute: a tiny random model learns to write what is asked for."""
+"""Teaches a tiny random model to write the requested characters, by GRPO in under a minute."""
 
 from playtune import GRPO, Recipe, main
 
@@ -17,8 +17,8 @@ SETTINGS = {
 
 recipe = Recipe(
     game="symbols",
-    # An answer never ends by itself here, so one that is cut off must count. The KL keeps
-    # both kinds of character in play until the model reads which is asked for.
+    # This model never ends an answer by itself, so truncated answers must count. The KL penalty
+    # keeps both kinds of character in use until the model learns to read which kind is requested.
     stages=[GRPO(name="learn", rewards=["payoffs"], kl_weight=0.08, mask_truncated=False)],
     settings=SETTINGS,
     profiles={"smoke": SETTINGS},

@@ -1,4 +1,4 @@
-"""A task of reasoning-gym, which generates its questions: --set game.task=NAME."""
+"""Trains on a reasoning-gym task, whose questions are generated: --set game.task=NAME."""
 
 import sys
 from pathlib import Path
@@ -21,8 +21,8 @@ recipe = Recipe(
 )
 
 if __name__ == "__main__":
-    # This file would be taken for the package of its name.
+    # Remove this folder from the path, or this file would shadow the reasoning_gym package.
     sys.path = [
-        each for each in sys.path if Path(each).resolve() != Path(__file__).resolve().parent
+        entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent
     ]
     main(recipe)

@@ -1,4 +1,4 @@
-"""A TextArena game, by self-play if it has several seats: --set game.id=ID."""
+"""Trains on a TextArena game, by self-play if it has several seats: --set game.id=ID."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ from playtune import GRPO, SFT, Recipe, main
 
 recipe = Recipe(
     game="textarena",
-    # An instruct model of some size reads the rules by itself, so no warm start by default.
+    # A large enough instruct model can follow the rules unaided, so SFT is off by default.
     stages=[SFT(steps=0), GRPO(name="play", steps=200, rewards=["payoffs"])],
     settings={"eval_temperature": 1, "context": 4096},
     profiles={
@@ -24,8 +24,8 @@ recipe = Recipe(
 )
 
 if __name__ == "__main__":
-    # This file would be taken for the package of its name.
+    # Remove this folder from the path, or this file would shadow the textarena package.
     sys.path = [
-        each for each in sys.path if Path(each).resolve() != Path(__file__).resolve().parent
+        entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent
     ]
     main(recipe)

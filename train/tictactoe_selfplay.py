@@ -1,4 +1,4 @@
-"""Tic-tac-toe by self-play and playouts, judged against a random player."""
+"""Trains tic-tac-toe by self-play with playouts, and evaluates against a random player."""
 
 from playtune import Recipe, main
 

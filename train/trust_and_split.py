@@ -1,13 +1,14 @@
-"""Trust-and-Split with Advantage Alignment: talk, then claim coins of private value."""
+"""Trains on Trust-and-Split, a game of talk and private values, with Advantage Alignment."""
 
 from playtune import GRPO, SFT, Recipe, main
 
-# Piche et al. (2025): 64 games a step, half of them against earlier snapshots.
+# These settings follow Piche et al. (2025): 64 games per step, half against earlier snapshots.
 PUBLISHED = {"lora_rank": 32, "lora_alpha": 64, "context": 6144, "max_answer_tokens": 128}
 SMALL = {
     "game.rounds": 3,
     "game.conversation": False,
-    "game.teacher": "truthful",  # nobody learns to listen while messages mean nothing
+    # A model cannot learn to listen while the messages carry no information.
+    "game.teacher": "truthful",
     "max_answer_tokens": 12,
     "play.steps": 6,
     "play.groups": 4,
@@ -27,10 +28,11 @@ recipe = Recipe(
             estimator="aligned",
             alignment=2,
             discount=0.96,
-            momentum=0.9,  # as published
+            momentum=0.9,  # This is the published value.
             advantage_scale="none",
             invalid_penalty=0.5,
-            mask_truncated=False,  # or a rambling turn would be the one to escape the penalty
+            # With masking, a turn that rambles until it is truncated would escape the penalty.
+            mask_truncated=False,
             kl_weight=0.001,
             kl_reference="base",
         ),
@@ -47,7 +49,8 @@ recipe = Recipe(
             "play.opponents": ["self"],
             "play.groups": 8,
             "play.group_size": 16,
-            # Keeps both claims in play until the model tells a giver from a taker.
+            # The KL penalty keeps both claims in use until the model can tell a generous partner
+            # from a greedy one.
             "play.kl_reference": "start",
             "play.kl_weight": 0.08,
             "validation_games": 64,
@@ -56,7 +59,7 @@ recipe = Recipe(
         **{
             name: {
                 **PUBLISHED,
-                "sft.steps": 0,  # a large model needs no teacher
+                "sft.steps": 0,  # A large model needs no warm start.
                 "play.steps": 3000,
                 "play.learning_rate": 3e-6,
                 "play.groups": 8,

@@ -1,4 +1,4 @@
-"""Phase 1 alone (4 quarters), from --adapter RUN/adapters/sft."""
+"""Runs only phase 1 of `v2_phase_all` (4 quarters): --adapter RUN/adapters/sft."""
 
 from playtune import load_recipe, main
 

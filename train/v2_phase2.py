@@ -1,4 +1,4 @@
-"""Phase 2 alone (8 quarters), from --adapter RUN/adapters/phase1."""
+"""Runs only phase 2 of `v2_phase_all` (8 quarters): --adapter RUN/adapters/phase1."""
 
 from playtune import load_recipe, main
 

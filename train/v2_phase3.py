@@ -1,4 +1,4 @@
-"""Phase 3 alone (12 quarters), from --adapter RUN/adapters/phase2."""
+"""Runs only phase 3 of `v2_phase_all` (12 quarters): --adapter RUN/adapters/phase2."""
 
 from playtune import load_recipe, main
 

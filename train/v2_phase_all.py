@@ -1,10 +1,10 @@
-"""The portfolio curriculum: an SFT warm start, then three GRPO phases of growing length."""
+"""Runs the portfolio curriculum: an SFT warm start, then three GRPO phases of longer games."""
 
 from functools import partial
 
 from playtune import GRPO, SFT, Recipe, main
 
-# What a 135M model can learn in minutes: eight kinds of shock, from all three tiers.
+# A 135M model can learn this game in minutes. It has eight kinds of shock, from all three tiers.
 SMALL_GAME = {
     "game.reasoning": "brief",
     "game.kinds": [
@@ -14,15 +14,17 @@ SMALL_GAME = {
     ],
 }
 
-# The optional fields gain little beside the choice of asset. Ranks let that little count, and the
-# pull towards the warm start keeps them being tried until it does.
+# The action's optional fields gain little reward compared with the choice of asset. Rank-based
+# advantages let that small gain count. The KL penalty towards the warm start keeps the model trying
+# those fields until they pay off.
 Phase = partial(GRPO, advantage_scale="rank", kl_reference="start", kl_weight=0.3)
 
 recipe = Recipe(
     game="portfolio",
     stages=[
         SFT(steps=150),
-        # Until carbon is rewarded, offsets would be a pure cost, and unlearned for good.
+        # Until carbon is rewarded, offsets are a pure cost, and the model would stop buying them
+        # permanently. The first two phases therefore ignore them.
         Phase(
             name="phase1",
             steps=50,
@@ -39,14 +41,17 @@ recipe = Recipe(
             name="phase3",
             steps=80,
             kl_weight=0.1,
-            schedule="linear",  # full steps on the few groups that still differ blur the reading
+            # Late in the run, few groups have unequal rewards. A full learning rate on those few
+            # makes the model misread more headlines.
+            schedule="linear",
             game={"quarters": 12},
             rewards=["format", "regret", "sharpe", "drawdown", "carbon"],
         ),
     ],
     settings={"lora_rank": 16, "game.quarters": 12, "game.teacher_fields": "several"},
     profiles={
-        "smoke": {**SMALL_GAME, "game.teacher_fields": "one"},  # short answers, for the tiny model
+        # The tiny model needs short answers.
+        "smoke": {**SMALL_GAME, "game.teacher_fields": "one"},
         "cpu": {
             **SMALL_GAME,
             "max_answer_tokens": 80,

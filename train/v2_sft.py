@@ -1,4 +1,4 @@
-"""The curriculum's warm start alone."""
+"""Runs only the SFT warm start of `v2_phase_all`."""
 
 from playtune import load_recipe, main
 
