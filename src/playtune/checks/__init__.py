@@ -1,1 +1,1 @@
-"""The preflight, the watchdog and the export's check. docs/troubleshooting.md has each message."""
+"""The preflight, the watchdog and the export check. docs/troubleshooting.md lists the messages."""

@@ -10,7 +10,9 @@ from playtune.models.sizes import count_weights
 from playtune.utils.terminal import size
 
 _LOG_BYTES_A_STEP = 50_000
-_ADAPTERS_IN_A_CHECKPOINT = 6  # the weights, two moments, start, best and the KL reference
+# A checkpoint holds the weights, Adam's two moments, the start, the best weights and the KL
+# reference.
+_ADAPTERS_IN_A_CHECKPOINT = 6
 
 
 def check_disk(
@@ -18,9 +20,9 @@ def check_disk(
 ) -> None:
     weights, lora_weights = count_weights(config, settings.lora_rank)
     lora_weights = lora_weights if settings.has_lora else weights
-    # A new checkpoint is whole before an old one goes.
+    # A new checkpoint is written before an old one is deleted, so one more must fit.
     extra = max(
-        (_other_adapters(each, seats) for each in settings.stages if isinstance(each, GRPO)),
+        (_other_adapters(stage, seats) for stage in settings.stages if isinstance(stage, GRPO)),
         default=0,
     )
     copies = (
@@ -40,9 +42,9 @@ def check_disk(
     if needed > free:
         findings.report(
             "disk",
-            f"The run needs about {size(needed)} of disk, {size(export)} of it for the export, and "
-            f"{folder} has {size(free)} free. Free some, or pass another --out, "
-            "--set keep_checkpoints=1 or --set export=false.",
+            f"The run needs about {size(needed)} of disk, including {size(export)} for the export, "
+            f"but {folder} has {size(free)} free. Free some space, or pass another --out, --set "
+            "keep_checkpoints=1 or --set export=false.",
         )
 
 
@@ -53,6 +55,9 @@ def _gold_bytes(stage: Distill, answer_tokens: int) -> int:
 
 
 def _other_adapters(stage: GRPO, seats: int) -> int:
-    """With their moments and snapshots."""
+    """Count the adapter-sized copies that opponents and the critic add to a checkpoint.
+
+    The count includes their optimizer moments and snapshots.
+    """
     pool = stage.pool_size * (POOL in stage.opponents)
     return pool + 6 * (seats - 1) * (SECOND in stage.opponents) + 3 * stage.critic

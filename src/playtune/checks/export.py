@@ -1,4 +1,4 @@
-"""Compares an export with the model that was judged: its predictions, and its very answers."""
+"""Compares an export's predictions and answers with those of the model that the verdict judged."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ from playtune.models.weights import Weights, adapter_distance
 
 MOST_PROMPTS = 32
 _FEWEST_ANSWERS = 4
-_WEIGHTS_TIMES_ANSWERS = 10**9  # so a small model has all of its answers repeated
+_WEIGHTS_TIMES_ANSWERS = 10**9  # A small model therefore has all of its answers checked.
 _EXAMPLES, _ANSWER_TOKENS = 4, 64
 _REAL_PART = 0.1
-# How far apart two tokens' logits can be, and still change places through rounding alone.
+# Rounding alone can swap the order of two tokens whose logits are this close.
 _TIES = {"fp32": 1e-3, "16bit": 0.5}
 
 Repetition = Literal["same", "tied", "different"]
@@ -29,15 +29,15 @@ Repetition = Literal["same", "tied", "different"]
 @dataclass
 class ExportComparison:
     distances: dict[str, float] | None = None
-    """Of the `merged`, `base` and `start` models from the adapter."""
+    """The distances of the `merged`, `base` and `start` models from the final adapter."""
     answers: Counter[Repetition] = field(default_factory=Counter)
     fault: str | None = None
-    """What is wrong with the export whatever its precision, in words that follow its name."""
+    """A defect that precision does not explain, worded to follow "The merged model"."""
     unverified: str | None = None
 
     @property
     def trained(self) -> float:
-        """How far the training moved the model: since the warm start, if there was one."""
+        """Return how far training moved the model, counted from the warm start if there was one."""
         assert self.distances
         return self.distances.get("start", self.distances["base"])
 
@@ -47,7 +47,7 @@ class ExportComparison:
 
 
 class ExportCheck:
-    """Holds the judged model's answers to some conversations, for any number of exports."""
+    """Stores the judged model's answers to some conversations, to compare exports with them."""
 
     def __init__(
         self, backend: Backend, conversations: Sequence[Messages], start: Weights, scratch: Path
@@ -55,18 +55,21 @@ class ExportCheck:
         self._backend, settings = backend, backend.spec
         self.judged_in = settings.judged_precision
         with backend.player(0.0) as player:
-            turns = player.answer([Decision(each, 0) for each in conversations[:MOST_PROMPTS]])
-        weights = sum(each.numel() for each in backend.model.parameters())
+            turns = player.answer(
+                [Decision(messages, 0) for messages in conversations[:MOST_PROMPTS]]
+            )
+        weights = sum(parameter.numel() for parameter in backend.model.parameters())
         count = max(_WEIGHTS_TIMES_ANSWERS // weights, _FEWEST_ANSWERS)
-        # Rounding shows first where the model is least sure.
-        self._turns = sorted(filter(None, turns), key=lambda e: min(e.sampler_logprobs))[:count]
+        # Rounding first changes the answers that the model is least confident of.
+        ranked = sorted(filter(None, turns), key=lambda turn: min(turn.sampler_logprobs))
+        self._turns = ranked[:count]
         adapters = {"final": (final := backend.snapshot())}
         ends = (final, backend.base_weights)
         if settings.has_lora and all(adapter_distance(start, end) for end in ends):
             adapters["start"] = start
         self._adapters = {name: str(scratch / name) for name in adapters}
-        for name, own in adapters.items():
-            backend.save_adapter(scratch / name, own)
+        for name, adapter in adapters.items():
+            backend.save_adapter(scratch / name, adapter)
 
     def compare(self, folder: Path, precision: str) -> ExportComparison:
         try:
@@ -79,7 +82,7 @@ class ExportCheck:
     def _compare(self, precision: str, exported: Exported) -> ExportComparison:
         base = self._backend.export_source()
         examples = [self._example(turn) for turn in self._turns[:_EXAMPLES]]
-        found = ExportComparison(
+        comparison = ExportComparison(
             exported.ask("distances", base=base, adapters=self._adapters, examples=examples)
         )
         tie, chat = max(_TIES[precision], _TIES[self.judged_in]), self._backend.chat
@@ -95,21 +98,21 @@ class ExportCheck:
             )
             prompt, answer, lead = tuple(reply["prompt"]), tuple(reply["answer"]), reply["lead"]
             if fault := self._fault(turn, prompt, answer, lead):
-                found.fault = fault
+                comparison.fault = fault
                 break
             is_same = chat.answer_text(answer) == turn.text
-            found.answers["same" if is_same else "tied" if lead <= tie else "different"] += 1
-        return found
+            comparison.answers["same" if is_same else "tied" if lead <= tie else "different"] += 1
+        return comparison
 
     def _example(self, turn: Turn) -> tuple[Ids, Ids]:
-        """Return the end of an answer, where its decision is, and all that comes before it."""
+        """Split a turn into a context and the end of its answer, which holds the decision."""
         answer, pad = turn.answer_ids, self._backend.chat.tokenizer.pad_token_id
-        if pad in answer:  # Unsloth zeroes its embedding, in the export too
+        if pad in answer:  # Unsloth zeroes the pad token's embedding, in the export too.
             answer = answer[: answer.index(pad) + 1]
         return turn.prompt_ids + answer[:-_ANSWER_TOKENS], answer[-_ANSWER_TOKENS:]
 
     def _fault(self, turn: Turn, prompt: Ids, answer: Ids, lead: float | None) -> str | None:
-        """Name a difference that no rounding explains."""
+        """Describe a difference from the judged model that rounding cannot explain, if any."""
         decode = self._backend.chat.tokenizer.decode
         if prompt != turn.prompt_ids:
             first = common_length(prompt, turn.prompt_ids)
@@ -121,5 +124,5 @@ class ExportCheck:
                 f"place of {len(turn.answer_ids)}"
             )
         if lead is not None and lead < 0:
-            return "does not decode as the judged model did: it passed over its likeliest token"
+            return "does not decode as the judged model did: it did not choose its likeliest token"
         return None

@@ -1,4 +1,4 @@
-"""Asks an export questions through reloading.py, in this process or in another."""
+"""Sends requests about an export to reloading.py, in this process or in a subprocess."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ from playtune.models.player import ModelPlayer
 from playtune.models.samples import Completion, Request
 from playtune.utils.processes import start_python
 
-_BUDGETS_AT_ONCE = 2  # a token in the cache takes far less memory than one in training
+_BUDGETS_AT_ONCE = 2  # A token in the KV cache takes far less memory than one in training.
 _REPLIES = ('{"result"', '{"failure"')
 
 Result = TypeVar("Result")
@@ -25,7 +25,7 @@ class ReloadingFailed(Exception):
     def __init__(self, cause: str, is_broken: bool) -> None:
         super().__init__(cause)
         self.is_broken = is_broken
-        """Whether the export is at fault, and not the machine."""
+        """Whether the export, rather than the machine, caused the failure."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Exported:
     respond: Respond
 
     def ask(self, request: str, **arguments: Any) -> Any:
-        """Call that method of `reloading.Reloaded`."""
+        """Call the method of `reloading.Reloaded` that `request` names, and return its result."""
         reply = self.respond(
             request, arguments | {"merged": str(self.folder), "device": self.device}
         )
@@ -45,11 +45,11 @@ class Exported:
         return reply["result"]
 
     def player(self) -> ModelPlayer:
-        """Return the export as a player. It decodes as its own generation_config.json says."""
+        """Return the export as a player, which decodes with the export's generation_config.json."""
         settings = self.backend.spec
-        room = settings.context - settings.max_answer_tokens
-        remembered: dict[Any, Completion] | None = None if settings.eval_temperature else {}
-        return ModelPlayer(self.backend.chat, self._sample, room, remembered)
+        max_prompt_tokens = settings.context - settings.max_answer_tokens
+        cache: dict[Any, Completion] | None = None if settings.eval_temperature else {}
+        return ModelPlayer(self.backend.chat, self._sample, max_prompt_tokens, cache)
 
     def _sample(self, requests: Sequence[Request]) -> list[Completion]:
         settings, answers = self.backend.spec, []
@@ -62,24 +62,24 @@ class Exported:
 
 
 def with_export(folder: Path, backend: Backend, use: Callable[[Exported], Result]) -> Result:
-    """Call `use` on the export. If that fails on the card, it is tried again on the CPU."""
+    """Call `use` on the export. If that fails on the GPU, retry on the CPU."""
     if backend.spec.backend == "cpu":
         return use(Exported(folder, backend, "cpu", reloading.Reloaded().respond))
     backend.release_memory()
     try:
         with _another_process() as respond:
             return use(Exported(folder, backend, backend.model.device.type, respond))
-    except ReloadingFailed as failure:  # this process may have the card to itself
+    except ReloadingFailed as failure:  # This process may have exclusive use of the GPU.
         if failure.is_broken:
             raise
-        backend.say(f"The export failed on the card ({failure}), so it is tried on the CPU.")
+        backend.say(f"The export failed on the GPU ({failure}), so it is tried on the CPU.")
     with _another_process() as respond:
         return use(Exported(folder, backend, "cpu", respond))
 
 
 @contextmanager
 def _another_process() -> Iterator[Respond]:
-    """Unsloth has rewritten transformers' classes in this one."""
+    """Run reloading.py in a subprocess, since Unsloth has patched transformers in this process."""
     process = start_python(
         reloading.__file__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
@@ -88,7 +88,7 @@ def _another_process() -> Iterator[Respond]:
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
             print(json.dumps([request, arguments]), file=process.stdin, flush=True)
-        # A library may have printed something as it was imported.
+        # Skip anything that a library printed while it was being imported.
         if reply := next((line for line in process.stdout if line.startswith(_REPLIES)), None):
             return dict(json.loads(reply))
         raise ReloadingFailed(f"its process ended with status {process.wait()}", is_broken=False)

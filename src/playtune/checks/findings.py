@@ -1,4 +1,4 @@
-"""What becomes of a check's finding: a stop, a warning or nothing, as the settings say."""
+"""Turns a check's finding into a stop, a warning or nothing, according to the settings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,27 +17,26 @@ class Findings:
     stage: str | None = None
     warnings: list[dict[str, str | None]] = field(default_factory=list)
     count: int = 0
-    """Of all findings, those not shown too."""
+    """The number of calls to `warn`, including those that printed nothing."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
-    """What the checks cost."""
+    """The time that the checks have taken."""
 
     def wants(self, *checks: str) -> bool:
         return any(getattr(self.levels, check) != "off" for check in checks)
 
     def report(self, check: str, message: str) -> None:
         if getattr(self.levels, check) == "stop":
-            raise TrainingStopped(
-                f"{message}\nTo go on regardless, pass --set checks.{check}=warn."
-            )
+            raise TrainingStopped(f"{message}\nTo continue anyway, pass --set checks.{check}=warn.")
         self.warn(check, message)
 
     def warn(self, check: str, message: str) -> None:
-        """For what is too slight to stop for. A check warns once in a stage."""
+        """Warn of a finding without stopping the run. Each check warns at most once per stage."""
         self.count += 1
         message = without_secrets(message)
         is_known = any(
-            each["message"] == message or (each["check"], each["stage"]) == (check, self.stage)
-            for each in self.warnings
+            warning["message"] == message
+            or (warning["check"], warning["stage"]) == (check, self.stage)
+            for warning in self.warnings
         )
         if self.wants(check) and not is_known:
             self.warnings.append({"check": check, "stage": self.stage, "message": message})

@@ -1,4 +1,8 @@
-"""The watchdog on rollouts. It judges raw rewards within groups; loss and gradient mislead."""
+"""The watchdog's checks on groups of rollouts.
+
+They compare the raw rewards within each group, because the loss and the gradient do not show
+whether GRPO is learning.
+"""
 
 import itertools
 from collections import Counter
@@ -18,8 +22,9 @@ _MANY_CUT = 0.25
 _FEWEST_ANSWERS = 16
 _ANSWERS_FOR_A_SHARE = 64
 _FEWEST_GROUPS = 16
-_SHORTEST_REPEAT = 8  # tokens
-# A streak this many times the usual wait for a useful group has a chance of e^-20.
+_SHORTEST_REPEAT = 8  # This is a number of tokens.
+# In a healthy run, a streak of this many times the mean wait for a useful group has a probability
+# of e^-20.
 _USUAL_WAITS = 20
 
 Tally = Counter[str]
@@ -30,9 +35,11 @@ class AlreadySolved(Exception):
 
 
 class GroupWatch:
-    """A group is `useful` if the rewards alone rank its different answers differently.
+    """Checks that the groups of a GRPO stage give a learning signal.
 
-    Penalties, bonuses and the KL term also give a gradient, but they never keep a run alive.
+    A group is `useful` if the rewards alone rank its different answers differently. Penalties,
+    bonuses and the KL term also give a gradient, but they never make a group useful. A flat streak
+    is a series of groups of which none is useful.
     """
 
     def __init__(self, findings: Findings, state: dict[str, Any]) -> None:
@@ -44,7 +51,7 @@ class GroupWatch:
         self._highest_reward: float = state.get("highest_reward", -np.inf)
         self.nothing_left: str | None = state.get("nothing_left")
         self.validation_score: float = state.get("validation_score", -np.inf)
-        """The stage's latest."""
+        """The latest validation score of the current stage."""
         self.best_score: float | None = None
         self.responsive: frozenset[str] = frozenset()
 
@@ -55,101 +62,113 @@ class GroupWatch:
             "flat_streak": self._flat_streak,
             "latest": self._latest,
         }
-        return {name: dict(seen) for name, seen in tallies.items()} | {
+        return {name: dict(tally) for name, tally in tallies.items()} | {
             "highest_reward": self._highest_reward,
             "nothing_left": self.nothing_left,
             "validation_score": self.validation_score,
         }
 
     def begin_stage(self, first: Rollout, collect: Callable[[int], Rollout]) -> None:
-        """Before any update. It samples on until a group is useful, or it is clear that none is."""
+        """Check a stage's first groups, before any update.
+
+        Sampling continues until a group is useful, the answers prove to be empty, or
+        `dead_group_limit` is reached.
+        """
         self._stage, self._flat_streak, self._highest_reward = Counter(), Counter(), -np.inf
         self.validation_score = -np.inf
-        seen, rollout, stage = self._count(first), first, first.stage
+        tally, rollout, stage = self._count(first), first, first.stage
         is_wanted = self._findings.wants("flat_reward", "identical_samples", "truncation")
         limit = stage.dead_group_limit if is_wanted else 0
         later = map(collect, itertools.count(1))
-        while not seen["useful"] and seen["groups"] < limit and not _are_empty(seen):
+        while not tally["useful"] and tally["groups"] < limit and not _are_empty(tally):
             rollout = next(later)
-            seen += self._count(rollout)
+            tally += self._count(rollout)
         self._findings.say(
-            f"  First {seen['groups']} groups: {seen['valid'] / (seen['moved'] or 1):.0%} valid, "
-            f"{seen['distinct'] / seen['groups']:.1f} different answers in {stage.group_size}, "
-            f"rewards differ in {seen['rewards_differ'] / seen['groups']:.0%}"
+            f"  First {tally['groups']} groups: "
+            f"{tally['valid'] / (tally['moved'] or 1):.0%} valid, "
+            f"{tally['distinct'] / tally['groups']:.1f} different answers in {stage.group_size}, "
+            f"rewards differ in {tally['rewards_differ'] / tally['groups']:.0%}"
         )
-        if stage.estimator == "aligned" and all(len(each.payoffs) < 2 for each in first.episodes):
+        if stage.estimator == "aligned" and all(
+            len(episode.payoffs) < 2 for episode in first.episodes
+        ):
             self._findings.warn(
                 "flat_component",
-                "Alignment adds nothing to matches of one round. Have the game pay round by round.",
+                "Alignment adds nothing to matches of one round. Make the game give payoffs in "
+                "each round, or use another estimator.",
             )
-        if _are_empty(seen):
-            self._findings.report("empty_answers", _empty_answers(seen, rollout))
-        elif limit and not seen["useful"]:
-            if seen["solved"] == seen["groups"]:
-                raise AlreadySolved(f"all {seen['answers']} trial answers have the best score")
-            if seen["groups"] >= self._limit(first):
-                self._judge_flat_streak(seen, rollout)
+        if _are_empty(tally):
+            self._findings.report("empty_answers", _empty_answers(tally, rollout))
+        elif limit and not tally["useful"]:
+            if tally["solved"] == tally["groups"]:
+                raise AlreadySolved(f"all {tally['answers']} trial answers have the best score")
+            if tally["groups"] >= self._limit(first):
+                self._judge_flat_streak(tally, rollout)
 
     def watch(self, rollout: Rollout) -> None:
-        seen = self._count(rollout)
-        if seen["useful"]:
-            seen["waited"] = self._flat_streak["groups"] + seen["groups"]
-        self._flat_streak = Counter() if seen["useful"] else self._flat_streak + seen
-        self._stage += seen
-        self._run += seen
+        tally = self._count(rollout)
+        if tally["useful"]:
+            tally["waited"] = self._flat_streak["groups"] + tally["groups"]
+        self._flat_streak = Counter() if tally["useful"] else self._flat_streak + tally
+        self._stage += tally
+        self._run += tally
         if 0 < self._limit(rollout) <= self._flat_streak["groups"]:
             self._judge_flat_streak(self._flat_streak, rollout)
         self._highest_reward = max(self._highest_reward, float(rollout.earned.max()))
-        if rollout.stage.end_when_flat and self._is_solved_but_explores(seen, rollout):
+        if rollout.stage.end_when_flat and self._is_solved_but_explores(tally, rollout):
             self.nothing_left = "every validation game had the best score"
-        if _are_empty(seen):
-            self._findings.warn("empty_answers", _empty_answers(seen, rollout))
+        if _are_empty(tally):
+            self._findings.warn("empty_answers", _empty_answers(tally, rollout))
         elif not self._run["valid"] and 0 < rollout.stage.dead_group_limit <= self._run["groups"]:
-            self._findings.warn(  # not a stop, since other rewards may yet teach the format
+            # This does not stop the run, since other rewards may still teach the format.
+            self._findings.warn(
                 "flat_reward",
                 f"None of {self._run['answers']} answers so far was valid. Check the game's "
                 f"parser, or add a warm start.\n{sample_answer(rollout.episodes[0])}",
             )
-        if count := sum(each.outgrown for each in rollout.episodes):
+        if count := sum(episode.outgrown for episode in rollout.episodes):
             self._findings.report(
                 "outgrown",
                 f"{count} of {len(rollout.episodes)} matches were ended because a prompt outgrew "
                 f"the context, or a seat took {MOST_TURNS:,} turns. Raise context, or shorten the "
                 "game or max_answer_tokens.",
             )
-        self._watch_truncation(seen, rollout)
+        self._watch_truncation(tally, rollout)
         self._watch_rewards(rollout)
 
-    def _is_solved_but_explores(self, seen: Tally, rollout: Rollout) -> bool:
-        """An entropy bonus keeps a few poor moves in play, so that no streak of groups is flat."""
-        chooses = any(turn.legal for each in rollout.episodes for turn in each.turns)
+    def _is_solved_but_explores(self, tally: Tally, rollout: Rollout) -> bool:
+        """Return whether a stage that chooses among legal moves has solved its game.
+
+        The entropy bonus keeps a few poor moves in play, so such a stage never has a flat streak.
+        """
+        chooses = any(turn.legal for episode in rollout.episodes for turn in episode.turns)
         is_best = self.best_score is not None and self.validation_score >= self.best_score
-        return chooses and is_best and 2 * seen["solved"] > seen["groups"]
+        return chooses and is_best and 2 * tally["solved"] > tally["groups"]
 
     def _limit(self, rollout: Rollout) -> float:
-        """A task whose successes have been rare is given longer."""
+        """Return how many groups make a flat streak. It takes more if useful groups are rare."""
         limit, useful = rollout.stage.dead_group_limit, self._run["useful"]
         usual_wait = self._run["waited"] / useful if useful else 0
         return max(limit, _USUAL_WAITS * usual_wait) if limit else 0
 
     def _count(self, rollout: Rollout) -> Tally:
         stage, episodes = rollout.stage, rollout.episodes
-        scores = np.reshape([each.score for each in episodes], rollout.total.shape)
+        scores = np.reshape([episode.score for episode in episodes], rollout.total.shape)
         rewards_differ, scores_differ = ~flat_groups(rollout.earned), ~flat_groups(scores)
         centred = scores - scores.mean(axis=1, keepdims=True)
         agreement = (centred * rollout.earned).sum(axis=1)[rewards_differ & scores_differ]
-        turns = [turn for each in episodes for turn in each.turns]
+        turns = [turn for episode in episodes for turn in episode.turns]
         best = np.inf if self.best_score is None else self.best_score
         distinct = np.array(
             [
-                len({tuple(t.answer_ids for t in each.turns) for each in own})
-                for own in rollout.groups
+                len({tuple(turn.answer_ids for turn in episode.turns) for episode in group})
+                for group in rollout.groups
             ]
         )
         must_end = stage.mask_truncated is not False
         can_end = [
-            not must_end or any(not turn.truncated for each in own for turn in each.turns)
-            for own in rollout.groups
+            not must_end or any(not turn.truncated for episode in group for turn in episode.turns)
+            for group in rollout.groups
         ]
         useful = rollout.groups_with_signal() & (distinct > 1) & can_end
         is_solved = (scores >= best).all(axis=1)
@@ -159,8 +178,8 @@ class GroupWatch:
         counts = {
             "groups": len(scores),
             "answers": len(episodes),
-            "moved": sum(bool(each.turns) for each in episodes),
-            "valid": sum(each.valid and bool(each.turns) for each in episodes),
+            "moved": sum(bool(episode.turns) for episode in episodes),
+            "valid": sum(episode.valid and bool(episode.turns) for episode in episodes),
             "turns": len(turns),
             "cut": sum(turn.truncated for turn in turns),
             "empty": sum(not turn.text.strip() for turn in turns),
@@ -179,107 +198,113 @@ class GroupWatch:
             counts[f"varies/{name}"] = (~flat_groups(table)).sum()
         return Counter({name: int(count) for name, count in counts.items()})
 
-    def _judge_flat_streak(self, seen: Tally, rollout: Rollout) -> None:
+    def _judge_flat_streak(self, tally: Tally, rollout: Rollout) -> None:
         stage = rollout.stage
-        if seen["solved"] == seen["groups"]:
-            solved = f"{seen['answers']} answers in a row had the best score"
+        if tally["solved"] == tally["groups"]:
+            solved = f"{tally['answers']} answers in a row had the best score"
             if stage.end_when_flat:
                 self.nothing_left = solved
             elif not self._stage["said_solved"]:
                 self._stage["said_solved"] = 1
                 self._findings.say(f"  Solved: {solved}.")
             return
-        check, is_dead, cause = self._diagnose(seen, rollout)
-        streak = f"{seen['groups']} groups in a row gave nothing to learn from"
-        tell = self._findings.report if is_dead else self._findings.warn
-        tell(check, f"{streak}. {cause}\n{sample_answer(rollout.episodes[0])}")
+        check, is_dead, cause = self._diagnose(tally, rollout)
+        streak = f"{tally['groups']} groups in a row gave nothing to learn from"
+        notify = self._findings.report if is_dead else self._findings.warn
+        notify(check, f"{streak}. {cause}\n{sample_answer(rollout.episodes[0])}")
         # Other estimators also learn from how one group's rewards differ from another's.
-        is_stuck = stage.learns_within_groups or not seen["groups_differ"]
+        is_stuck = stage.learns_within_groups or not tally["groups_differ"]
         if stage.end_when_flat and is_stuck and not is_dead:
             self.nothing_left = streak
 
-    def _diagnose(self, seen: Tally, rollout: Rollout) -> tuple[str, bool, str]:
-        """The check, whether the run is dead rather than converged, and the likely cause."""
+    def _diagnose(self, tally: Tally, rollout: Rollout) -> tuple[str, bool, str]:
+        """Explain a flat streak.
+
+        Return the check's name, whether the run has failed rather than converged, and the likely
+        cause with its remedy.
+        """
         has_learned, names = bool(self._run["useful"]), ", ".join(rollout.weights)
         reward = float(rollout.earned.mean())
-        cure = (
+        advice = (
             "Lower the learning rate." if has_learned else "Add a warm start, or raise sft.steps."
         )
-        if _are_empty(seen):
-            return "empty_answers", True, f"The answers are empty. {cure}"
-        if seen["unended"] > _MOSTLY * seen["turns"] or (
-            seen["unended"] and seen["rewards_differ"]
+        if _are_empty(tally):
+            return "empty_answers", True, f"The answers are empty. {advice}"
+        if tally["unended"] > _MOSTLY * tally["turns"] or (
+            tally["unended"] and tally["rewards_differ"]
         ):
-            what = f"{seen['cut']} of {seen['turns']} answers hit the cap."
-            return "truncation", True, f"{what} {_truncation_advice(seen, rollout)} {cure}"
-        is_one_answer = seen["distinct"] == seen["groups"]
+            symptom = f"{tally['cut']} of {tally['turns']} answers hit the cap."
+            return "truncation", True, f"{symptom} {_truncation_advice(tally, rollout)} {advice}"
+        is_one_answer = tally["distinct"] == tally["groups"]
         if is_one_answer and not has_learned:
-            cure = "Raise grpo.temperature, or shorten the warm start."
-            return "identical_samples", True, f"Sampling is effectively greedy. {cure}"
-        if not seen["valid"]:
-            what = f"No answer was valid, and they earned {reward:+.3f}."
-            return "flat_reward", True, f"{what} Check the game's parser. {cure}"
-        is_blind = not any(map(self._responds, rollout.weights))
-        if seen["scores_differ"] and not is_one_answer:
+            advice = "Raise grpo.temperature, or shorten the warm start."
+            return "identical_samples", True, f"Sampling is effectively greedy. {advice}"
+        if not tally["valid"]:
+            symptom = f"No answer was valid, and they earned {reward:+.3f}."
+            return "flat_reward", True, f"{symptom} Check the game's parser. {advice}"
+        ignores_answers = not any(map(self._responds, rollout.weights))
+        if tally["scores_differ"] and not is_one_answer:
             with_highest = np.array([[rollout.earned.max(), max(reward, self._highest_reward)]])
             has_fallen = not np.ptp(rollout.earned) and not flat_groups(with_highest)[0]
-            what = f"Answers with different scores all earn the same ({reward:+.3f} on average)."
+            symptom = f"Answers with different scores all earn the same ({reward:+.3f} on average)."
             return (
                 "flat_reward",
-                not has_learned or is_blind or has_fallen,
-                f"{what} Check {names}.",
+                not has_learned or ignores_answers or has_fallen,
+                f"{symptom} Check {names}.",
             )
-        if has_learned and (is_one_answer or not is_blind):
-            cure = "If they are poor ones, the diagnosis at the end of the run says why."
-            return "identical_samples", False, f"The model has settled on its moves. {cure}"
+        if has_learned and (is_one_answer or not ignores_answers):
+            advice = "If the moves are poor, the diagnosis at the end of the run says why."
+            return "identical_samples", False, f"The model has settled on its moves. {advice}"
         return (
             "flat_reward",
             True,
             f"Different answers all earn the same ({reward:+.3f} on average) from {names}. If the "
-            "task is too hard, add a warm start or partial credit; if successes are only rare, "
-            "raise grpo.dead_group_limit; if it is solved, give the game a `best_score`.",
+            "task is too hard, add a warm start or partial credit. If successes are only rare, "
+            "raise grpo.dead_group_limit. If the task is solved, give the game a `best_score`.",
         )
 
     def _responds(self, reward: str) -> bool:
         return reward in self.responsive or bool(self._run[f"varies/{reward}"])
 
     def _watch_truncation(self, step: Tally, rollout: Rollout) -> None:
-        """The latest answers only, since they can grow long late in a stage."""
+        """Warn if many recent answers were cut off. Answers can grow long late in a stage."""
         self._latest += Counter(answers=step["turns"], cut=step["cut"], loops=step["loops"])
         if self._latest["answers"] < _ANSWERS_FOR_A_SHARE:
             return
-        seen, self._latest = self._latest, Counter()
-        if step["unended"] and (share := seen["cut"] / seen["answers"]) > _MANY_CUT:
-            cut = [turn for each in rollout.episodes for turn in each.turns if turn.truncated]
-            example = max(cut, key=lambda turn: _loops(turn) == _mostly_loop(seen))
+        tally, self._latest = self._latest, Counter()
+        if step["unended"] and (share := tally["cut"] / tally["answers"]) > _MANY_CUT:
+            cut = [turn for episode in rollout.episodes for turn in episode.turns if turn.truncated]
+            example = max(cut, key=lambda turn: _loops(turn) == _mostly_loop(tally))
             self._findings.warn(
                 "truncation",
-                f"{share:.0%} of answers hit the cap. {_truncation_advice(seen, rollout)}\n"
+                f"{share:.0%} of answers hit the cap. {_truncation_advice(tally, rollout)}\n"
                 f"One of them ends: {example.text[-300:]!r}",
             )
 
     def _watch_rewards(self, rollout: Rollout) -> None:
-        seen = self._stage
+        tally = self._stage
         idle = [name for name in rollout.weights if not self._responds(name)]
-        if idle and seen["useful"] >= min(_FEWEST_GROUPS, rollout.stage.groups * 2):
+        if idle and tally["useful"] >= min(_FEWEST_GROUPS, rollout.stage.groups * 2):
             self._findings.report(
                 "flat_component",
                 f"{', '.join(idle)} gave one value to all the answers of each group, and to the "
-                "trial answers, so it teaches nothing so far. Check that it reads the answer.",
+                "trial answers, so it has given no learning signal. Check that it reads the "
+                "answer.",
             )
-        # Four standard deviations below the agreement of a noisy but honest reward.
-        count, agree = seen["compared"], seen["agree"]
+        # The threshold is 60%, and at least four standard deviations below the 80% agreement of a
+        # noisy but correct reward.
+        count, agree = tally["compared"], tally["agree"]
         if count >= 8 and agree < min(0.6 * count, 0.8 * count - 4 * (0.16 * count) ** 0.5):
             self._findings.report(
                 "reward_hacking",
                 f"The rewards favour the better-playing answers in only {agree} of {count} groups, "
-                f"so they can climb while the game's score does not. Check "
-                f"{', '.join(rollout.weights)}, and go by the verdict.",
+                "so they can rise while the game's score does not. Check "
+                f"{', '.join(rollout.weights)}, and judge the run by its verdict.",
             )
 
 
 def _loops(turn: Turn) -> bool:
-    """Also a loop that began late: the last tokens repeat those just before them."""
+    """Return whether an answer loops, even if only its last tokens repeat those before them."""
     ids = turn.answer_ids
     lengths = ((period, max(period, _SHORTEST_REPEAT)) for period in range(1, len(ids) // 2))
     return is_looping(ids) or any(
@@ -287,29 +312,29 @@ def _loops(turn: Turn) -> bool:
     )
 
 
-def _mostly_loop(seen: Tally) -> bool:
-    return 2 * seen["loops"] > seen["cut"]
+def _mostly_loop(tally: Tally) -> bool:
+    return 2 * tally["loops"] > tally["cut"]
 
 
-def _truncation_advice(seen: Tally, rollout: Rollout) -> str:
-    if not _mostly_loop(seen):
+def _truncation_advice(tally: Tally, rollout: Rollout) -> str:
+    if not _mostly_loop(tally):
         return "They do not repeat themselves, so the cap is too low. Raise max_answer_tokens."
-    cure = (
-        "Leave out mask_truncated, which gives them no loss."
+    advice = (
+        "Remove mask_truncated, which excludes them from the loss."
         if rollout.stage.mask_truncated
-        else "They are ranked last; if they go on, train more gently."
+        else "They are ranked last in their groups. If they persist, use smaller updates."
     )
-    return f"Most of them loop, so a higher cap will not help. {cure}"
+    return f"Most of them loop, so a higher cap will not help. {advice}"
 
 
-def _are_empty(seen: Tally) -> bool:
-    return seen["turns"] >= _FEWEST_ANSWERS and seen["empty"] > _MOSTLY * seen["turns"]
+def _are_empty(tally: Tally) -> bool:
+    return tally["turns"] >= _FEWEST_ANSWERS and tally["empty"] > _MOSTLY * tally["turns"]
 
 
-def _empty_answers(seen: Tally, rollout: Rollout) -> str:
-    turn = next(turn for each in rollout.episodes for turn in each.turns)
+def _empty_answers(tally: Tally, rollout: Rollout) -> str:
+    turn = next(turn for episode in rollout.episodes for turn in episode.turns)
     return (
-        f"{seen['empty']} of {seen['turns']} answers are empty. The last message ends with "
-        f"{turn.messages[-1]['content'][-80:]!r}. Check that it asks for an answer, and the "
-        "model's chat template and end tokens; or add a warm start."
+        f"{tally['empty']} of {tally['turns']} answers are empty. The last message ends with "
+        f"{turn.messages[-1]['content'][-80:]!r}. Check that it asks for an answer. Also check the "
+        "model's chat template and end tokens, or add a warm start."
     )

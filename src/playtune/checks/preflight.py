@@ -1,4 +1,4 @@
-"""All that is checked before the first step: first without the weights, then with them."""
+"""The checks before the first training step. Those that need no model weights run first."""
 
 import textwrap
 from collections.abc import Iterator
@@ -51,14 +51,14 @@ MOST_MATCHES = 1024
 
 
 class Preflight:
-    """Nothing here may change the run: it has seeds of its own, and restores the adapter."""
+    """Runs the checks without changing the run: it uses its own seeds and restores the adapter."""
 
     def __init__(
         self, plan: Plan, settings: Settings, directory: RunDirectory, findings: Findings
     ) -> None:
         self._plan, self._settings, self._findings = plan, settings, findings
         self._directory = directory
-        self._stages = [each for each in plan.stages if each.stage.steps]
+        self._stages = [planned for planned in plan.stages if planned.stage.steps]
         self._prompts: dict[str, list[Ids]] = {}
         self._batches: dict[str, list[list[Sample]]] = {}
         self.model_revision: str | None = None
@@ -69,25 +69,29 @@ class Preflight:
         chat, config = load_chat(settings)
         self._introduce_template(chat)
         self.model_revision = getattr(config, "_commit_hash", None)
-        for taught in settings.distillations:
-            check_pair(settings, taught)
-            if taught.gold and taught.gold_weight:
-                store = GoldStore(Path(taught.gold), chat, settings.context)
-                played = next(e.game for e in self._plan.stages if e.stage.name == taught.name)
-                if not is_resumed:  # a run goes on with the store that it began with
-                    require_source(Path(taught.gold), source_of(settings, taught, played), played)
-                self._ok(f"{taught.gold} holds {len(store):,} gold trajectories, of {store.game}")
+        for distill in settings.distillations:
+            check_pair(settings, distill)
+            if distill.gold and distill.gold_weight:
+                store = GoldStore(Path(distill.gold), chat, settings.context)
+                played = next(
+                    planned.game
+                    for planned in self._plan.stages
+                    if planned.stage.name == distill.name
+                )
+                if not is_resumed:  # A resumed run keeps the gold store that it began with.
+                    require_source(Path(distill.gold), source_of(settings, distill, played), played)
+                self._ok(f"{distill.gold} holds {len(store):,} gold trajectories, of {store.game}")
         members = game.members.values()
-        # A long row would otherwise be met in the middle of training.
+        # Check the longest rows here, so that none fails in the middle of training.
         longest_rows = [_fitting(*row, chat, settings) for row in game.longest_prompts()]
-        if any(described_in(each) for each in self._plan.sample_conversations(_FEW)):
-            how = "the chat template" if chat.knows_tools else "a plain convention"
+        if any(described_in(messages) for messages in self._plan.sample_conversations(_FEW)):
+            how = "the chat template" if chat.knows_tools else "a plain-text convention"
             self._ok(f"tools are described, and called, through {how}")
         prompts = opening_prompts(game, "validation", settings.validation_games, chat, settings)
         if settings.final_evaluation:
             count = settings.games_in("final")
-            finals = [opening_prompts(each, "final", count, chat, settings) for each in members]
-            prompts += [prompt for each in finals for prompt in each]
+            finals = [opening_prompts(member, "final", count, chat, settings) for member in members]
+            prompts += [prompt for member_prompts in finals for prompt in member_prompts]
         for planned in self._stages:
             stage = planned.stage
             self._findings.stage = stage.name
@@ -102,9 +106,9 @@ class Preflight:
                     self._show_trace(planned, chat)
             else:
                 count = max(_TRAINING_MATCHES, stage.groups)
-                own = opening_prompts(planned.game, "train", count, chat, settings)
-                self._prompts[stage.name] = [*own, *longest_rows]
-                prompts += own
+                train_prompts = opening_prompts(planned.game, "train", count, chat, settings)
+                self._prompts[stage.name] = [*train_prompts, *longest_rows]
+                prompts += train_prompts
                 if isinstance(stage, GRPO) and stage.legal_moves != "off":
                     _check_choices(planned.game, chat, settings)
         longest = max(map(len, [*prompts, *longest_rows]), default=0)
@@ -129,7 +133,7 @@ class Preflight:
                     "probes", f"{fault}\nThat was a trial answer, not the model's."
                 )
             else:
-                self._ok("the game and the rewards take good, empty and junk answers")
+                self._ok("the game and the rewards handle good, empty and junk answers")
             self._findings.stage = None
         if self._findings.wants("conformance"):
             try:
@@ -145,16 +149,16 @@ class Preflight:
     def _introduce_template(self, chat: Chat) -> None:
         settings = self._settings
         if not chat.is_models_own and settings.chat_template:
-            self._ok("the chat template of the setting or the adapter is used, not the model's")
+            self._ok("the chat template comes from the settings or the adapter, not from the model")
         elif not chat.is_models_own:
-            self._ok("the model has no chat template, so it gets playtune's plain one")
+            self._ok("the model has no chat template, so playtune's plain template is used")
         if chat.thinking and not settings.thinking:
             why = "opens <think>" if chat.opens_thinking else "is from a run with thinking"
             self._ok(f"thinking is on, since the chat template {why}")
         if settings.frozen and not prompts_alike(settings, with_adapter(settings, settings.frozen)):
             raise ConfigError(
-                f"{settings.frozen} was trained with another chat template than this run has, and "
-                "both play through one. Pass its folder to --set chat_template too."
+                f"{settings.frozen} was trained with a different chat template from this run's, "
+                "and both models must share one. Pass its folder to --set chat_template too."
             )
 
     def _show_trace(self, planned: PlannedStage, chat: Chat) -> None:
@@ -167,7 +171,9 @@ class Preflight:
 
     def _check_growth(self, planned: PlannedStage, chat: Chat) -> None:
         conversations = self.probed[planned.stage.name].conversations
-        longest = max((len(chat.prompt_ids(each[-1])) for each in conversations if each), default=0)
+        longest = max(
+            (len(chat.prompt_ids(prompts[-1])) for prompts in conversations if prompts), default=0
+        )
         if (needed := longest + self._settings.max_answer_tokens) > self._settings.context:
             self._findings.report(
                 "outgrown",
@@ -178,11 +184,11 @@ class Preflight:
     def with_weights(self, backend: Backend, teachers: Teachers) -> None:
         findings = self._findings
         if self._settings.export:
-            backend.export_source()  # now, and not after all the training
+            backend.export_source()  # Fail here, not after training, if it is missing.
         if findings.wants("template"):
             with self._passing("prompts and end tokens follow the chat template"):
                 check_template(backend, list(self._conversations()), findings, bool(self._batches))
-        if self._stages and not any(each.requires_grad for each in backend.model.parameters()):
+        if self._stages and not any(weight.requires_grad for weight in backend.model.parameters()):
             raise TrainingStopped(
                 "The adapter is frozen: none of its weights can be trained. Run doctor."
             )
@@ -201,26 +207,33 @@ class Preflight:
             self._directory.say(f"  Peak memory {size(peak_memory(backend.model.device))}.")
 
     def _conversations(self) -> Iterator[Messages]:
-        """Prompts of each kind that the run has: openings, later turns and traces."""
-        for game in (self._plan.game, *(each.game for each in self._stages)):
+        """Yield every kind of prompt in the run: first turns, later turns and SFT traces."""
+        for game in (self._plan.game, *(planned.game for planned in self._stages)):
             for member in game.members.values():
                 yield from member.openings("train", _FEW)
         for probed in self.probed.values():
-            yield from (each[-1] for each in probed.conversations if each)
-        for trace in (trace for each in self._stages for trace in each.traces):
+            yield from (prompts[-1] for prompts in probed.conversations if prompts)
+        for trace in (trace for planned in self._stages for trace in planned.traces):
             if not isinstance(trace.content, str):
-                answers = [n for n, each in enumerate(trace.content) if each["role"] == "assistant"]
+                answers = [
+                    n for n, message in enumerate(trace.content) if message["role"] == "assistant"
+                ]
                 yield trace.content[: answers[-1]]
 
     def _try_steps(self, backend: Backend, teachers: Teachers, trial: Trial) -> None:
         last: GRPO | Distill | None = None
         with self._passing("a trial step at the longest lengths trains the adapter"):
-            if sft := [each.stage for each in self._stages if isinstance(each.stage, SFT)]:
-                stage = max(sft, key=lambda each: max(map(_longest, self._batches[each.name])))
+            if sft := [planned.stage for planned in self._stages if isinstance(planned.stage, SFT)]:
+                stage = max(
+                    sft, key=lambda candidate: max(map(_longest, self._batches[candidate.name]))
+                )
                 trial.sft_step(stage, max(self._batches[stage.name], key=_longest))
             for kind in ("distill", "grpo"):
-                if alike := [each for each in self._stages if each.stage.kind == kind]:
-                    planned = max(alike, key=lambda each: len(self._longest_prompt(backend, each)))
+                if same_kind := [planned for planned in self._stages if planned.stage.kind == kind]:
+                    planned = max(
+                        same_kind,
+                        key=lambda candidate: len(self._longest_prompt(backend, candidate)),
+                    )
                     prompt = self._longest_prompt(backend, planned)
                     if isinstance(planned.stage, Distill):
                         trial.distill_step(last := planned.stage, teachers[last.name], prompt)
@@ -229,12 +242,14 @@ class Preflight:
         if last:
             prompts = self._prompts[last.name][: last.groups]
             with self._passing("the sampler follows a changed adapter"):
-                trial.sampler(last, [each for each in prompts for _ in range(last.group_size)])
+                trial.sampler(last, [prompt for prompt in prompts for _ in range(last.group_size)])
 
     def _longest_prompt(self, backend: Backend, planned: PlannedStage) -> Ids:
         name, room = planned.stage.name, self._settings.context - self._settings.max_answer_tokens
         conversations = self.probed.get(name, Probed()).conversations
-        later = [backend.chat.prompt_ids(each[-1])[:room] for each in conversations if each]
+        later = [
+            backend.chat.prompt_ids(prompts[-1])[:room] for prompts in conversations if prompts
+        ]
         return max([*self._prompts[name], *later], key=len)
 
     @contextmanager
@@ -250,7 +265,7 @@ class Preflight:
 
 def _check_choices(game: Game, chat: Chat, settings: Settings) -> None:
     offers = (game.match("train", seed).begin().choices.values() for seed in range(_FEW))
-    for text in dict.fromkeys(text for own in offers for texts in own for text in texts):
+    for text in dict.fromkeys(text for by_seat in offers for texts in by_seat for text in texts):
         choice_ids(chat, text, settings.max_answer_tokens)
 
 
@@ -271,8 +286,8 @@ def opening_prompts(
 def _fitting(origin: str, messages: Messages, chat: Chat, settings: Settings) -> Ids:
     if any(chat.is_rendered(message["content"]) for message in messages):
         raise ConfigError(
-            f"The prompt of {origin} has been through the chat template already, and would get it "
-            "twice. Give the messages themselves, without the template's markers."
+            f"The prompt of {origin} has been through the chat template already, so the template "
+            "would be applied twice. Give the plain messages, without the template's markers."
         )
     try:
         prompt = chat.prompt_ids(messages)
@@ -292,7 +307,7 @@ def _fitting(origin: str, messages: Messages, chat: Chat, settings: Settings) ->
 
 def check_positions(config: Any, longest: int, settings: Settings) -> None:
     limit = getattr(config, "max_position_embeddings", None) or longest
-    if longest > limit and settings.backend == "cpu":  # Unsloth stretches the positions
+    if longest > limit and settings.backend == "cpu":  # On a GPU, Unsloth extends the positions.
         raise ConfigError(
             f"A prompt and its answer need {longest} tokens, and {settings.model} has {limit} "
             "positions. Shorten the prompts, lower max_answer_tokens or choose another --model."

@@ -1,4 +1,4 @@
-"""Tries the game and its rewards on good, empty and junk answers, with no model."""
+"""Tests the game and its rewards on good, empty and junk answers, without a model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -31,12 +31,12 @@ _BAD_ANSWERS = {"An empty answer": "", "Junk": 'zq} {"x": [1e9, \u00e9 </end> ..
 
 @dataclass(frozen=True)
 class Probed:
-    """What the other checks need to know of a stage's game."""
+    """The results of probing a stage's game, which later checks use."""
 
     conversations: list[list[Messages]] = field(default_factory=list)
-    """For each match, what the model is shown at each of its turns."""
+    """For each match, the prompt that the model gets at each of its turns."""
     responsive: frozenset[str] = frozenset()
-    """The rewards that told some of the answers apart."""
+    """The names of the rewards that gave different values to different answers."""
 
 
 def probe_stage(planned: PlannedStage, chat: Chat, findings: Findings) -> Probed:
@@ -49,19 +49,23 @@ def probe_stage(planned: PlannedStage, chat: Chat, findings: Findings) -> Probed
     good = _teachers_episodes(game, chat)
     if not (rows := [*played.values(), *([good] if good else [])]):
         return Probed()
-    conversations = [[turn.messages for turn in each.turns] for each in rows[-1]]
+    conversations = [[turn.messages for turn in episode.turns] for episode in rows[-1]]
     if not planned.rewards:
         return Probed(conversations)
-    # In groups, as a step would hand them over.
+    # Order the episodes by group, as a training step does when it calls a reward.
     episodes = [episode for group in zip(*rows, strict=True) for episode in group]
-    tables = {each.name: np.reshape(each(episodes), (_MATCHES, -1)) for each in planned.rewards}
-    means = np.nansum([each.weight * tables[each.name] for each in planned.rewards], axis=0).mean(0)
-    for (name, bad), reward in zip(played.items(), means, strict=False):
-        plays_worse = sum(each.score for each in bad) < sum(each.score for each in good)
-        if good and plays_worse and reward >= means[-1]:
+    tables = {
+        reward.name: np.reshape(reward(episodes), (_MATCHES, -1)) for reward in planned.rewards
+    }
+    means = np.nansum(
+        [reward.weight * tables[reward.name] for reward in planned.rewards], axis=0
+    ).mean(0)
+    for (name, bad), mean_reward in zip(played.items(), means, strict=False):
+        plays_worse = sum(episode.score for episode in bad) < sum(episode.score for episode in good)
+        if good and plays_worse and mean_reward >= means[-1]:
             findings.report(
                 "reward_hacking",
-                f"{name} earns as much as the teacher's answer ({reward:+.3f} against "
+                f"{name} earns as much as the teacher's answer ({mean_reward:+.3f} against "
                 f"{means[-1]:+.3f}) from {', '.join(tables)}, though it plays worse. "
                 "Give invalid answers the lowest reward.",
             )
@@ -70,7 +74,7 @@ def probe_stage(planned: PlannedStage, chat: Chat, findings: Findings) -> Probed
 
 
 def probe_evaluation(game: Game) -> None:
-    """What would otherwise first be called after the training."""
+    """Call the game's evaluation code, so that its errors appear before training and not after."""
     game.metric_opponents()
     for control in game.controls():
         if control.script:
@@ -87,18 +91,23 @@ def probe_evaluation(game: Game) -> None:
 
 
 def probe_traces(game: Game, traces: Sequence[Trace], chat: Chat, findings: Findings) -> None:
-    """A trace does not say which match it is from, so it has a few to be accepted in."""
-    distinct = {each.origin: each.content for each in traces if not isinstance(each.content, str)}
+    """Report the traces whose answers the game rejects.
+
+    A trace does not record which match it comes from, so its answer is tried in several matches.
+    """
+    distinct = {
+        trace.origin: trace.content for trace in traces if not isinstance(trace.content, str)
+    }
     tried = list(distinct.items())[:_TRACES]
     rejected = []
     for origin, messages in tried:
         answer = chat.as_sampled(messages[-1]["content"])
         for seed in range(_MATCHES_A_TRACE):
-            found = _recite(game, "train", [seed], _Reciting(chat, [], answer))
-            if not found or found[0].valid or len(found[0].turns) > 1:
+            episodes = _recite(game, "train", [seed], _Reciting(chat, [], answer))
+            if not episodes or episodes[0].valid or len(episodes[0].turns) > 1:
                 break
         else:
-            rejected.append((origin, found[0]))
+            rejected.append((origin, episodes[0]))
     if rejected:
         findings.report(
             "rejected_traces",
@@ -115,8 +124,9 @@ def check_warm_start(planned: PlannedStage, adapter: str | None, findings: Findi
     if adapter:
         findings.report(
             "warm_start",
-            f"{stage.name} is a warm start, and may wipe what {adapter} has learned. To go on from "
-            "that as it is, pass --skip-sft; to give a run more steps, --resume --steps N.",
+            f"{stage.name} is a warm start, and may wipe what {adapter} has learned. To continue "
+            "from that adapter without SFT, pass --skip-sft. To give a run more steps, pass "
+            "--resume --steps N.",
         )
     if leaked := planned.leaked:
         lines = [f"{origin} ({split})" for origin, split in leaked.items()]
@@ -124,14 +134,14 @@ def check_warm_start(planned: PlannedStage, adapter: str | None, findings: Findi
         fate = (
             "are trained on, so the verdict proves little" if stage.keep_leaked else "are left out"
         )
-        what = f"{len(leaked):,} traces hold a held-out question, and {fate}:"
-        findings.report("leaked_traces", "\n".join([what, *lines[:_SHOWN_LEAKS], *more]))
+        heading = f"{len(leaked):,} traces hold a held-out question, and {fate}:"
+        findings.report("leaked_traces", "\n".join([heading, *lines[:_SHOWN_LEAKS], *more]))
 
 
 def check_reasoning(planned: PlannedStage, findings: Findings) -> None:
-    contents = [each.content for each in planned.traces]
-    texts = (own if isinstance(own, str) else repr(own) for own in contents)
-    if contents and not any(REASONING in each or END_OF_THINKING in each for each in texts):
+    contents = [trace.content for trace in planned.traces]
+    texts = (content if isinstance(content, str) else repr(content) for content in contents)
+    if contents and not any(REASONING in text or END_OF_THINKING in text for text in texts):
         findings.report(
             "warm_start",
             f"No trace of {planned.stage.name} has reasoning, so it teaches the model to skip "
@@ -144,13 +154,17 @@ def _teachers_episodes(game: Game, chat: Chat) -> list[Episode]:
         script = scripted_players(game, [RANDOM])[RANDOM]
         played = play_fixed(game, "train", range(_MATCHES), [script], 0)
         return [
-            replace(each, turns=tuple(_as_if_sampled(turn, chat) for turn in each.turns))
-            for each in played
+            replace(episode, turns=tuple(_as_if_sampled(turn, chat) for turn in episode.turns))
+            for episode in played
         ]
     episodes = []
     for seed in range(_MATCHES):
-        taught = game.demonstration(seed) or ()
-        answers = [chat.as_sampled(e["content"]) for e in taught if e["role"] == "assistant"]
+        demonstration = game.demonstration(seed) or ()
+        answers = [
+            chat.as_sampled(message["content"])
+            for message in demonstration
+            if message["role"] == "assistant"
+        ]
         if not answers:
             return []
         episodes += _recite(game, "train", [seed], _Reciting(chat, answers, answers[-1]))
@@ -158,7 +172,10 @@ def _teachers_episodes(game: Game, chat: Chat) -> list[Episode]:
 
 
 def _recite(game: Game, split: Split, seeds: Sequence[int], player: Player) -> list[Episode]:
-    """None, if the game goes on asking, as one may after an illegal move."""
+    """Play the matches with a scripted player.
+
+    Return no episodes if the game keeps asking for answers, as it may after an illegal move.
+    """
     try:
         return play_fixed(game, split, seeds, [player], 0)
     except _Endless:
@@ -171,7 +188,10 @@ class _Endless(Exception):
 
 @dataclass
 class _Reciting:
-    """Gives its answers in turn, then the last one for good. With ids, which rewards may read."""
+    """A player that gives its answers in order, and then keeps repeating `last`.
+
+    With a `chat`, its turns include token ids, since rewards may read them.
+    """
 
     chat: Chat | None
     answers: list[str]
@@ -184,7 +204,7 @@ class _Reciting:
             raise _Endless
         text = self.answers.pop(0) if self.answers else self.last
         make = self.chat.turn if self.chat else Turn
-        return [make(each.messages, text) for each in decisions]
+        return [make(decision.messages, text) for decision in decisions]
 
 
 def _as_if_sampled(turn: Turn, chat: Chat) -> Turn:

@@ -1,7 +1,7 @@
-"""Uses an export as its user would: with plain transformers, and given only its folder.
+"""Loads an export as its user would: with plain transformers, from its folder alone.
 
-This file imports nothing of playtune. On a GPU it runs as a script, away from Unsloth's patches,
-and then answers one JSON request on each line of its input.
+This file imports nothing from playtune. On a GPU it runs as a script in a separate process, which
+Unsloth has not patched. It then answers one JSON request for each line of its input.
 """
 
 import json
@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-if __name__ == "__main__":  # transformers would import these, and one built for another torch fails
+# Hide these from transformers, since importing one that was built for another torch fails.
+if __name__ == "__main__":
     sys.modules.update(dict.fromkeys(["torchaudio", "torchcodec", "torchvision"]))  # type: ignore[arg-type]
 
 import torch
@@ -24,13 +25,16 @@ Example = tuple[list[int], list[int]]
 
 
 class Reloaded:
-    """Each public method is a request. Its arguments and its result are plain JSON values."""
+    """Answers requests about an export.
+
+    Each public method is one kind of request. Its arguments and its result are plain JSON values.
+    """
 
     def __init__(self) -> None:
         self._served: tuple[Any, Any] | None = None
 
     def respond(self, request: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Return the `result`, or the `failure` and whether it means that the export is broken."""
+        """Run a request. Return its `result`, or its `failure` and whether the export is broken."""
         try:
             return {"result": getattr(self, request)(**arguments)}
         except Exception as error:
@@ -41,7 +45,7 @@ class Reloaded:
     def distances(
         self, merged: str, base: str, adapters: dict[str, str], examples: list[Example], device: str
     ) -> dict[str, float]:
-        """Measure how far each model is from the adapter called `final`.
+        """Measure how far each model's predictions are from those of the adapter called `final`.
 
         A distance is the mean total variation between next-token probabilities.
         """
@@ -52,7 +56,7 @@ class Reloaded:
         model = _load(base)
         probs["base"] = _probs(model, examples, device)
         for name, folder in adapters.items():
-            if not Path(folder, "adapter_config.json").exists():  # it was trained in full
+            if not Path(folder, "adapter_config.json").exists():  # This is a full fine-tune.
                 probs[name] = _probs(_load(folder), examples, device)
                 continue
             adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
@@ -60,15 +64,18 @@ class Reloaded:
             model = adapted.unload()
             vars(model).pop("peft_config", None)
         final = probs.pop("final")
-        return {name: float((own - final).abs().sum(-1).mean() / 2) for name, own in probs.items()}
+        return {
+            name: float((table - final).abs().sum(-1).mean() / 2) for name, table in probs.items()
+        }
 
     def repeat(
         self, merged: str, device: str, messages: Any, tools: Any, judged: list[int], greedy: bool
     ) -> dict[str, Any]:
-        """Answer one conversation, and compare the answer with the `judged` one.
+        """Generate an answer to one conversation, and compare it with the `judged` answer.
 
-        The result's `lead` is how much higher a logit the export gives its own token than the
-        judged one, where the two answers first differ. `greedy` overrides an export that samples.
+        The result's `lead` is measured where the two answers first differ. It is the export's logit
+        for its own token, minus its logit for the judged token. `greedy` forces greedy decoding on
+        an export that is configured to sample.
         """
         model, tokenizer = self._serve(merged, device)
         inputs = tokenizer.apply_chat_template(
@@ -81,16 +88,16 @@ class Reloaded:
         prompt = inputs["input_ids"][0].tolist()
         answer = output.sequences[0, len(prompt) :].tolist()
         leads = (
-            float(logits[0, own] - logits[0, wanted])
-            for own, wanted, logits in zip(answer, judged, output.logits, strict=False)
-            if own != wanted
+            float(logits[0, token] - logits[0, judged_token])
+            for token, judged_token, logits in zip(answer, judged, output.logits, strict=False)
+            if token != judged_token
         )
         return {"prompt": prompt, "answer": answer, "lead": next(leads, None)}
 
     def generate(
         self, merged: str, device: str, prompts: list[list[int]], seed: int
     ) -> list[list[int]]:
-        """Answer a batch of prompts. An answer that ends early is padded."""
+        """Generate answers to a batch of prompts. An answer that ends early is padded."""
         model, _ = self._serve(merged, device)
         longest, pad = max(map(len, prompts)), model.generation_config.pad_token_id
         ids = [[pad] * (longest - len(prompt)) + prompt for prompt in prompts]
@@ -103,7 +110,7 @@ class Reloaded:
         return list(output[:, longest:].tolist())
 
     def _serve(self, merged: str, device: str) -> tuple[Any, Any]:
-        # What does not fit on the card, beside the run's own model, stays in main memory.
+        # Layers that do not fit on the GPU beside the run's own model stay in main memory.
         placement = {} if device == "cpu" else {"device_map": "auto"}
         if not self._served:
             with _blaming_the_export():
@@ -125,7 +132,7 @@ def _blaming_the_export() -> Iterator[None]:
 
 
 def probabilities(model: str, examples: list[Example]) -> torch.Tensor:
-    """Of each token, at each place of the answers."""
+    """Return the model's next-token probabilities at each position of the answers."""
     transformers.logging.disable_progress_bar()
     return _probs(_load(model), examples, "cpu")
 
@@ -141,7 +148,11 @@ def _load(name: str, **placement: str) -> Any:
 
 @torch.no_grad()
 def _probs(model: Any, examples: list[Example], device: str) -> torch.Tensor:
-    """In fp32, so that only the weights are rounded, and one module at a time, to save memory."""
+    """Return the next-token probabilities at each position of the answers.
+
+    The arithmetic is fp32, so the only rounding is that of the stored weights. Modules are
+    converted to fp32 one at a time, to save memory.
+    """
     stored: dict[Any, torch.Tensor] = {}
 
     def widen(module: Any, _: Any) -> None:
@@ -169,7 +180,7 @@ def _probs(model: Any, examples: list[Example], device: str) -> torch.Tensor:
 
 if __name__ == "__main__":
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what libraries print is no reply
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Keep libraries' output out of the replies.
     transformers.logging.disable_progress_bar()
     reloaded = Reloaded()
     for line in sys.stdin:

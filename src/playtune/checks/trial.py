@@ -1,4 +1,4 @@
-"""Trial steps at the longest lengths, and a trial of the sampler. The adapter is put back."""
+"""Runs trial steps at the longest lengths and tests the sampler, then restores the adapter."""
 
 import math
 import random
@@ -31,7 +31,7 @@ _COMPARED_ANSWERS = 4
 _NUDGES = (0.7, 2.8)
 _NUDGED_LAYERS = 4
 _MOST_FP16_STEPS = 12
-_CLEAR_SHIFT = 0.2  # nats a token; 16-bit kernels differ by about a tenth of it
+_CLEAR_SHIFT = 0.2  # This is in nats per token. Kernels in 16 bits differ by about a tenth of it.
 _LARGEST_GAP = 0.5
 
 
@@ -39,7 +39,7 @@ class Trial:
     def __init__(self, backend: Backend, folder: Path, findings: Findings) -> None:
         self._backend, self._folder, self._findings = backend, folder, findings
         self._before = backend.snapshot()
-        # A GPU's first step compiles kernels, and fp16 skips steps until its scale has settled.
+        # A GPU's first step compiles kernels, and fp16 skips steps until its loss scale settles.
         self._fewest_steps = 2 if backend.spec.backend == "gpu" else 1
         is_fp16 = device_arguments(backend.model).get("fp16")
         self._steps = _MOST_FP16_STEPS if is_fp16 else self._fewest_steps
@@ -52,12 +52,12 @@ class Trial:
         self._train(WarmStartTrainer(self._backend, stage, batches, self._folder, self._hooks))
 
     def _long_answers(self, stage: GRPO | Distill, prompt: Ids) -> list[Episode]:
-        """Enough of the longest ones to fill a pass."""
+        """Make enough random answers of the maximum length to fill one forward pass."""
         settings, rng = self._backend.spec, random.Random(0)
         length = settings.max_answer_tokens
         count = min(max(settings.token_budget // length, 2), stage.groups * stage.group_size)
-        words = sorted(set(prompt) - self._backend.chat.tokenizer.added_tokens_decoder.keys())
-        turns = [Turn([], "", prompt, tuple(rng.choices(words, k=length))) for _ in range(count)]
+        tokens = sorted(set(prompt) - self._backend.chat.tokenizer.added_tokens_decoder.keys())
+        turns = [Turn([], "", prompt, tuple(rng.choices(tokens, k=length))) for _ in range(count)]
         return [Episode(score=0, split="train", seed=0, seat=0, turns=(t,)) for t in turns]
 
     def distill_step(self, stage: Distill, teacher: Teacher, prompt: Ids) -> None:
@@ -80,29 +80,35 @@ class Trial:
         )
 
     def sampler(self, stage: GRPO | Distill, prompts: Sequence[Ids]) -> None:
-        """A fresh LoRA equals its base, so it is nudged until the model plainly differs.
+        """Check that the sampler follows changes to the adapter.
 
-        It comes after the stage's trial step, whose trainer it uses.
+        A fresh LoRA equals its base model, so noise is added until the predictions clearly differ.
+        Call this after the stage's trial step, because it uses that step's trainer.
         """
         requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
-        # First as it is, so that a sampler that keeps old work has some to keep.
+        # Sample with the unchanged adapter first, so that a stale cache would show up below.
         self._sample(stage, requests, self._before, 1)
         for nudge in _NUDGES:
             nudged = _nudged(self._before, nudge)
             answers = self._sample(stage, requests, nudged, _SAMPLED_TOKENS)
             samples = [
-                Sample(*each) for each in zip(prompts, (ids for ids, _ in answers), strict=True)
+                Sample(*pair) for pair in zip(prompts, (ids for ids, _ in answers), strict=True)
             ]
             new, old = (
                 self._logprobs(samples[:_COMPARED_ANSWERS], weights)
                 for weights in (nudged, self._before)
             )
             if _gap(new, old) > _CLEAR_SHIFT:
-                sampled = [value for each in answers[:_COMPARED_ANSWERS] for value in each.logprobs]
+                sampled = [
+                    value for answer in answers[:_COMPARED_ANSWERS] for value in answer.logprobs
+                ]
                 self._judge_sampler(_gap(sampled, new), _gap(sampled, old))
                 break
         else:
-            message = "The sampler could not be tried: no trial change altered the model clearly."
+            message = (
+                "The sampler could not be tried: no trial change to the adapter clearly altered "
+                "the predictions."
+            )
             self._findings.warn("sampler", f"{message} Watch train/mismatch/k3_kl.")
 
     def _judge_sampler(self, from_new: float, from_old: float) -> None:
@@ -112,9 +118,9 @@ class Trial:
             )
             self._findings.report(
                 "sampler",
-                f"The sampler {fault}: after a trial change, its log-probabilities are "
-                f"{from_new:.3f} from the changed adapter's and {from_old:.3f} from the old one's. "
-                "Run doctor; on a GPU, try --set sampler=model.",
+                f"The sampler {fault}: after a trial change, its log-probabilities differ by "
+                f"{from_new:.3f} from the changed adapter's and by {from_old:.3f} from the old "
+                "adapter's. Run doctor. On a GPU, try --set sampler=model.",
             )
 
     def _sample(
@@ -144,7 +150,8 @@ class Trial:
         last = self._logged[-1]
         if not math.isfinite(last["grad_norm"]):
             message = (
-                "A trial step's gradient was not finite. If a real one is skipped too, run doctor."
+                "A trial step's gradient was not finite. If a training step is skipped too, run "
+                "doctor."
             )
             self._findings.warn("non_finite", message)
         elif last.get("reverse_kl") == 0:
@@ -152,13 +159,17 @@ class Trial:
         elif not (moved and last["grad_norm"]):
             self._findings.report(
                 "no_update",
-                f"A trial step did not train the adapter: its gradient was {last['grad_norm']:g} "
-                f"and it moved by {moved:g}. Check learning_rate, then run doctor.",
+                "A trial step did not train the adapter: the gradient norm was "
+                f"{last['grad_norm']:g} and the update norm was {moved:g}. Check learning_rate, "
+                "then run doctor.",
             )
 
 
 def _nudged(weights: Weights, size: float) -> Weights:
-    """Few matrices, since Unsloth keeps a copy of each weight that it cannot fold in exactly."""
+    """Return the weights with noise added to a few matrices.
+
+    Only a few are changed, since Unsloth keeps a copy of each weight that it cannot merge exactly.
+    """
     rng = torch.Generator().manual_seed(0)
     names = [name for name in weights if re.search(r"o_proj.(lora_B|weight)", name)] or list(
         weights

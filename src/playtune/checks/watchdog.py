@@ -1,4 +1,7 @@
-"""All that watches a run's steps, with groups.py. Its state is in each checkpoint."""
+"""The watchdog, which checks every training step and saves its state in each checkpoint.
+
+The checks on groups of rollouts are in groups.py.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,16 +23,17 @@ from playtune.training.trainer import Scalars
 from playtune.utils.terminal import size
 
 _IDLE_STEPS = 3
-_SKIPPED_STEPS = 20  # fp16 halves its scale at each, from 2^16
+_SKIPPED_STEPS = 20  # fp16 halves its loss scale at each skipped step, starting from 2^16.
 _LARGE_MOVE = 0.5
 _KL_JUMP, _LARGE_KL = 10, 1.0
 _LOWEST_ESS, _LARGEST_MISMATCH = 0.5, 0.1
 _MEMORY_BLOCK = 8
-_SLIGHT_RISE = 0.01  # of the memory that is left
+_SLIGHT_RISE = 0.01  # This is a fraction of the free memory.
 _MOST_STEPS = 200
-# In standard errors of the slope. It is looked at in every step, so a rise must be beyond doubt.
+# These are t statistics of a slope. The trend is tested at every step, so a rise must be very
+# clear.
 _RISING, _FLAT = 5.0, 1.0
-_WINDOW = 32  # answers
+_WINDOW = 32  # A student's answers are checked once there are this many new ones.
 _MOSTLY, _MANY = 0.9, 0.25
 _NO_DISTANCE = 1e-6
 NOTHING_TO_LEARN = (
@@ -57,7 +61,7 @@ class _Tally:
 
 
 class UpdateWatch:
-    """Whether updates happen, stay finite and leave memory for the rest."""
+    """Checks that updates move the adapter, stay finite and stable, and do not leak memory."""
 
     def __init__(self, findings: Findings, model: Any, state: dict[str, Any]) -> None:
         self._findings, self._model, self._tally = findings, model, _Tally(**state)
@@ -67,9 +71,13 @@ class UpdateWatch:
         return asdict(self._tally)
 
     def accepts_gradient(self, step: int, optimizer: Any) -> bool:
-        """Before the update, while the weights and the optimizer are still sound."""
-        weights = (each for group in optimizer.param_groups for each in group["params"])
-        gradients = [each.grad for each in weights if each.grad is not None]
+        """Return whether the gradient is finite.
+
+        Call this before the update, so that a bad gradient cannot reach the weights or the
+        optimizer.
+        """
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
         if math.isfinite(torch.nn.utils.get_total_norm(gradients)):
             return True
         self._findings.report(
@@ -86,9 +94,9 @@ class UpdateWatch:
         if ess < _LOWEST_ESS or gap > _LARGEST_MISMATCH:
             self._findings.warn(
                 "sampler",
-                f"The sampler has drifted from the policy at step {step}: their KL is {gap:.2f}, "
-                f"and importance weights would keep {ess:.0%} of the batch. Run doctor; on a GPU, "
-                "try --set sampler=model.",
+                f"The sampler has drifted from the policy at step {step}. The KL between them is "
+                f"{gap:.2f}, and the effective sample size is {ess:.0%} of the batch. Run doctor. "
+                "On a GPU, try --set sampler=model.",
             )
         self._watch_memory(step, steps_left)
 
@@ -98,8 +106,8 @@ class UpdateWatch:
         if tally.skipped >= _SKIPPED_STEPS:
             self._findings.report(
                 "non_finite",
-                f"The gradient was not finite in {tally.skipped} steps in a row. "
-                "Lower the learning rate, or use a card with bf16.",
+                f"The gradient was not finite in {tally.skipped} steps in a row. Lower the "
+                "learning rate, or use a GPU that supports bf16.",
             )
         should_move = scalars["learning_rate"] and scalars.get("rollout/useful_rows", 1)
         if should_move and scalars["train/accepted"]:
@@ -108,9 +116,10 @@ class UpdateWatch:
         if tally.idle >= _IDLE_STEPS:
             self._findings.report(
                 "no_update",
-                f"There is something to learn, but {tally.idle} steps up to step {step} did not "
-                f"train the adapter: the gradient is {scalars['grad_norm']:g} and it moved by "
-                f"{scalars['train/update_norm']:g}. Check learning_rate, then run doctor.",
+                f"The {tally.idle} steps up to step {step} did not train the adapter, although "
+                f"they had a learning signal. The gradient norm is {scalars['grad_norm']:g} and "
+                f"the update norm is {scalars['train/update_norm']:g}. Check learning_rate, then "
+                "run doctor.",
             )
 
     def _watch_divergence(self, step: int, scalars: Scalars) -> None:
@@ -126,24 +135,28 @@ class UpdateWatch:
         self._findings.report("divergence", f"The {jump} at step {step}. Lower the learning rate.")
 
     def _watch_memory(self, step: int, steps_left: int) -> None:
-        """A leak lifts the floor block after block; a cache that fills does so once."""
+        """Warn if a memory leak will use up the free memory before training ends.
+
+        A leak raises the minimum memory use in each block of steps. A cache that fills up raises it
+        only once.
+        """
         device, block = self._model.device, _MEMORY_BLOCK
         self._memory = [*self._memory[1 - 3 * block :], memory_in_use(device)]
         if len(self._memory) < 3 * block:
             return
         low, middle, high = (min(self._memory[i * block : (i + 1) * block]) for i in range(3))
         rise, left = min(middle - low, high - middle), memory_left(device)
-        if rise > _SLIGHT_RISE * left and (lasts := left * block // rise) < steps_left:
+        if rise > _SLIGHT_RISE * left and (steps_until_full := left * block // rise) < steps_left:
             self._findings.warn(
                 "memory",
                 f"Memory grows by {size(rise / block)} a step, and will run out near step "
-                f"{step + lasts}. Look for a game or a reward that keeps what it is given; "
-                "--resume starts with fresh memory.",
+                f"{step + steps_until_full}. Look for a game or a reward that keeps references to "
+                "its inputs. Restarting with --resume frees the memory.",
             )
 
 
 class TrendWatch:
-    """Whether a reward climbs while the game's score does not."""
+    """Checks for a reward that rises while the game's score does not."""
 
     def __init__(self, findings: Findings, state: dict[str, Any]) -> None:
         self._findings = findings
@@ -156,12 +169,12 @@ class TrendWatch:
     def watch(self, rollout: Rollout, best_score: float | None) -> None:
         if not rollout.number:
             self._scores, self._rewards = [], {}
-        if rollout.episodes[0].opponent:  # a score in self-play stays flat by its nature
+        if rollout.episodes[0].opponent:  # In self-play, the score is expected to stay constant.
             return
-        scores = np.array([each.score for each in rollout.episodes])
-        self._scores = _with(self._scores, scores.mean())
+        scores = np.array([episode.score for episode in rollout.episodes])
+        self._scores = _appended(self._scores, scores.mean())
         self._rewards = self._rewards | {
-            name: _with(self._rewards.get(name, []), float(np.nanmean(table)))
+            name: _appended(self._rewards.get(name, []), float(np.nanmean(table)))
             for name, table in rollout.rewards.items()
             if not np.isnan(table).all()
         }
@@ -171,22 +184,22 @@ class TrendWatch:
         for name, means in self._rewards.items():
             if trend(means) > _RISING and name in rollout.rewards:
                 earned = np.nan_to_num(rollout.rewards[name].ravel(), nan=-np.inf)
-                shown = rollout.episodes[np.lexsort((scores, -earned))[0]]
+                example = rollout.episodes[np.lexsort((scores, -earned))[0]]
                 self._findings.report(
                     "flat_score",
                     f"The reward {name} rose {from_to(means)}, and the game's score went "
-                    f"{from_to(self._scores)}. Check that the game reads answers as {name} does. "
-                    f"This one earned {earned.max():+.3f} and scored {shown.score:+.3f}.\n"
-                    f"{sample_answer(shown)}",
+                    f"{from_to(self._scores)}. Check that the game and {name} parse answers in the "
+                    f"same way. The answer below earned {earned.max():+.3f} and scored "
+                    f"{example.score:+.3f}.\n{sample_answer(example)}",
                 )
 
 
-def _with(means: list[float], latest: float) -> list[float]:
+def _appended(means: list[float], latest: float) -> list[float]:
     return [*means[1 - _MOST_STEPS :], float(latest)]
 
 
 class StudentWatch:
-    """Whether a distillation's answers loop, or are dropped."""
+    """Checks whether a student's answers in distillation loop, or are cut off and dropped."""
 
     def __init__(self, findings: Findings, state: dict[str, int]) -> None:
         self._findings, self._seen = findings, dict(state)
@@ -202,27 +215,33 @@ class StudentWatch:
             "loops": len(loops),
             "dropped": stage.drop_truncated * sum(turn.truncated for turn in turns),
         }
-        seen = self._seen = {name: self._seen.get(name, 0) + new for name, new in counts.items()}
-        if seen["answers"] < _WINDOW:
+        tally = self._seen = {name: self._seen.get(name, 0) + new for name, new in counts.items()}
+        if tally["answers"] < _WINDOW:
             return
         self._seen, example = {}, f"\nOne answer: {loops[0].text!r:.500}" if loops else ""
-        if seen["loops"] > _MANY * seen["answers"]:
+        if tally["loops"] > _MANY * tally["answers"]:
             self._findings.report(
                 "looping",
-                f"{seen['loops']} of the last {seen['answers']} answers loop. A teacher goes along "
-                "with a loop, so reverse_kl can fall while the student gets worse. Raise "
-                f"gold_weight, or lower the learning rate.{example}",
+                f"{tally['loops']} of the last {tally['answers']} answers loop. A teacher also "
+                "predicts that a loop continues, so reverse_kl can fall while the student gets "
+                f"worse. Raise gold_weight, or lower the learning rate.{example}",
             )
-        if seen["dropped"] > _MANY * seen["answers"]:
-            is_dead = seen["dropped"] > _MOSTLY * seen["answers"] and not stage.gold_weight_at(step)
+        if tally["dropped"] > _MANY * tally["answers"]:
+            is_dead = tally["dropped"] > _MOSTLY * tally["answers"] and not stage.gold_weight_at(
+                step
+            )
             (self._findings.report if is_dead else self._findings.warn)(
                 "truncation",
-                f"{seen['dropped']} of the last {seen['answers']} answers hit the cap and were "
+                f"{tally['dropped']} of the last {tally['answers']} answers hit the cap and were "
                 "dropped. Raise max_answer_tokens, or pass --set distill.drop_truncated=false.",
             )
 
     def watch_first_step(self, scalars: Scalars) -> None:
-        """Adam would blow rounding errors up into steps, which would pass for learning."""
+        """Report a student that already equals its teacher.
+
+        Adam would scale the rounding errors up to full-sized updates, which would look like
+        learning.
+        """
         distances = [scalars[name] for name in ("reverse_kl", "gold_loss") if name in scalars]
         if distances and max(map(abs, distances)) < _NO_DISTANCE:
             self._findings.report("no_update", NOTHING_TO_LEARN)
