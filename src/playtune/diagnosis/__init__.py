@@ -1,1 +1,1 @@
-"""Says why a run did not improve, from what it has stored, and what to try next."""
+"""Explains from a run's stored files why it did not improve, and suggests what to try next."""

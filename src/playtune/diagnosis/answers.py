@@ -1,4 +1,4 @@
-"""The causes that show in what the model writes."""
+"""Finds the causes that show in the model's answers."""
 
 import re
 import zlib
@@ -16,17 +16,17 @@ from playtune.utils.secrets import without_secrets
 _NEARLY_ALL = 0.9
 _MANY = 0.2
 _FEWEST_TURNS = 10
-_STEPS_TO_SETTLE = 5  # after fewer, one answer is what the model began with
+_STEPS_TO_SETTLE = 5  # With fewer steps, a constant answer is only the model's initial one.
 _LISTED = 5
-_LONGEST = 500  # characters
+_LONGEST = 500  # This is a number of characters.
 _REWORD_THE_POSITION = (
-    "Write the position so that each fact has a word of its own, and what matters most comes last. "
-    "Then train for more steps."
+    "Describe the position so that each fact has a word of its own, and put the most important "
+    "facts last. Then train for more steps."
 )
 _VARY_THE_ANSWERS = (
-    "Check that the prompt holds what decides the best answer. If it does, warm-start on answers "
-    "that depend on it, or keep answers varied with entropy_weight or kl_weight. More steps alone "
-    "will not help."
+    "Check that the prompt contains the information needed for the best answer. If it does, "
+    "warm-start on answers that depend on it, or keep the answers varied with entropy_weight or "
+    "kl_weight. More steps alone will not help."
 )
 
 
@@ -39,9 +39,10 @@ def commonest(evidence: Evidence) -> list[Common]:
 
 
 def faulty_answers(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    """Group the invalid answers, and those that were cut off, by their cause."""
+    """Group the games with an invalid or cut-off answer by cause, and report the main causes."""
     last = evidence.rl_stages[-1].stage if evidence.rl_stages else None
-    never_ends = getattr(last, "mask_truncated", None) is False  # the recipe expects no end
+    # With mask_truncated=False, the recipe expects answers to be cut off.
+    never_ends = getattr(last, "mask_truncated", None) is False
     by_cause: dict[tuple[str, str, str], list[Record]] = defaultdict(list)
     for game in evidence.games:
         cut = [turn for turn in game["turns"] if turn["truncated"]]
@@ -52,17 +53,19 @@ def faulty_answers(evidence: Evidence) -> Iterator[tuple[str, str]]:
     if sum(map(len, by_cause.values())) < _MANY * len(evidence.games):
         return
     groups = sorted(by_cause.items(), key=lambda item: -len(item[1]))[:3]
-    for (cause, what, cure), games in (g for g in groups if 5 * len(g[1]) >= len(groups[0][1])):
+    for (cause, symptom, advice), games in (
+        g for g in groups if 5 * len(g[1]) >= len(groups[0][1])
+    ):
         turns = games[0]["turns"]
         shown = next((turn for turn in turns if turn["truncated"]), turns[-1] if turns else None)
         example = f", such as {quoted(shown['text'])}" if shown and shown["text"].strip() else ""
         if evidence.legal_mass is not None and not games[0].get("outgrown"):
-            cure = (
-                f"Training chose among legal moves, and they have {evidence.legal_mass:.0%} of the "
-                "model's probability. Train for more steps, and check that the prompt shows which "
-                "moves are legal."
+            advice = (
+                "Training chose among legal moves, and the model gives those moves "
+                f"{evidence.legal_mass:.0%} of its probability. Train for more steps, and check "
+                "that the prompt shows which moves are legal."
             )
-        yield cause, f"In {len(games)} of {len(evidence.games)} games {what}{example}. {cure}"
+        yield cause, f"In {len(games)} of {len(evidence.games)} games {symptom}{example}. {advice}"
 
 
 def _why_cut_off(turn: Record, cap: int) -> tuple[str, str, str]:
@@ -83,74 +86,76 @@ def _why_cut_off(turn: Record, cap: int) -> tuple[str, str, str]:
 def _why_invalid(game: Record) -> tuple[str, str, str]:
     teach = "Teach valid answers with a longer warm start"
     if len(game["turns"]) >= MOST_TURNS:
-        return "invalid", "the model stalls", "Have the game end a match after some turns."
+        return "invalid", "the model stalls", "Give the game a limit on its turns."
     if game.get("outgrown"):
         return "invalid", "the match outgrew the context", "Raise context, or shorten the game."
     if not (moves := moves_of(game)) or not moves[-1]:
         return "invalid", "an answer is empty", f"{teach}, and check the chat template."
-    # The game's reason may quote the answer, which would give each game a cause of its own.
+    # Mask the answer and any numbers in the game's reason, or each game would get its own cause.
     reason = re.sub(rf"(?<!\w){re.escape(moves[-1])}(?!\w)|\d+", "_", game["action"][:_LONGEST])
-    what = (
+    symptom = (
         f"an answer is invalid ({quoted(reason)})" if reason.strip("_") else "an answer is invalid"
     )
-    return "invalid", what, f"{teach}, or check that the game reads the form that it teaches."
+    return "invalid", symptom, f"{teach}, or check that the game accepts the warm start's format."
 
 
 def one_answer(evidence: Evidence) -> Iterator[tuple[str, str]]:
     turns = [turn for game in evidence.games for turn in game["turns"]]
     prompts = len({digest(turn["messages"]) for turn in turns})
-    steps = sum(len(each.curves.get("grad_norm", ())) for each in evidence.stages)
+    steps = sum(len(trained.curves.get("grad_norm", ())) for trained in evidence.stages)
     if len(turns) < _FEWEST_TURNS or prompts < 2 or 0 < steps < _STEPS_TO_SETTLE:
         return
     [(move, count)] = Counter(map(move_of, turns)).most_common(1)
-    what = f"answers {quoted(move)}"
+    behaviour = f"answers {quoted(move)}"
     if len(turns) == len(evidence.games) and count < _NEARLY_ALL * len(turns):
         actions = (game["action"] for game in evidence.games if game["valid"])
         [(move, count)] = Counter(filter(None, actions)).most_common(1) or [("", 0)]
-        what = f"makes the move that the game reads as {quoted(move)}"
+        behaviour = f"makes the move that the game reads as {quoted(move)}"
     if count >= _NEARLY_ALL * len(turns):
         yield (
             "one_answer",
-            f"The model {what} on {count} of {len(turns)} turns, whatever it sees. "
-            f"{cure_for_one_way(evidence)}",
+            f"The model {behaviour} on {count} of {len(turns)} turns, whatever it sees. "
+            f"{advice_for_fixed_answers(evidence)}",
         )
 
 
-def cure_for_one_way(evidence: Evidence) -> str:
+def advice_for_fixed_answers(evidence: Evidence) -> str:
     return _VARY_THE_ANSWERS if evidence.legal_mass is None else _REWORD_THE_POSITION
 
 
 def ignores_the_latest(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    """Find later answers that follow from the model's own earlier ones, whatever it was told."""
+    """Find a model whose answers depend on its own earlier moves, and not on the observations."""
     by_history: dict[Hashable, list[tuple[str, str]]] = defaultdict(list)
     repeats = []
     for game in evidence.games:
         moves = moves_of(game)
-        told = [turn["messages"][-1]["content"] for turn in game["turns"]]
+        observations = [turn["messages"][-1]["content"] for turn in game["turns"]]
         for number in range(1, len(moves)):
-            by_history[game["seat"], *moves[:number]].append((told[number], moves[number]))
-            if told[number] != told[number - 1]:
+            by_history[game["seat"], *moves[:number]].append((observations[number], moves[number]))
+            if observations[number] != observations[number - 1]:
                 repeats.append(moves[number] == moves[number - 1])
-    varied = [own for own in by_history.values() if len({told for told, _ in own}) > 1]
-    alike = sum(max(Counter(move for _, move in own).values()) for own in varied)
+    varied = [
+        pairs for pairs in by_history.values() if len({observation for observation, _ in pairs}) > 1
+    ]
+    alike = sum(max(Counter(move for _, move in pairs).values()) for pairs in varied)
     compared = sum(map(len, varied))
-    cure = (
-        "Put what matters at the end of each observation, and warm-start on a teacher that reacts "
-        "to it."
+    advice = (
+        "Put the important facts at the end of each observation, and warm-start on a teacher that "
+        "reacts to them."
     )
-    cure = cure if evidence.legal_mass is None else _REWORD_THE_POSITION
+    advice = advice if evidence.legal_mass is None else _REWORD_THE_POSITION
     if compared >= _FEWEST_TURNS and alike - len(varied) >= 0.95 * (compared - len(varied)):
         yield (
             "ignores_observation",
-            f"The model ignores the latest observation. After the same moves of its own, it gave "
-            f"the same answer on {alike} of {compared} turns where it was told different things. "
-            f"{cure}",
+            "The model ignores the latest observation. After the same earlier moves, it gave the "
+            f"same answer on {alike} of {compared} turns, although the observations differed. "
+            f"{advice}",
         )
     elif len(repeats) >= _FEWEST_TURNS and fmean(repeats) >= _NEARLY_ALL:
         yield (
             "ignores_observation",
-            f"The model ignores the latest observation. It repeats its last answer on "
-            f"{sum(repeats)} of {len(repeats)} turns that brought news. {cure}",
+            "The model ignores the latest observation. It repeats its last answer on "
+            f"{sum(repeats)} of {len(repeats)} turns where the observation had changed. {advice}",
         )
 
 
@@ -160,6 +165,7 @@ def unchanged(evidence: Evidence) -> Iterator[tuple[str, str]]:
     if pairs and evidence.stages and same >= _NEARLY_ALL * len(pairs):
         yield (
             "unchanged",
-            f"The model answers as the start does in {same} of {len(pairs)} games. Training was "
-            "too slight to change them, so raise the learning rate or the steps.",
+            f"The model gives the same answers as the starting model in {same} of {len(pairs)} "
+            "games. Training was too weak to change them, so raise the learning rate or the number "
+            "of steps.",
         )

@@ -1,4 +1,4 @@
-"""Puts the causes in order, with the one to mend first at the top."""
+"""Collects the causes of a run's failure to improve, with the one to fix first at the top."""
 
 from playtune.diagnosis import answers, comparisons, training
 from playtune.diagnosis.evidence import Evidence
@@ -6,7 +6,8 @@ from playtune.evaluation.results import FinalResult
 
 _GO_ON = {"still_rising", "unchanged", "too_few_games"}
 _ONE_WAY = {"one_answer", "fixed_preference", "ignores_observation"}
-# Each cause explains the later ones that are listed for it, whose advice would mislead.
+# Each key explains the causes listed for it. Those are then left out, since their advice would
+# mislead.
 _EXPLAINS = {
     "met_in_training": {*_GO_ON, "memorised"},
     "hacked_reward": {*_GO_ON, "memorised", "wrong_answers"},
@@ -26,28 +27,28 @@ _EXPLAINS = {
 
 
 def add_diagnosis(final: FinalResult, evidence: Evidence) -> None:
-    """Add the commonest answers, and for a run that has not improved, the causes."""
+    """Add the commonest answers to `final`, and the causes if the run has not improved."""
     if "games" in final:
-        found = [
+        entries = [
             (cause, f"In {name}: {sentence}")
             for name, game in final["games"].items()
             if game["trained"] or game["verdict"] == "worse"
             for cause, sentence in zip(game["causes"], game["diagnosis"], strict=True)
         ]
     else:
-        found = [] if final["verdict"] == "improved" else diagnose(evidence, final)
+        entries = [] if final["verdict"] == "improved" else diagnose(evidence, final)
     final["commonest"] = answers.commonest(evidence)
-    final["causes"], final["diagnosis"] = as_entries(found).values()
+    final["causes"], final["diagnosis"] = as_entries(entries).values()
 
 
-def as_entries(found: list[tuple[str, str]]) -> dict[str, list[str]]:
-    """Return a diagnosis as summary.json holds it."""
-    return {"causes": [cause for cause, _ in found], "diagnosis": [text for _, text in found]}
+def as_entries(entries: list[tuple[str, str]]) -> dict[str, list[str]]:
+    """Convert a diagnosis to the form that summary.json stores."""
+    return {"causes": [cause for cause, _ in entries], "diagnosis": [text for _, text in entries]}
 
 
 def diagnose(evidence: Evidence, final: FinalResult | None = None) -> list[tuple[str, str]]:
-    """Return each cause's name and its sentences. A run that was stopped has no `final`."""
-    found = [
+    """Return each cause's name and explanation. For a run that was stopped, `final` is None."""
+    candidates = [
         *(comparisons.met_in_training(final) if final else ()),
         *training.hacked_reward(evidence, final),
         *training.rolled_back(evidence),
@@ -59,8 +60,8 @@ def diagnose(evidence: Evidence, final: FinalResult | None = None) -> list[tuple
         *answers.ignores_the_latest(evidence),
     ]
     if final:
-        found += [
-            *comparisons.fixed_preference(final, answers.cure_for_one_way(evidence)),
+        candidates += [
+            *comparisons.fixed_preference(final, answers.advice_for_fixed_answers(evidence)),
             *comparisons.no_legal_move(final),
             *training.memorised(evidence, final),
             *comparisons.sharpened(final),
@@ -70,7 +71,7 @@ def diagnose(evidence: Evidence, final: FinalResult | None = None) -> list[tuple
             *comparisons.too_few_games(final),
         ]
     kept: list[tuple[str, str]] = []
-    for cause, sentence in found:
+    for cause, sentence in candidates:
         if not any(cause in _EXPLAINS.get(earlier, ()) for earlier, _ in kept):
             kept.append((cause, sentence))
     return kept or (list(comparisons.no_better(final, bool(evidence.stages))) if final else [])

@@ -1,4 +1,4 @@
-"""The causes that show in how the model compares with the other players."""
+"""Finds the causes that show when the model is compared with its baselines."""
 
 import math
 from collections.abc import Iterator
@@ -15,17 +15,23 @@ from playtune.evaluation.verdict import (
     unbeaten,
 )
 
-_WITHIN_REACH = 4  # A margin of this many times the lead takes some thirty times the games.
+# An interval whose half-width is 4 times the lead needs about 30 times as many games.
+_WITHIN_REACH = 4
 
 
 def met_in_training(final: FinalResult) -> Iterator[tuple[str, str]]:
-    """A model that mostly forfeits sees only the openings, which training has met as well."""
+    """Report that at least half of the final games were seen in training.
+
+    A model whose answers are mostly invalid is exempt. It sees only the opening prompts, which
+    training has seen too.
+    """
     if final["counted"] <= final["n"] / 2 and final["valid_rate"] > 0.5:
         yield (
             "met_in_training",
-            f"The model has met {show_share(final['seen'] or 0)} of the final games in training, "
-            "and those do not count. Deal other games for the final split. If the game has so few "
-            "situations that knowing them is the skill, declare `closed = True` in its class.",
+            f"The model saw {show_share(final['seen'] or 0)} of the final games in training, and "
+            "those do not count. Make the final split generate different games. If the game has so "
+            "few situations that knowing them all is the skill, declare `closed = True` in its "
+            "class.",
         )
 
 
@@ -33,38 +39,39 @@ def lost_ground(final: FinalResult) -> Iterator[tuple[str, str]]:
     leads = final.get("vs_all", final["vs"])
     accuracy = final["accuracy"]["vs"] if "accuracy" in final else {}
     if names := ahead_of_it(final):
-        where = "RL or distillation" if "start" in names else "The warm start"
+        culprit = "RL or distillation" if "start" in names else "The warm start"
         is_one_stage = "start" in names and leads["start"] == leads.get("base")
         yield (
             "lost_ground",
-            f"{'Training' if is_one_stage else where} left the model worse than {names[-1]}, by "
+            f"{'Training' if is_one_stage else culprit} left the model worse than {names[-1]}, by "
             f"{show_interval(leads[names[-1]])}. Check that its traces and rewards favour good "
             "play, or lower its learning rate.",
         )
     elif names := [name for name in ahead_where_valid(final) if leads[name]["mean"] > 0]:
         yield (
             "format_only",
-            f"The model gives more valid answers, but worse ones. Where both are valid it trails "
-            f"{names[0]} by {show_interval(final['vs_both_valid'][names[0]])}. Warm-start on "
-            "better play, or give the game's score more weight than the format.",
+            "The model gives more valid answers, but worse ones. On the games where both answers "
+            f"are valid, it trails {names[0]} by "
+            f"{show_interval(final['vs_both_valid'][names[0]])}. Warm-start on better play, or "
+            "give the game's score more weight than the format reward.",
         )
     elif names := [n for n in EARLIER_MODELS if n in accuracy and below_zero(accuracy[n])]:
         yield (
             "wrong_answers",
-            f"By the dataset's answers the model is behind {names[0]}, by "
-            f"{show_interval(accuracy[names[0]])}. Its score does not ask for right answers: add "
-            "the reward `correct`.",
+            f"In accuracy on the dataset's answers, the model is behind {names[0]} by "
+            f"{show_interval(accuracy[names[0]])}. The score does not require right answers, so "
+            "add the reward `correct`.",
         )
 
 
-def fixed_preference(final: FinalResult, cure: str) -> Iterator[tuple[str, str]]:
+def fixed_preference(final: FinalResult, advice: str) -> Iterator[tuple[str, str]]:
     lead, ties = final["vs"].get(BEST_CONSTANT), final["no_legal_move"].get(BEST_CONSTANT)
     is_repeated = lead and lead["lo"] == lead["hi"] == 0 and final["score"]["lo"] is not None
     if is_repeated and not ties and final["valid_rate"] > 0.5:
         yield (
             "fixed_preference",
-            "The model has one fixed preference among the legal moves, whatever else it sees: a "
-            f"script with that preference repeats all of its games. {cure}",
+            "The model ranks the legal moves in one fixed order, whatever it sees: a script with "
+            f"that order reproduces all of its games. {advice}",
         )
 
 
@@ -73,10 +80,10 @@ def sharpened(final: FinalResult) -> Iterator[tuple[str, str]]:
     if GREEDY_START in behind and not {"start", BEST_CONSTANT} & {*behind}:
         yield (
             "sharpened",
-            "Training only made the model surer of the answers that it already preferred. The "
-            "start, decoded greedily, does as well: the lead over it is "
-            f"{show_interval(final['vs'][GREEDY_START])}. Use the start at a temperature of 0, or "
-            "train on the cases that it gets wrong.",
+            "Training only made the model more confident in the answers that it already preferred. "
+            "The starting model does as well with greedy decoding: the lead over it is "
+            f"{show_interval(final['vs'][GREEDY_START])}. Use the starting model at a temperature "
+            "of 0, or train on the cases that it gets wrong.",
         )
 
 
@@ -86,8 +93,8 @@ def too_few_games(final: FinalResult) -> Iterator[tuple[str, str]]:
     if has_too_few_games(final):
         yield (
             "too_few_games",
-            f"The final games are too few: {final['units']} of them are new and independent. "
-            f"Raise final_games. {more}",
+            f"The final games are too few: only {final['units']} of them are unseen and "
+            f"independent. Raise final_games. {more}",
         )
     elif leads and all(lead["mean"] > 0 for lead in leads.values()):
         margins = {name: 1 - (lead["lo"] or 0) / lead["mean"] for name, lead in leads.items()}
@@ -99,16 +106,16 @@ def too_few_games(final: FinalResult) -> Iterator[tuple[str, str]]:
                 f"The model leads {name} by {show_interval(valid)} where both answers are valid. "
                 f"But this run has seen a score of {final['range'][0]:+g}, and the final games are "
                 "too few to rule out a rare game as bad as that. Raise final_games, or bring the "
-                "score of an invalid answer nearer to the others.",
+                "score of an invalid answer closer to the other scores.",
             )
         elif 1 <= margins[name] <= _WITHIN_REACH:
             needed = math.ceil(2 * margins[name] ** 2) * final["n"]
             yield (
                 "too_few_games",
-                f"The model leads every other player, but the final games are too few to prove it: "
-                f"against {name} the lead is {show_interval(leads[name])}. If that lead is real, "
-                f"about {needed:,} games would show it, as with `eval RUN --set "
-                f"final_games={needed}`. {more}",
+                "The model leads every other player, but the final games are too few to prove it: "
+                f"its lead over {name} is {show_interval(leads[name])}. If that lead is real, "
+                f"about {needed:,} games would show it. Run `eval RUN --set final_games={needed}`. "
+                f"{more}",
             )
 
 
@@ -118,39 +125,41 @@ def no_legal_move(final: FinalResult) -> Iterator[tuple[str, str]]:
             yield (
                 "no_legal_move",
                 f"The control {name} found no legal move in {ties} of {final['n']} games, and "
-                "those count as ties. Give the game an opponent called `random`, so that good play "
-                "can be told from legal play.",
+                "those count as ties. Give the game an opponent called `random`, so that the "
+                "evaluation can tell good play from merely legal play.",
             )
             return
 
 
 def no_better(final: FinalResult, has_trained: bool) -> Iterator[tuple[str, str]]:
-    """Say what the model is no better than. This is for a run that shows no other cause."""
+    """Name the baseline that the model did not beat, for a run that shows no other cause."""
     behind = unbeaten(final) or ahead_in_accuracy(final)
-    # A lead that holds where both answers are valid lacks only games, so name the others first.
+    # A lead that holds where both answers are valid only needs more games, so name the other
+    # baselines first.
     valid = final["vs_both_valid"]
     behind = [name for name in behind if name not in valid or not above_zero(valid[name])] or behind
     if not has_trained and "start" in behind:
-        yield "no_gain", "Nothing was trained here, and the model is no better than its start."
+        yield "no_gain", "Nothing was trained, and the model is no better than its start."
     elif blind := [name for name in (SHUFFLED_ANSWERS, BEST_CONSTANT) if name in behind]:
         yield (
             "guessing",
-            f"The model's answers vary, but are not shown to beat {blind[0]}, which never reads "
-            "the game. Check that the prompt holds what decides the best answer. If it does, "
-            "warm-start on a teacher that uses it, or choose a larger model.",
+            f"The model's answers vary, but are not shown to beat {blind[0]}, which ignores the "
+            "prompt. Check that the prompt contains the information needed for the best answer. If "
+            "it does, warm-start on a teacher that uses this information, or choose a larger "
+            "model.",
         )
     elif earlier := [name for name in behind if name in EARLIER_MODELS]:
         yield (
             "no_gain",
-            f"Training brought no measurable gain over {all_of(earlier, 'or')}. Try a learning "
-            "rate three times as high, or more groups in a step, and watch the validation score.",
+            f"Training brought no measurable gain over {all_of(earlier, 'or')}. Try three times "
+            "the learning rate, or more groups per step, and watch the validation score.",
         )
     elif behind:
         yield (
             "behind_a_control",
             f"The model does not beat the control {behind[0]}: the lead is "
-            f"{show_interval(final['vs'][behind[0]])}. Read its games in episodes/, to see what it "
-            "does better. If you wrote it as a ceiling, give it `required=False`.",
+            f"{show_interval(final['vs'][behind[0]])}. Read the control's games in episodes/ to "
+            "see what it does better. If it is meant as an upper bound, give it `required=False`.",
         )
     else:
         yield (

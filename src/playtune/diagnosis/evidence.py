@@ -1,4 +1,4 @@
-"""Reads what a diagnosis rests on: a run's games and its curves."""
+"""Reads the evidence for a diagnosis: a run's stored games and its metric curves."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -19,18 +19,18 @@ _LONGEST_QUOTE = 160
 
 @dataclass(frozen=True)
 class Trained:
-    """One stage that has taken steps."""
+    """The curves and games of one stage that has taken training steps."""
 
     stage: Stage
     curves: dict[str, list[float]]
     games: list[Record]
-    """The latest of the games that it has stored."""
+    """The most recent training games that the stage has stored."""
 
 
 @dataclass(frozen=True)
 class Evidence:
     games: list[Record]
-    """The model's final games, or else the last that it played in training."""
+    """The model's final games or, if there are none, its last training games."""
     start: list[Record] = field(default_factory=list)
     stages: list[Trained] = field(default_factory=list)
     best_score: float | None = None
@@ -39,7 +39,7 @@ class Evidence:
     """The value of max_answer_tokens."""
     rolled_back: Collection[str] = ()
     legal_mass: float | None = None
-    """How likely a free answer was to be legal at the end, if training chose among moves."""
+    """The model's probability of a legal answer at the end, if training chose among legal moves."""
 
     @property
     def rl_stages(self) -> list[Trained]:
@@ -49,7 +49,7 @@ class Evidence:
 def read_evidence(
     run: Path, plan: Plan, member: str | None = None, rolled_back: Collection[str] = ()
 ) -> Evidence:
-    """Read a run's evidence. In a mixture, a `member` has only its own games and scores."""
+    """Read a run's evidence. With a `member` of a mixture, read only its games and scores."""
 
     def games(name: str, most_bytes: int | None = None) -> list[Record]:
         lines = read_lines(run / f"episodes/{name}.jsonl", most_bytes)

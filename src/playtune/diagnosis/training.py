@@ -1,4 +1,4 @@
-"""The causes that show in how training went."""
+"""Finds the causes that show in the training curves and the training games."""
 
 from collections.abc import Iterator, Sequence
 from statistics import StatisticsError, correlation, fmean, pstdev
@@ -12,28 +12,28 @@ from playtune.evaluation.stages import what_to_check
 from playtune.evaluation.trends import from_to, trend
 
 _SCORE = "rollout/score/mean"
-_CLEAR, _LIKELY = 3.0, 2.0  # t statistics
+_CLEAR, _LIKELY = 3.0, 2.0  # These are t statistics.
 _FEWEST_STEPS, _FEWEST_UNITS = 5, 20
 _NEARLY_ALL = 0.9
-_LEARNED_BY_HEART = 0.05  # an SFT loss
-_BARELY = 0.01  # nats an answer
+_LEARNED_BY_HEART = 0.05  # An SFT loss below this suggests memorisation.
+_BARELY = 0.01  # This is a KL in nats per answer.
 
 
 def hacked_reward(evidence: Evidence, final: FinalResult | None) -> Iterator[tuple[str, str]]:
-    """Find a reward that rose, and that pays for something other than the score."""
-    goes_by_answers = _goes_by_answers(final)
+    """Find a reward that rose in training, but that rewards something other than the score."""
+    uses_accuracy = _uses_accuracy(final)
 
     def merit(game: Record) -> float:
-        return float(bool(game["extras"]["right"])) if goes_by_answers else float(game["score"])
+        return float(bool(game["extras"]["right"])) if uses_accuracy else float(game["score"])
 
     for trained in reversed(evidence.rl_stages):
         is_last = trained is evidence.rl_stages[-1]
         finals = [*evidence.start, *evidence.games] if final and is_last else []
-        if _has_gained(trained, final, goes_by_answers):
+        if _has_gained(trained, final, uses_accuracy):
             continue
         for name, curve in trained.curves.items():
             reward = name.removeprefix("rewards/").removesuffix("/mean")
-            games = finals if goes_by_answers else [*trained.games, *finals]
+            games = finals if uses_accuracy else [*trained.games, *finals]
             paid = [(g["rewards"][reward], merit(g), g) for g in games if _is_paid(g, reward)]
             if name != f"rewards/{reward}/mean" or not paid or not _rose(curve):
                 continue
@@ -44,14 +44,14 @@ def hacked_reward(evidence: Evidence, final: FinalResult | None) -> Iterator[tup
             most, least, game = max(paid, key=lambda entry: (entry[0], -entry[1]))
             if least >= max(merits) > min(merits):
                 continue
-            what = "the share of right answers" if goes_by_answers else "the score"
-            outcome = "is wrong" if goes_by_answers else f"scores {least:+.3f}"
+            measure = "the share of right answers" if uses_accuracy else "the score"
+            outcome = "is wrong" if uses_accuracy else f"scores {least:+.3f}"
             yield (
                 "hacked_reward",
-                f"The reward {reward} rose {from_to(curve, 10)} in {trained.stage.name}, and "
-                f"{what} did not follow. The answer {quoted(' | '.join(moves_of(game)))} earns "
-                f"{most:+.3f} of it, and {outcome}. Mend {reward} so that such an answer earns "
-                "less than a good one, or remove it.",
+                f"The reward {reward} rose {from_to(curve, 10)} in {trained.stage.name}, but "
+                f"{measure} did not follow. The answer {quoted(' | '.join(moves_of(game)))} earns "
+                f"{most:+.3f} from this reward, yet it {outcome}. Fix {reward} so that such an "
+                "answer earns less than a good one, or remove the reward.",
             )
 
 
@@ -59,16 +59,16 @@ def _is_paid(game: Record, reward: str) -> bool:
     return game.get("rewards", {}).get(reward) is not None
 
 
-def _has_gained(trained: Trained, final: FinalResult | None, goes_by_answers: bool) -> bool:
-    """Tell whether a stage raised the score by more than a constant answer would."""
+def _has_gained(trained: Trained, final: FinalResult | None, uses_accuracy: bool) -> bool:
+    """Return whether a stage raised the score by more than a constant answer would."""
     if not final:
         return _rose(trained.curves.get(_SCORE, []))
-    leads = final["accuracy"]["vs"] if goes_by_answers else final["vs"]
+    leads = final["accuracy"]["vs"] if uses_accuracy else final["vs"]
     return all(above_zero(leads[name]) for name in ("start", BEST_CONSTANT) if name in leads)
 
 
 def _rose(curve: Sequence[float]) -> bool:
-    """Tell whether it rose steadily, or at once and then stayed up."""
+    """Return whether a curve rose steadily, or jumped early and then stayed high."""
     if len(curve) < _FEWEST_STEPS:
         return False
     late = curve[-max(len(curve) // 3, 3) :]
@@ -88,25 +88,29 @@ def rolled_back(evidence: Evidence) -> Iterator[tuple[str, str]]:
             yield (
                 "rolled_back",
                 f"The last stage, {trained.stage.name}, made the model worse and was rolled back, "
-                f"so these are earlier weights. {what_to_check(trained.stage)}",
+                f"so the final model has earlier weights. {what_to_check(trained.stage)}",
             )
 
 
 def never_solved(evidence: Evidence, final: FinalResult | None) -> Iterator[tuple[str, str]]:
-    games = [*evidence.games, *evidence.start, *(g for own in evidence.stages for g in own.games)]
+    games = [
+        *evidence.games,
+        *evidence.start,
+        *(game for trained in evidence.stages for game in trained.games),
+    ]
     scores = {game["score"] for game in games if game["valid"]}
-    means = [mean for own in evidence.stages for mean in own.curves.get(_SCORE, ())]
+    means = [mean for trained in evidence.stages for mean in trained.curves.get(_SCORE, ())]
     best, highest = evidence.best_score, max(scores, default=0.0)
     is_flat = len(scores) == 1 or (best is not None and len(scores) == 2)
     is_short = highest <= 0 if best is None else highest < best
     if is_flat and is_short and max(means, default=highest) <= highest + 1e-9:
         yield (
             "never_solved",
-            f"The task was never solved, in training or afterwards: no game scored more than "
-            f"{highest:+.3f}. RL can only reinforce what the model does sometimes. Warm-start on "
-            "solutions, begin with easier cases, or give partial credit.",
+            "The task was never solved, in training or afterwards: no game scored more than "
+            f"{highest:+.3f}. RL can only reinforce what the model already does sometimes. "
+            "Warm-start on solutions, begin with easier cases, or give partial credit.",
         )
-    elif _goes_by_answers(final) and not any(
+    elif _uses_accuracy(final) and not any(
         game["extras"]["right"] for game in (*evidence.games, *evidence.start)
     ):
         yield (
@@ -117,8 +121,8 @@ def never_solved(evidence: Evidence, final: FinalResult | None) -> Iterator[tupl
         )
 
 
-def _goes_by_answers(final: FinalResult | None) -> bool:
-    """Tell whether the score is only the training reward, and the dataset has answers."""
+def _uses_accuracy(final: FinalResult | None) -> bool:
+    """Return whether the score is only the training reward, and the dataset has answers."""
     return bool(final and "scored_by" in final and "accuracy" in final)
 
 
@@ -131,9 +135,9 @@ def solved_from_the_start(evidence: Evidence) -> Iterator[tuple[str, str]]:
     if evidence.start and solved >= _NEARLY_ALL * len(evidence.start):
         yield (
             "already_solved",
-            f"The task was solved from the start: the start has the best score in {solved} of "
-            f"{len(evidence.start)} games, so there is little to gain. Use the start as it is, or "
-            "train on harder cases.",
+            "The task was solved from the start: the starting model has the best score in "
+            f"{solved} of {len(evidence.start)} games, so there is little to gain. Use the "
+            "starting model, or train on harder cases.",
         )
 
 
@@ -144,10 +148,11 @@ def memorised(evidence: Evidence, final: FinalResult) -> Iterator[tuple[str, str
         return
     if above_zero(final["vs_both_valid"].get(BEST_CONSTANT, constant)):
         return
-    if 2 * constant["mean"] > constant["mean"] - (constant["lo"] or 0):  # it may well have skill
+    # The lead is over half of its margin of error, so the model may well have skill.
+    if 2 * constant["mean"] > constant["mean"] - (constant["lo"] or 0):
         return
     last, score = evidence.stages[-1], final["score"]["mean"]
-    cure = "It has memorised its training games. Give it more of them, and more varied ones."
+    advice = "It has memorised its training games. Train it on more games, and more varied ones."
     if (curve := last.curves.get(_SCORE)) and not last.stage.game:
         trained = fmean(curve[-max(len(curve) // 5, 1) :])
         scores = [game["score"] for game in (*evidence.games, *last.games)]
@@ -155,7 +160,7 @@ def memorised(evidence: Evidence, final: FinalResult) -> Iterator[tuple[str, str
             yield (
                 "memorised",
                 f"The model scores {trained:+.3f} in training, and {score:+.3f} on the final "
-                f"games. {cure}",
+                f"games. {advice}",
             )
     elif not curve and (losses := last.curves.get("train/loss")):
         answers = {tuple(moves_of(game)) for game in evidence.games if game["valid"]}
@@ -163,27 +168,30 @@ def memorised(evidence: Evidence, final: FinalResult) -> Iterator[tuple[str, str
             yield (
                 "memorised",
                 f"The warm start's loss fell to {loss:.3f}, yet the final games show no skill. "
-                "Either its teacher has none, or the model has memorised the traces. Give it more "
-                "of them, and more varied ones.",
+                "Either the teacher has no skill, or the model has memorised the traces. Give it "
+                "more traces, and more varied ones.",
             )
 
 
 def barely_moved(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    """Find training that was too slight by its KL, since even that can change greedy answers."""
-    curves = [each.curves for each in evidence.stages if each.stage.kind != "sft"]
-    if not curves or not all("train/kl" in each for each in curves):
+    """Find training whose KL stayed near zero. Even so small a change can alter greedy answers."""
+    curves = [trained.curves for trained in evidence.stages if trained.stage.kind != "sft"]
+    if not curves or not all("train/kl" in by_name for by_name in curves):
         return
-    nats = max(max(each["train/kl"]) * fmean(each["rollout/length/mean"]) for each in curves)
+    nats = max(
+        max(by_name["train/kl"]) * fmean(by_name["rollout/length/mean"]) for by_name in curves
+    )
     if nats < _BARELY:
         yield (
             "unchanged",
             f"Training barely moved the model: its KL to the reference stayed under {_BARELY} nats "
-            "an answer. Raise the learning rate or the steps.",
+            "per answer. Raise the learning rate or the number of steps.",
         )
 
 
 def still_rising(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    if not evidence.rl_stages or evidence.seats > 1:  # against others, a training score misleads
+    # With several seats, the training score also depends on the opponent, so use validation.
+    if not evidence.rl_stages or evidence.seats > 1:
         curve = evidence.stages[-1].curves.get("validation/score", []) if evidence.stages else []
     else:
         curve = evidence.rl_stages[-1].curves.get(_SCORE, [])

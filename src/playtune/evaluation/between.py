@@ -1,4 +1,4 @@
-"""Compares models that have played the same final games, each with the first."""
+"""Compares several models with the first of them, on the same final games."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,13 +30,16 @@ class Standings(NamedTuple):
 
 
 def standings(runs: Sequence[Path]) -> dict[str | None, Standings]:
-    """Return the standings in each game of a mixture, or under None those of a single game."""
+    """Return the standings for each game of a mixture. A single game has the key None."""
     finals: list[Any] = [read_summary(run)["final"] for run in runs]
     records = [final_records(run, final["n"]) for run, final in zip(runs, finals, strict=True)]
     return {
         name: _in_one_game(
             runs,
-            [[game for game in own if not name or game["game"] == name] for own in records],
+            [
+                [game for game in run_records if not name or game["game"] == name]
+                for run_records in records
+            ],
             [final["games"][name] if name else final for final in finals],
         )
         for name in finals[0].get("games") or [None]
@@ -46,13 +49,16 @@ def standings(runs: Sequence[Path]) -> dict[str | None, Standings]:
 def _in_one_game(
     runs: Sequence[Path], records: list[list[Record]], finals: list[FinalResult]
 ) -> Standings:
-    games = [list(map(stored_game, own)) for own in records]
-    if len({tuple(game.unit for game in own) for own in games}) > 1:
-        raise ConfigError("The runs were dealt different final games. Deal them by the seed alone.")
+    games = [list(map(stored_game, run_records)) for run_records in records]
+    if len({tuple(game.unit for game in run_games) for run_games in games}) > 1:
+        raise ConfigError(
+            "The runs played different final games. Make each match depend only on its split and "
+            "seed."
+        )
     closed, count = any(final.get("closed") for final in finals), len(games[0])
     met = [] if closed else list(filter(None, map(met_in_training, runs, records)))
-    new = [index for index in range(count) if not any(own[index] for own in met)]
-    first, *others = ([own[index] for index in new] or own for own in games)
+    new = [index for index in range(count) if not any(was_met[index] for was_met in met)]
+    first, *others = ([run_games[index] for index in new] or run_games for run_games in games)
     ranges = [score for final in finals for score in final.get("range", ())]
     scores = Yardstick.of(games, closed, earlier_scores=ranges)
     leads = replace(scores, miss=MISS / len(others))
@@ -71,5 +77,5 @@ def _in_one_game(
         models.append(Standing(records[number], finals[number], score, lead, verdict))
     description = f"On the same {count} games, {min(map(scores.units, others))} independent"
     if 0 < len(new) < count:
-        description += f". The leads go by the {len(new)} that no model met in training"
+        description += f". The leads use only the {len(new)} that no model met in training"
     return Standings(models, description)

@@ -1,7 +1,7 @@
-"""The controls that every game gets, so that neither a constant nor a format passes for play.
+"""The controls that every game gets, so that a constant or a format cannot pass for skill.
 
-A control never loses by an illegal move. Where the game refuses one, the match is played again
-with the control's next choice in its place.
+A control never loses by an illegal move. If the game refuses a move, the match is replayed with the
+control's next choice in its place.
 """
 
 import random
@@ -20,22 +20,23 @@ NAMES = BEST_CONSTANT, SHUFFLED_ANSWERS, RANDOM_PLAY = (
     "shuffled_answers",
     "random_play",
 )
-_CANDIDATES = 4  # from each source
+_CANDIDATES = 4  # This many constants come from the model, and as many from the teacher.
 _DEMONSTRATIONS = 64
 _MOST_RETRIES = 200
-_MOST_MORE_CALLS = 8  # a replayed answer may call the user's tool again and again
-_MOST_CHOICES = 16  # for one turn
-_RANKED = 5  # answers, whose order in a preference is searched
-_MOST_REPLAYS = 64  # of one match
+_MOST_MORE_CALLS = 8  # A replayed answer could otherwise call the user's tool endlessly.
+_MOST_CHOICES = 16  # This many of the model's answers are tried for one turn.
+_RANKED = 5  # The search for the best order of preference ranks this many answers.
+_MOST_REPLAYS = 64  # This limit is for one match.
 
 Play = Callable[[Player, Sequence[int]], list[Episode]]
-"""Plays the final games that have these seeds."""
+"""A function that plays the final games that have the given seeds."""
 
 
 class Controls:
-    """Plays controls on the games of the `model`, with its answers. They cost no tokens.
+    """Plays the controls on the same games as the `model`, reusing its answers.
 
-    `as_turn` makes a teacher's answer look sampled, since a dataset's score may count its tokens.
+    The controls generate no tokens. `as_turn` makes a teacher's answer look sampled, since a
+    dataset's score may count its tokens.
     """
 
     def __init__(
@@ -56,13 +57,15 @@ class Controls:
         self._random = [scripted_players(game, [RANDOM])[RANDOM]] if has_random else []
 
     def of_the_library(
-        self, own: Collection[Control], play: Play
+        self, game_controls: Collection[Control], play: Play
     ) -> Iterator[tuple[str, list[Episode]]]:
-        """Play those that the game has none of its `own` for."""
-        names = {control.name for control in own}
+        """Play the built-in controls, except those that the game's own controls replace."""
+        names = {control.name for control in game_controls}
         if BEST_CONSTANT not in names:
             yield BEST_CONSTANT, self._best_preference(play)
-        if SHUFFLED_ANSWERS not in names and not any(each.game and each.required for each in own):
+        if SHUFFLED_ANSWERS not in names and not any(
+            control.game and control.required for control in game_controls
+        ):
             yield (
                 SHUFFLED_ANSWERS,
                 self.legally(_Replaying(_passed_on(self._model), self._spare), play),
@@ -71,46 +74,51 @@ class Controls:
             yield RANDOM_PLAY, self.legally(self._random[0], play)
 
     def legally(self, player: Player, play: Play) -> list[Episode]:
-        """Play a script, with a legal guess wherever its own move is refused."""
+        """Play a script, and replace each move that the game refuses with a legal guess."""
         guesses = [_Guessing(self._legal, draw) for draw in range(_MOST_CHOICES) if self._legal]
         return self._first_legal([player, *(self._random or guesses)], play)[0]
 
     def _best_preference(self, play: Play) -> list[Episode]:
-        """Find the best constant. If it was ever refused, rank further answers around it.
+        """Play the best constant answer. If the game ever refuses it, rank other answers with it.
 
-        It is chosen on the games that it is judged on, which only makes it harder to beat.
+        The constant is chosen on the games that it is scored on, which only makes it harder to
+        beat.
         """
 
         def best(orders: Iterable[list[Turn]]) -> tuple[list[Turn], list[Episode], bool]:
             tried = ((order, *self._preferring(order, play)) for order in orders)
-            return max(tried, key=lambda found: fmean(game.score for game in found[1]))
+            return max(tried, key=lambda result: fmean(game.score for game in result[1]))
 
         order, games, was_refused = best([turn] for turn in self._constants)
         for turn in self._unranked(order)[: _RANKED - 1] if was_refused else ():
             places = reversed(range(len(order) + 1))
-            order, found, _ = best([*order[:place], turn, *order[place:]] for place in places)
-            games = max(games, found, key=lambda own: fmean(game.score for game in own))
+            order, new_games, _ = best([*order[:place], turn, *order[place:]] for place in places)
+            games = max(
+                games, new_games, key=lambda episodes: fmean(game.score for game in episodes)
+            )
         return games
 
     def _unranked(self, order: Sequence[Turn]) -> list[Turn]:
-        return [turn for turn in self._by_frequency if all(turn.text != own.text for own in order)]
+        return [
+            turn for turn in self._by_frequency if all(turn.text != ranked.text for ranked in order)
+        ]
 
     def _preferring(self, order: Sequence[Turn], play: Play) -> tuple[list[Episode], bool]:
-        """Play the first legal one of these answers, or else the commonest one that is legal."""
+        """Play the first legal answer in `order`, or else the model's commonest legal answer."""
         longest = max(len(episode.turns) for episode in self._model) or 1
         first = _Replaying([[order[0]] * longest] * len(self._model), self._spare)
         others = (_Guessing([turn]) for turn in (*order[1:], *self._unranked(order)))
         return self._first_legal([first, *others, *self._random], play)
 
     def _first_legal(self, choices: Sequence[Player], play: Play) -> tuple[list[Episode], bool]:
-        """Return the games, and whether any move was refused."""
+        """Play each turn's first legal choice. Return the games, and whether any was refused."""
         games: dict[int, Episode] = {}
         player, seeds = _Choosing(choices), self._seeds
         for _ in range(_MOST_REPLAYS):
             games |= zip(seeds, latest := play(player, seeds), strict=True)
             if not (seeds := [game.seed for game in latest if player.reconsiders(game)]):
                 break
-        # Where play goes on after an illegal move, the last move may not be the one at fault.
+        # If a match continues after an illegal move, the last move may not be the illegal one.
         legal = [*self._random, _Replaying([game.turns for game in self._model], self._spare)][0]
         stepwise = _TurnByTurn([*choices, legal])
         seeds = [game.seed for game in games.values() if not game.valid and game.turns[1:]]
@@ -126,7 +134,11 @@ class Controls:
 def with_legal_games(
     control: Sequence[Episode], start: Sequence[Episode], model: Sequence[Episode]
 ) -> list[Episode]:
-    """Where a control found no legal move, give it the start's game if valid, or else a tie."""
+    """Replace each game in which a control found no legal move.
+
+    The control gets the start's game if that is valid, or else the model's, which makes a tie. A
+    replacement never lowers the control's score.
+    """
     return [
         next((game for game in games if game.valid and game.score >= games[0].score), games[0])
         for games in zip(control, start, model, strict=True)
@@ -134,26 +146,35 @@ def with_legal_games(
 
 
 def _likely_constants(game: Game, model: Sequence[Episode]) -> list[str]:
-    """The commonest answers of the model, by what the game read in them, and of its teacher."""
-    taught = (game.demonstration(seed) or () for seed in range(_DEMONSTRATIONS))
+    """Return the commonest answers of the model and of the teacher.
+
+    In a game of one turn, the model's answers count as equal if the game read them as one action.
+    """
+    demonstrations = (game.demonstration(seed) or () for seed in range(_DEMONSTRATIONS))
     ours = [
-        (each.action if each.action and len(each.turns) == 1 else turn.text, turn.text)
-        for each in model
-        for turn in each.turns
+        (episode.action if episode.action and len(episode.turns) == 1 else turn.text, turn.text)
+        for episode in model
+        for turn in episode.turns
     ]
-    texts = [e["content"] for own in taught for e in own if e["role"] == "assistant"]
-    found = []
+    texts = [
+        message["content"]
+        for messages in demonstrations
+        for message in messages
+        if message["role"] == "assistant"
+    ]
+    constants = []
     for pairs in (ours, [(text, text) for text in texts]):
         meanings = Counter(meaning for meaning, _ in pairs).most_common(_CANDIDATES)
-        found += [dict(pairs)[meaning] for meaning, _ in meanings]
-    return list(dict.fromkeys(found))
+        constants += [dict(pairs)[meaning] for meaning, _ in meanings]
+    return list(dict.fromkeys(constants))
 
 
 def _passed_on(model: Sequence[Episode]) -> list[Sequence[Turn]]:
-    """Give each game another's moves, at random. Seeds in a row are often dealt in a pattern.
+    """Give each game the moves of another game.
 
-    A dataset's row gets those of a row with the same form of answer, since knowing which rows want
-    a letter and which a yes is only format.
+    The order is random, since consecutive seeds often follow a pattern. A dataset's row gets the
+    answer of a row with the same form of answer. Knowing which rows need a letter and which need a
+    yes or no is only a matter of format.
     """
     answers = [written_answer(episode) for episode in model]
     choices = Counter(map(form_of, set(answers)))
@@ -161,7 +182,11 @@ def _passed_on(model: Sequence[Episode]) -> list[Sequence[Turn]]:
     for index in random.Random(0).sample(range(len(model)), len(model)):
         form = form_of(answers[index])
         by_form[form if choices[form] > 1 else ""].append(index)
-    giver = {a: b for own in by_form.values() for a, b in zip(own, [*own[1:], own[0]], strict=True)}
+    giver = {
+        a: b
+        for indices in by_form.values()
+        for a, b in zip(indices, [*indices[1:], indices[0]], strict=True)
+    }
     return [model[giver[index]].turns for index in range(len(model))]
 
 
@@ -175,7 +200,7 @@ class _Choosing:
 
     players: Sequence[Player]
     refused: Counter[tuple[int, int, int]] = field(default_factory=Counter)
-    """The count for each match, seat and turn."""
+    """The number of refused moves for each match, seat and turn."""
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn | None]:
         return [self._player(decision).answer([decision])[0] for decision in decisions]
@@ -186,7 +211,7 @@ class _Choosing:
         return self.players[self.refused[table.index, seat, len(table.turns[seat])]]
 
     def reconsiders(self, game: Episode) -> bool:
-        """Take back the last move of an invalid game, if there is another choice for it."""
+        """Reject the last move of an invalid game, and return True, if another choice is left."""
         place = game.seed, game.seat, len(game.turns) - 1
         if game.valid or not game.turns or self.refused[place] + 1 == len(self.players):
             return False
@@ -196,10 +221,10 @@ class _Choosing:
 
 @dataclass(frozen=True)
 class _TurnByTurn(_Choosing):
-    """Tries one turn at a time, and leaves the later ones to its last player, which is legal."""
+    """Searches one turn at a time. Its last player, whose moves are legal, plays later turns."""
 
     trying: Counter[int] = field(default_factory=Counter)
-    """The turn, for each match."""
+    """The turn that is being searched in each match."""
 
     def _player(self, decision: Decision) -> Player:
         table = decision.table
@@ -217,31 +242,39 @@ class _TurnByTurn(_Choosing):
 
 @dataclass(frozen=True)
 class _Guessing:
-    """Gives one of these answers at random, whatever it sees."""
+    """A player that ignores the prompt, and gives one of `turns` at random."""
 
     turns: Sequence[Turn]
     draw: int = 0
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
-        dice = (random.Random(derive_seed(decision.seed, self.draw)) for decision in decisions)
-        return list(map(_said_again, (own.choice(self.turns) for own in dice), decisions))
+        rngs = (random.Random(derive_seed(decision.seed, self.draw)) for decision in decisions)
+        return list(map(_said_again, (rng.choice(self.turns) for rng in rngs), decisions))
 
 
 @dataclass(frozen=True)
 class _Replaying:
-    """Makes each match's moves, whatever it sees. If the match goes on, any of the `spare` ones."""
+    """A player that ignores the prompt, and replays the `moves` recorded for each match.
+
+    If a match lasts longer than its record, the player picks from `spare` at random.
+    """
 
     moves: Sequence[Sequence[Turn]]
     spare: Sequence[Turn]
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn | None]:
-        return [self._turn(each) for each in decisions]
+        return [self._turn(decision) for decision in decisions]
 
     def _turn(self, decision: Decision) -> Turn | None:
         assert decision.table
-        own, number = self.moves[decision.table.index], len(decision.table.turns[decision.seat])
+        moves, number = self.moves[decision.table.index], len(decision.table.turns[decision.seat])
         retries = _MOST_MORE_CALLS if decision.messages[-1]["role"] == "tool" else _MOST_RETRIES
-        if number > len(own) + retries:  # the game waits for a move that the model never made
+        # The game is waiting for a move that the model never made.
+        if number > len(moves) + retries:
             return None
-        said = own[number] if number < len(own) else random.Random(decision.seed).choice(self.spare)
+        said = (
+            moves[number]
+            if number < len(moves)
+            else random.Random(decision.seed).choice(self.spare)
+        )
         return _said_again(said, decision)

@@ -20,14 +20,14 @@ SAMPLES = 128
 _NEARLY_ALL = 0.95
 
 Adapters = Sequence[Weights | None]
-"""One for all seats, or one for each. None is the live adapter."""
+"""One adapter for all seats, or one for each seat. None means the live adapter."""
 
 
 class Games(NamedTuple):
     episodes: list[Episode]
     probs: Probs | None = None
     for_metrics: Sequence[Episode] = ()
-    """Those against the game's `metric_opponents`."""
+    """The episodes against the game's `metric_opponents`."""
 
 
 def play_validation(backend: Backend, game: Game, ours: Adapters) -> Games:
@@ -38,7 +38,7 @@ def play_validation(backend: Backend, game: Game, ours: Adapters) -> Games:
 def play_final(
     backend: Backend, game: Game, controls: Sequence[Control], ours: Adapters
 ) -> Iterator[tuple[str, Games]]:
-    """The trained model's episodes, under the name `model`, then those of each control."""
+    """Play the final games, and yield the model's (named `model`), then each control's."""
 
     def as_turn(text: str) -> Turn:
         return backend.chat.turn([], backend.chat.as_sampled(text))
@@ -58,12 +58,12 @@ def play_final(
         scripts = Controls(game, episodes, as_turn)
         for control in controls:
             if control.script:
-                own = scripts.legally(ScriptedPlayer(control.script), on(control.game or game))
+                played = scripts.legally(ScriptedPlayer(control.script), on(control.game or game))
             else:
-                own = play(control.game or game, model)
-            yield control.name, Games(own)
-        for name, own in scripts.of_the_library(controls, on(game)):
-            yield name, Games(own)
+                played = play(control.game or game, model)
+            yield control.name, Games(played)
+        for name, played in scripts.of_the_library(controls, on(game)):
+            yield name, Games(played)
         if EXPERT in game.opponents() and all(control.name != EXPERT for control in controls):
             yield EXPERT, Games(play(game, [scripted_players(game, [EXPERT])[EXPERT]]))
 
@@ -78,8 +78,9 @@ def play_baseline(
 def play_substitute(
     backend: Backend, game: Game, adapters: Adapters, seat: int, substitute: Player
 ) -> list[Episode]:
-    """Play the final games with another player in the place of one seat's adapter."""
-    if len(adapters) == 1 and not backend.frozen:  # the run's sampler can leave it the memory
+    """Play the final games with `substitute` in place of one seat's adapter."""
+    # The run's sampler is not needed, so its memory stays free for the substitute.
+    if len(adapters) == 1 and not backend.frozen:
         return _play(backend, "final", None, game, [substitute])
     with _held_out(backend, adapters, "final") as (players, play):
         return play(game, [*players[:seat], substitute, *players[seat + 1 :]])
@@ -89,7 +90,7 @@ def play_substitute(
 def _held_out(
     backend: Backend, adapters: Adapters, split: Split, temperature: float | None = None
 ) -> Iterator[tuple[Sequence[Player], Callable[..., list[Episode]]]]:
-    """The adapters' players, and a way to play the split's games."""
+    """Provide a player for each adapter, and a function that plays the split's games."""
     frozen = [backend.frozen] if backend.frozen else []
     temperature = backend.spec.eval_temperature if temperature is None else temperature
     with backend.players(temperature, [*adapters, *frozen]) as models:
@@ -115,7 +116,7 @@ def _probs(backend: Backend, game: Game, player: Player) -> Probs:
 
 
 def answer_probs(player: Player, situations: Mapping[str, Messages], is_greedy: bool) -> Probs:
-    """How likely the player is to give each answer in each situation."""
+    """Estimate the probability of each of the player's answers in each situation."""
     count = 1 if is_greedy else SAMPLES
     decisions = [
         Decision(messages, derive_seed(name, number))
@@ -130,9 +131,13 @@ def answer_probs(player: Player, situations: Mapping[str, Messages], is_greedy: 
 
 
 def _observed(turns: list[Turn]) -> dict[str, float]:
-    """From the sampler's own probabilities if the answers seen have nearly all; else by count."""
+    """Return the distribution of the sampled answers.
+
+    The sampler's own probabilities are used if these answers cover nearly all of the probability.
+    Otherwise the answers are counted.
+    """
     exact: dict[str, float] = {}
-    for turn in {each.answer_ids: each for each in turns}.values():
+    for turn in {turn.answer_ids: turn for turn in turns}.values():
         exact[turn.move] = exact.get(turn.move, 0) + math.exp(sum(turn.sampler_logprobs))
-    weights = exact if sum(exact.values()) > _NEARLY_ALL else Counter(each.move for each in turns)
+    weights = exact if sum(exact.values()) > _NEARLY_ALL else Counter(turn.move for turn in turns)
     return {text: weight / sum(weights.values()) for text, weight in weights.items()}

@@ -1,9 +1,10 @@
-"""The one confidence interval, which serves verdicts, stages and ablations.
+"""The confidence interval that verdicts, stage comparisons and ablations all use.
 
-It is Gaffke's bound (2005), which Learned-Miller and Thomas (2019) also describe. Each end is a
-quantile of the Bayesian bootstrap, after one made-up value at that end of the range has joined the
-sample. That value stands for a rare result that the sample has missed. For right and wrong answers
-the interval is Clopper and Pearson's, and for many units it is the t interval.
+It is Gaffke's bound (2005), which Learned-Miller and Thomas (2019) also describe. To compute each
+bound, one extra value at that end of the range is added to the sample. This value stands for a rare
+result that the sample has missed. The bound is then a quantile of the Bayesian bootstrap. For right
+and wrong answers this gives the Clopper-Pearson interval, and with many units it approaches the t
+interval.
 """
 
 import math
@@ -12,12 +13,12 @@ from statistics import NormalDist
 from typing import Any, TypedDict
 
 MISS = 0.05
-"""The chance that an interval misses the truth. Half of it is at each end."""
+"""The probability that an interval misses the true value. Half of it is in each tail."""
 POWER = 0.8
 
 
 class Interval(TypedDict):
-    """The bounds are None where the spread is unknown, as with a single unit."""
+    """A mean and its bounds. The bounds are None if the spread is unknown, as with one unit."""
 
     mean: float
     lo: float | None
@@ -31,7 +32,10 @@ def interval(
     miss: float = MISS,
     weights: Sequence[float] | None = None,
 ) -> Interval:
-    """Bound the mean of independent values, given how low and how high another one could be."""
+    """Return an interval for the mean of independent values.
+
+    `lowest` and `highest` are the limits of a value that has not been observed.
+    """
     import numpy as np
 
     sample = np.asarray(values, dtype=float)
@@ -49,7 +53,7 @@ def interval(
 def _quantile(values: Any, sizes: Any, tail: float) -> float:
     """Return a low quantile of the mean under random exponential weights.
 
-    Barndorff-Nielsen's saddlepoint formula gives it without sampling, so the result repeats.
+    Barndorff-Nielsen's saddlepoint formula needs no sampling, so the result is deterministic.
     """
     import numpy as np
     from scipy.optimize import brentq
@@ -82,14 +86,14 @@ def below_zero(span: Interval) -> bool:
 
 
 def fewest_units(miss: float = MISS) -> int:
-    """Return how many units it takes to show a difference. A sign test needs as many."""
+    """Return the fewest units that can show a difference. A sign test needs the same number."""
     return math.floor(math.log2(2 / miss)) + 1
 
 
 def miss_at(look: int) -> float:
-    """Return the risk for a run's first verdict, its second, and so on.
+    """Return the error rate for a run's verdict number `look`, counted from 1.
 
-    The lower tails of all of them add up to 5%, however often a run is extended.
+    The lower tails of all these intervals add up to 5%, however often a run is extended.
     """
     return MISS if look == 1 else MISS / (look * (look - 1))
 
@@ -97,9 +101,10 @@ def miss_at(look: int) -> float:
 def detectable(
     span_at: Callable[[float], Interval], error_at: Callable[[float], float], largest: float
 ) -> float | None:
-    """Return the true gain that would be shown four times in five, if one up to `largest` would.
+    """Return the true gain that is detected with 80% power, or None if it exceeds `largest`.
 
-    For a gain, the two functions give the interval and the standard error of a typical sample.
+    Given a gain, `span_at` returns the interval of a typical sample and `error_at` its standard
+    error.
     """
     from scipy.optimize import brentq
 

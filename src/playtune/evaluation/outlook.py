@@ -1,4 +1,4 @@
-"""What the final games can show, as far as that is known before training."""
+"""Estimates, before training, how many final games to play and what gain they can detect."""
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -15,21 +15,24 @@ from playtune.utils.errors import FaultInUserCode
 from playtune.utils.seeds import derive_seed
 
 MOST_GAMES = 2048
-# Three models play each final game, which together cost about as much as one training answer.
+# Three models play each final game. Together they cost about as much as one training answer.
 _ANSWERS_A_GAME = 10
-_CHANGED = 0.15  # the share of games whose result training changes, in a typical run
+_CHANGED = 0.15  # In a typical run, training changes the result of this share of the games.
 _FEW = 8
 
 
 class Dealt(NamedTuple):
     unit: Hashable
-    """Games with one unit are one piece of evidence."""
+    """The independent unit. Games with the same unit count as one observation."""
     game: Hashable
-    """Games with one of these are the same to the model."""
+    """The game's identity. Games with the same value look the same to the model."""
 
 
 def choose_final_games(settings: Settings, games: Iterable[GuardedGame]) -> int:
-    """Return as many final games as cost about a tenth of the training, if they differ."""
+    """Return the number of final games that costs about a tenth of the training.
+
+    Beyond the default number, no games are added that would only repeat earlier ones.
+    """
     answers = sum(stage.steps * stage.answers_per_step for stage in settings.stages)
     fewest, affordable = settings.games_in("final"), min(answers // _ANSWERS_A_GAME, MOST_GAMES)
     if settings.final_games or affordable <= fewest or not settings.final_evaluation:
@@ -42,38 +45,47 @@ def _useful_games(game: GuardedGame, most: int) -> int:
         return most
     if game.dataset and not game.dataset.rows.is_one_row:
         return min(game.dataset.rows.size("final"), most)
-    firsts = {own.unit: seed for seed, own in reversed([*enumerate(deal(game, "final", most))])}
+    firsts = {match.unit: seed for seed, match in reversed([*enumerate(deal(game, "final", most))])}
     return max(firsts.values()) + 1
 
 
 def deal(game: GuardedGame, split: Split, count: int) -> list[Dealt]:
-    """Tell a split's matches apart without a model. Where play could, each counts as its own."""
+    """Identify the first `count` matches of a split, without a model.
+
+    Matches that could turn out to differ during play each count as distinct.
+    """
     seeds = [derive_seed("outlook", n) if split == "train" else n for n in range(count)]
     unknown = [Dealt(seed, (split, seed)) for seed in seeds]
-    if game.dataset:  # an environment that makes up the tasks is not started for this
+    if game.dataset:  # Use the rows, to avoid starting an environment that generates tasks.
         units = (game.dataset.rows.unit(split, seed) for seed in seeds)
         return [
-            Dealt(unit, unit) if unit else own for unit, own in zip(units, unknown, strict=True)
+            Dealt(unit, unit) if unit else fallback
+            for unit, fallback in zip(units, unknown, strict=True)
         ]
     try:
         is_one_turn, episodes = _is_one_turn(game), _opened(game, split, seeds, "")
-    except FaultInUserCode:  # the preflight's probes report it
+    except FaultInUserCode:  # The preflight's probes report this error.
         return unknown
-    found = []
-    for episode, own in zip(episodes, unknown, strict=True):
+    matches = []
+    for episode, match in zip(episodes, unknown, strict=True):
         opening = episode.turns and digest(episode.turns[0].messages)
         if is_one_turn:
-            own = Dealt(episode.unit or opening, opening)
-        found.append(Dealt(episode.unit, (episode.unit, opening)) if episode.unit else own)
-    return found
+            match = Dealt(episode.unit or opening, opening)
+        matches.append(Dealt(episode.unit, (episode.unit, opening)) if episode.unit else match)
+    return matches
 
 
 def _is_one_turn(game: GuardedGame) -> bool:
-    """Tell whether the first answer ends a match, even where that answer is valid."""
-    taught = (game.demonstration(seed) or () for seed in range(_FEW))
-    firsts = (next((m["content"] for m in own if m["role"] == "assistant"), "") for own in taught)
+    """Return whether the first answer ends a match, even if that answer is valid."""
+    demonstrations = (game.demonstration(seed) or () for seed in range(_FEW))
+    firsts = (
+        next((m["content"] for m in messages if m["role"] == "assistant"), "")
+        for messages in demonstrations
+    )
     answers = dict.fromkeys(["", *firsts])
-    episodes = [own for text in answers for own in _opened(game, "train", range(_FEW), text)]
+    episodes = [
+        episode for text in answers for episode in _opened(game, "train", range(_FEW), text)
+    ]
     goes_on = game.seats > 1 or any(episode.outgrown for episode in episodes)
     return not goes_on and any(episode.valid for episode in episodes)
 
@@ -89,13 +101,15 @@ class _AnsweringOnce:
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn | None]:
         return [
-            None if own.table and own.table.turns[own.seat] else Turn(own.messages, self.text)
-            for own in decisions
+            None
+            if decision.table and decision.table.turns[decision.seat]
+            else Turn(decision.messages, self.text)
+            for decision in decisions
         ]
 
 
 def smallest_gain(units: int) -> float | None:
-    """Return the gain in a share of right answers that so many units show four times in five."""
+    """Return the smallest gain in accuracy that this many units detect with 80% power."""
 
     def variance(gain: float) -> float:
         return max(_CHANGED, gain) - gain**2

@@ -17,16 +17,16 @@ from playtune.storage.directory import episode_record
 from playtune.utils.files import as_json
 
 Record = Mapping[str, Any]
-"""An episode as it is stored."""
+"""An episode in the form in which it is stored."""
 
 
 class Played(NamedTuple):
-    """What statistics need of a game, live or stored."""
+    """The parts of a played game that the statistics need."""
 
     unit: Hashable
     """The unit that the game declares, or else the seed."""
     course: Hashable
-    """What the player was shown. Games that went alike are the same game."""
+    """The seating and the hashes of the player's prompts. Identical games count once."""
     score: float
     valid: bool
     cut_off: bool
@@ -65,16 +65,16 @@ def mean_by_unit(values: Iterable[tuple[Hashable, float]]) -> dict[Hashable, flo
     by_unit = defaultdict(list)
     for unit, value in values:
         by_unit[unit].append(value)
-    return {unit: fmean(own) for unit, own in by_unit.items()}
+    return {unit: fmean(unit_values) for unit, unit_values in by_unit.items()}
 
 
 @dataclass(frozen=True)
 class Yardstick:
-    """How the games of one evaluation are weighed."""
+    """Computes the intervals of one evaluation, from its score range and its error rate."""
 
     lowest: float
     highest: float
-    """The range of the scores that any player got. A rare blunder may cost all of it."""
+    """The top of the range of all players' scores. One rare blunder may cost the whole range."""
     closed: bool = False
     miss: float = MISS
 
@@ -104,7 +104,7 @@ class Yardstick:
     def rise(
         self, ours: Sequence[Played], theirs: Sequence[Played], has: Callable[[Played], bool]
     ) -> Interval:
-        """Return the paired difference in the share of games that something is true of."""
+        """Return the paired difference in the share of games for which `has` is true."""
         return self._difference(ours, theirs, has, 1.0)
 
     def _difference(
@@ -116,7 +116,8 @@ class Yardstick:
     ) -> Interval:
         gaps = [measure(a) - measure(b) for a, b in zip(ours, theirs, strict=True)]
         values, weights = self._samples([ours, theirs], gaps)
-        spread = 0.0 if ours == theirs else spread  # a model is compared with itself
+        # Equal games mean that a model is being compared with itself.
+        spread = 0.0 if ours == theirs else spread
         return interval(values, -spread, spread, self.miss, weights)
 
     def _samples(
@@ -136,14 +137,14 @@ class Yardstick:
 
 
 def _within_seatings(games: Sequence[Played], values: Sequence[float]) -> list[float]:
-    """Take out the differences between opponents and seats, which are dealt in fixed shares."""
+    """Remove the variance between opponents and seats, since each has a fixed share of games."""
     by_seating = defaultdict(list)
     for game, value in zip(games, values, strict=True):
         by_seating[game.seating].append(value)
     if len(by_seating) == 1 or min(map(len, by_seating.values())) < 2:
         return list(values)
     mean, pooled = fmean(values), list[float]()
-    for own in by_seating.values():
-        centre, bessel = fmean(own), math.sqrt(len(own) / (len(own) - 1))
-        pooled += [mean + bessel * (value - centre) for value in own]
+    for stratum in by_seating.values():
+        centre, bessel = fmean(stratum), math.sqrt(len(stratum) / (len(stratum) - 1))
+        pooled += [mean + bessel * (value - centre) for value in stratum]
     return pooled

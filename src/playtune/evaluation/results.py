@@ -1,4 +1,4 @@
-"""From played games to the figures of summary.json."""
+"""Computes the figures of summary.json from the played games."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ GREEDY_START = "start_greedy"
 _TOLERATED_RISE = 0.05
 
 Probs = dict[str, dict[str, float]]
-"""By situation, then by answer."""
+"""Probabilities, keyed by situation and then by answer."""
 
 
 class Result(TypedDict):
@@ -34,21 +34,21 @@ class BothValid(Interval):
 
 
 class Faults(TypedDict):
-    """How much larger a share of games has each fault than an earlier model's did."""
+    """The rise in the share of games with each fault, compared with an earlier model."""
 
     cut_off: Interval
     invalid: Interval
 
 
 class Closeness(TypedDict):
-    """How much nearer a student is to its teacher than at the start, paired by game."""
+    """The fall in a student's reverse KL to its teacher since the start, paired by game."""
 
     fall: Interval
     share: Interval | None
 
 
 class Accuracy(TypedDict):
-    """The share of a dataset's rows that were answered rightly, and the lead in it."""
+    """The share of a dataset's rows that the model got right, and its lead over each baseline."""
 
     right: float
     vs: dict[str, Interval]
@@ -60,7 +60,10 @@ class Common(TypedDict):
 
 
 class FinalResult(Result):
-    """docs/runs.md describes each entry. A stored run may lack those that are not required."""
+    """The result of the final evaluation.
+
+    docs/runs.md describes each entry. A stored run may lack the entries that are not required.
+    """
 
     vs: dict[str, Interval]
     vs_both_valid: dict[str, BothValid]
@@ -92,8 +95,8 @@ def summarise(game: Game, episodes: Sequence[Episode], probs: Probs | None = Non
     return {
         "n": len(games),
         "units": yardstick.units(games),
-        "valid_rate": fmean(each.valid for each in games),
-        "cut_off": fmean(each.cut_off for each in games),
+        "valid_rate": fmean(match.valid for match in games),
+        "cut_off": fmean(match.cut_off for match in games),
         "outgrown": sum(episode.outgrown for episode in episodes),
         "score": yardstick.score(games),
         "metrics": {**game.metrics(episodes), **(game.policy_metrics(probs) if probs else {})},
@@ -110,10 +113,11 @@ def compare(
     right: Mapping[str, Sequence[bool | None]] | None = None,
     earlier_scores: Collection[float] = (),
 ) -> FinalResult:
-    """Compare the player `model` with each of the others.
+    """Compare the player called `model` with each of the other players.
 
-    `met` marks the games that it met in training, and `right` has each player's right answers.
-    `earlier_scores` are those of the run's other games, which show how bad a blunder can be.
+    `met` marks the games that the model saw in training, and `right` marks each player's right
+    answers. `earlier_scores` are the scores of the run's other games, which show how low a score
+    can be.
     """
     games = {name: played(episodes) for name, episodes in players.items()}
     everywhere = Yardstick.of(games.values(), game.closed, earlier_scores=earlier_scores)
@@ -145,8 +149,10 @@ def compare(
             final["faults"][name] = faults(ours, theirs, yardstick)
     if right and (graded := [index for index in new if right["model"][index] is not None]):
         marked = {
-            name: [own[index]._replace(score=float(bool(right[name][index]))) for index in graded]
-            for name, own in {"model": ours, **games}.items()
+            name: [
+                matches[index]._replace(score=float(bool(right[name][index]))) for index in graded
+            ]
+            for name, matches in {"model": ours, **games}.items()
         }
         final["accuracy"] = _accuracy(marked, replace(yardstick, lowest=0, highest=1))
     return final
@@ -178,9 +184,13 @@ def faults(ours: Sequence[Played], earlier: Sequence[Played], yardstick: Yardsti
     }
 
 
-def clear_faults(found: Faults) -> dict[str, Interval]:
-    """A rise of a quarter counts even where the games are too few to prove it."""
-    rises = {"cut_off": found["cut_off"], "invalid": found["invalid"]}
+def clear_faults(changes: Faults) -> dict[str, Interval]:
+    """Return the faults that have clearly become more common.
+
+    A rise of 5 points counts if its interval is above zero. A rise of 25 points always counts, even
+    if the games are too few to prove it.
+    """
+    rises = {"cut_off": changes["cut_off"], "invalid": changes["invalid"]}
     return {
         name: rise
         for name, rise in rises.items()

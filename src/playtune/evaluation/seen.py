@@ -1,4 +1,4 @@
-"""Remembers what a model was shown in training, to tell which final games are new to it."""
+"""Records the prompts that a model saw in training, to tell which final games are new to it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -16,13 +16,16 @@ _UNIT = "unit "
 
 
 class Seen:
-    """A run that began without seen.jsonl knows nothing, and never starts one."""
+    """The hashes of a run's training prompts, which are stored in seen.jsonl.
+
+    If a run began without that file, its prompts are unknown, and the file is never created later.
+    """
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory, self._digests = directory, _stored(directory.path)
 
     def begin(self, trained_in: Path | None, trains: bool) -> None:
-        """With all that the weights met in the run that they come from."""
+        """Start the record with the prompts that the weights saw in the run `trained_in`."""
         inherited = _stored(trained_in) if trained_in else None
         if inherited is not None or (trains and not trained_in):
             self._digests = inherited or set()
@@ -45,10 +48,10 @@ class Seen:
 
 
 def met_in_training(run: Path, games: Iterable[Mapping[str, Any]]) -> list[bool] | None:
-    """Tell for each stored game whether the run's model has met it. None means that it is unknown.
+    """Return whether the run's model saw each stored game in training, or None if that is unknown.
 
-    It has met a game if training showed it all of the game's prompts, or the same first prompt in a
-    game of the same unit.
+    A game was seen if training showed all of its prompts, or showed its first prompt in a game of
+    the same unit.
     """
     if (known := _stored(run)) is None:
         return None
@@ -73,18 +76,23 @@ def prompts_met(run: Path) -> int | None:
 
 
 def in_traces(traces: Iterable[Trace], any_rules: bool) -> Iterator[Messages]:
-    """A file may have another system message than the game."""
-    for content in {each.origin: each.content for each in traces}.values():
+    """Yield the prompt before each answer of the traces.
+
+    `any_rules` removes the system messages, since those in a file may differ from the game's.
+    """
+    for content in {trace.origin: trace.content for trace in traces}.values():
         if not isinstance(content, str):
-            prompts = [content[:i] for i, each in enumerate(content) if each["role"] == "assistant"]
+            prompts = [
+                content[:i] for i, message in enumerate(content) if message["role"] == "assistant"
+            ]
             yield from map(_without_rules, prompts) if any_rules else prompts
 
 
 def _without_rules(messages: Messages) -> Messages:
-    return [each for each in messages if each["role"] != "system"]
+    return [message for message in messages if message["role"] != "system"]
 
 
-_cached_key = lru_cache(maxsize=4096)(key_of)  # a conversation repeats its earlier messages
+_cached_key = lru_cache(maxsize=4096)(key_of)  # Each turn repeats the earlier messages.
 
 
 def digest(messages: Messages) -> str:

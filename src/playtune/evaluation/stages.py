@@ -1,4 +1,4 @@
-"""Each stage against earlier weights, on the validation games."""
+"""Compares the weights after each stage with earlier weights, on the validation games."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,23 +32,26 @@ class StageResult(TypedDict):
 def compare_stage(
     ours: Sequence[Played], theirs: Sequence[Played], before: StageStep, closed: bool
 ) -> StageComparison:
-    # A loss should be undone even if a rare windfall might make up for it, so the range is narrow.
+    # A loss should be rolled back even if a rare large gain might offset it. The range is therefore
+    # only the largest difference observed.
     largest = max(abs(a.score - b.score) for a, b in zip(ours, theirs, strict=True))
     yardstick = Yardstick(0, largest, closed)
-    # A game of a few cases proves nothing, but a loss on those cases is still one to undo.
+    # With too few units no interval can exclude zero, but a loss should still be rolled back. Every
+    # game then counts as a unit.
     if yardstick.units(ours, theirs) < fewest_units():
         yardstick = replace(yardstick, closed=True)
-    gain, found = yardstick.lead(ours, theirs), faults(ours, theirs, yardstick)
-    lost = below_zero(gain) or bool(clear_faults(found))
-    return {"before": before, "gain": gain, "faults": found, "lost": lost}
+    gain, rises = yardstick.lead(ours, theirs), faults(ours, theirs, yardstick)
+    lost = below_zero(gain) or bool(clear_faults(rises))
+    return {"before": before, "gain": gain, "faults": rises, "lost": lost}
 
 
-def is_by_faults(found: StageComparison) -> bool:
-    """Tell whether the earlier model gave far more invalid answers.
+def is_by_faults(comparison: StageComparison) -> bool:
+    """Return whether the earlier model gave far more invalid answers.
 
-    A game may score no move above a bad move, and such a model is no place to go on from.
+    A game may score an invalid answer above a bad move. The earlier model can then lead without
+    playing better, so the run should not roll back to it.
     """
-    return found["faults"]["invalid"]["mean"] <= -0.25
+    return comparison["faults"]["invalid"]["mean"] <= -0.25
 
 
 def what_to_check(lost: Stage) -> str:
@@ -62,6 +65,8 @@ def describe_place(place: StageStep) -> str:
     return f"{place['stage']} at step {place['step']}" if place["step"] else "the start"
 
 
-def describe_comparison(found: StageComparison) -> str:
-    score = f"Against {describe_place(found['before'])}: score {show_interval(found['gain'])}"
-    return "; ".join(filter(None, [score, describe_faults(found["faults"])]))
+def describe_comparison(comparison: StageComparison) -> str:
+    score = (
+        f"Against {describe_place(comparison['before'])}: score {show_interval(comparison['gain'])}"
+    )
+    return "; ".join(filter(None, [score, describe_faults(comparison["faults"])]))

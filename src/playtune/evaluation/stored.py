@@ -1,4 +1,4 @@
-"""What a run has stored of its evaluations, and the settings that decided their games."""
+"""Reads a run's stored evaluation games, and the settings that determined them."""
 
 from collections.abc import Hashable
 from pathlib import Path
@@ -12,7 +12,7 @@ from playtune.utils.errors import ConfigError
 from playtune.utils.files import read_lines
 
 BASE: StageStep = {"stage": "base", "step": -1}
-"""The model without an adapter, as a place to roll back to."""
+"""The model without an adapter, as a target for a rollback."""
 
 
 def final_games(run: Path, count: int) -> list[Played]:
@@ -22,12 +22,14 @@ def final_games(run: Path, count: int) -> list[Played]:
 def final_records(run: Path, count: int) -> list[Record]:
     games: list[Record] = list(read_lines(file := run / "episodes/final_model.jsonl"))
     if len(games) != count:
-        raise ConfigError(f"{file} does not hold its {count} games. Restore it, or run that again.")
+        raise ConfigError(
+            f"{file} should hold {count} games, but does not. Restore it, or repeat that run."
+        )
     return games
 
 
 def judged_prompts(run: Path) -> list[Messages]:
-    """Return each different conversation of the final games, or else of any games that it has."""
+    """Return the distinct prompts of the final games, or else of validation or of training."""
     for pattern in ("final_model", "validation", "train_*"):
         games = (
             game for file in run.glob(f"episodes/{pattern}.jsonl") for game in read_lines(file)
@@ -38,21 +40,21 @@ def judged_prompts(run: Path) -> list[Messages]:
 
 
 def final_scores(run: Path, count: int) -> dict[Hashable, float]:
-    """The mean of each declared unit of the final games."""
+    """Return the mean score of each declared unit of the final games."""
     return mean_by_unit((game.unit, game.score) for game in final_games(run, count))
 
 
 def validation_games(run: Path, step: int) -> list[Played]:
     name = "validation_base" if step == BASE["step"] else "validation"
     records = read_lines(run / f"episodes/{name}.jsonl")
-    return [stored_game(each) for each in records if each["step"] == step]
+    return [stored_game(record) for record in records if record["step"] == step]
 
 
 def eval_settings(settings: Settings) -> dict[str, Any]:
-    """With keys as for `--set`."""
+    """Return the settings that determine the final games, with the keys that `--set` takes."""
     options = {f"game.{name}": value for name, value in settings.game.items()}
-    own = {"final_games", "eval_temperature", "frozen", "group_rows"}
-    return options | settings.model_dump(include=own)
+    names = {"final_games", "eval_temperature", "frozen", "group_rows"}
+    return options | settings.model_dump(include=names)
 
 
 def earlier_scores(run: Path, settings: Settings, member: str | None) -> set[float]:

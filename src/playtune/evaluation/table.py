@@ -1,4 +1,4 @@
-"""Results as the terminal shows them."""
+"""Formats evaluation results for the terminal."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,11 @@ _FAULTS = {"cut_off": "cut off", "invalid": "invalid"}
 
 
 def describe(result: Result) -> str:
-    """Metrics with names such as `cooperates/start` form a table, and then so do the others."""
+    """Format a result's score and its metrics.
+
+    Metrics with names such as `cooperates/start` are shown as a table. If there are any, the other
+    metrics are shown as a table too.
+    """
     headline = f"score {show_interval(result['score'])}, {show_share(result['valid_rate'])} valid"
     if "cut_off" in result:
         headline += f", {show_share(result['cut_off'])} cut off"
@@ -24,11 +28,14 @@ def describe(result: Result) -> str:
         tables[title][column] = value
     if tables.keys() <= {""}:
         lines = [
-            ", ".join(f"{n} {value:.3f}" for n, value in own.items()) for own in tables.values()
+            ", ".join(f"{n} {value:.3f}" for n, value in values.items())
+            for values in tables.values()
         ]
     else:
         width = max(map(len, tables))
-        lines = [line for title, own in tables.items() for line in _two_rows(title, width, own)]
+        lines = [
+            line for title, values in tables.items() for line in _two_rows(title, width, values)
+        ]
     return "\n  ".join([headline, *lines])
 
 
@@ -40,7 +47,9 @@ def _two_rows(title: str, width: int, values: dict[str, float]) -> tuple[str, st
 
 def final_table(final: FinalResult) -> str:
     if games := final.get("games"):
-        tables = (f"== {game_title(*each)}\n{final_table(each[1])}" for each in games.items())
+        tables = (
+            f"== {game_title(name, game)}\n{final_table(game)}" for name, game in games.items()
+        )
         return "\n\n".join([*tables, f"== All games\nVerdict: {in_words(final)}"])
     rows = [
         ("against", f"difference [{show_level(final)} interval]", "where both answers are valid")
@@ -66,7 +75,7 @@ def final_table(final: FinalResult) -> str:
 
 
 def final_remarks(final: FinalResult) -> Iterator[str]:
-    """Say what the game's best known player scores, and how much of a closed game training met."""
+    """Yield remarks on the expert's score, and on how much of a closed game training saw."""
     if EXPERT in final["vs"] and EXPERT not in final["required"]:
         lead = final.get("vs_all", final["vs"])[EXPERT]["mean"]
         yield f"The ceiling is {EXPERT}, which scores {final['score']['mean'] - lead:+.3f}."
@@ -100,8 +109,8 @@ def describe_games(final: FinalResult) -> str:
 
 
 def ordered_baselines(final: FinalResult) -> dict[str, Interval]:
-    """With a star on those that the verdict needs."""
-    names = sorted(final["vs"], key=lambda name: [name != e for e in EARLIER_MODELS])
+    """Return the leads with the earlier models first, and star those that the verdict requires."""
+    names = sorted(final["vs"], key=lambda name: [name != earlier for earlier in EARLIER_MODELS])
     return {name + "*" * (name in final["required"]): final["vs"][name] for name in names}
 
 
@@ -111,24 +120,24 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _closeness(final: FinalResult) -> list[str]:
-    if not (found := final.get("reverse_kl")):
+    if not (closeness := final.get("reverse_kl")):
         return []
     start, now = final["metrics"]["reverse_kl_start"], final["metrics"]["reverse_kl"]
-    share = f", or {show_interval(found['share'], '.0%')} of it" if found["share"] else ""
+    share = f", or {show_interval(closeness['share'], '.0%')} of it" if closeness["share"] else ""
     return [
         "",
         f"  Reverse KL to the teacher: {start:.3f} at the start, {now:.3f} now",
-        f"  It fell by {show_interval(found['fall'])}{share}. The verdict goes by the score alone.",
+        f"  It fell by {show_interval(closeness['fall'])}{share}. The verdict uses only the score.",
     ]
 
 
 def _accuracy(final: FinalResult) -> list[str]:
-    if not (found := final.get("accuracy")):
+    if not (accuracy := final.get("accuracy")):
         return []
-    lead = show_interval(found["vs"]["start"])
+    lead = show_interval(accuracy["vs"]["start"])
     return [
         "",
-        f"  By the dataset's answers, {found['right']:.1%} are right: {lead} against start.",
+        f"  By the dataset's answers, {accuracy['right']:.1%} are right: {lead} against start.",
     ]
 
 
@@ -137,7 +146,7 @@ def in_words(final: FinalResult) -> str:
 
 
 def show_level(final: FinalResult) -> str:
-    """Show the confidence of the differences, which is higher for a later verdict on a run."""
+    """Format the confidence level of the differences, which rises for a run's later verdicts."""
     return f"{100 * (1 - miss_at(final.get('looks', 1))):.4g}%"
 
 
@@ -145,11 +154,11 @@ def describe_diagnosis(sentences: Sequence[str]) -> str:
     return "\n".join(["Diagnosis:", *(f"  - {sentence}" for sentence in sentences)])
 
 
-def describe_faults(found: Faults) -> str:
+def describe_faults(faults: Faults) -> str:
     return " and ".join(
         f"the share of games with an answer that is {_FAULTS[name]} rose by "
         f"{100 * rise['mean']:.0f} points"
-        for name, rise in clear_faults(found).items()
+        for name, rise in clear_faults(faults).items()
     )
 
 
@@ -164,5 +173,5 @@ def show_interval(span: Interval, form: str = "+.3f") -> str:
 
 
 def show_share(share: float) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """Format a share as a percentage, without rounding it to 0% or to 100%."""
     return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"

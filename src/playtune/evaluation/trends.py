@@ -1,4 +1,4 @@
-"""Tells whether a curve over training steps rises."""
+"""Measures whether a curve rises over the training steps."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from statistics import correlation, fmean
 
 
 def trend(means: Sequence[float], fewest_steps: int = 10) -> float:
-    """Return the t statistic of a straight line's slope."""
+    """Return the t statistic of the slope of a least-squares line through the means."""
     if len(means) < fewest_steps or max(means) - min(means) < 1e-9:
         return 0.0
     fit = correlation(range(len(means)), means)

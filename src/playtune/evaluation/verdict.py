@@ -1,7 +1,7 @@
-"""The rule for the verdict. docs/evaluation.md states it.
+"""The rule for the verdict, which docs/evaluation.md states in full.
 
-A run has `improved` if, on games that it has not met, the model beats everything that the user
-could have had without this training.
+A run has `improved` if, on games that it did not see in training, the model beats every baseline
+that the user could have had without this training.
 """
 
 from collections.abc import Iterator
@@ -12,16 +12,19 @@ from playtune.evaluation.table import all_of, describe_faults, game_title, show_
 
 
 def judge(final: FinalResult) -> None:
-    """Add the verdict and its reason. They are stored, so a later rule does not change them."""
+    """Add the verdict and its reason to `final`.
+
+    Both are stored, so a later change to the rule does not alter them.
+    """
     final["verdict"], final["reason"] = _of_mixture(final) if "games" in final else _of_game(final)
     if "scored_by" in final:
         if "accuracy" in final:
             ending = ", so the dataset's answers must show a gain too."
         else:
-            ending = ": give the dataset a score."
+            ending = ". Give the dataset a score."
         final["reason"] += (
             f" The score measures the training reward ({', '.join(final['scored_by'])}), which a "
-            f"model can learn to please{ending}"
+            f"model can learn to exploit{ending}"
         )
 
 
@@ -45,16 +48,16 @@ def _of_mixture(final: FinalResult) -> tuple[Verdict, str]:
 
 
 def ahead_of_it(final: FinalResult) -> list[str]:
-    """Return the earlier models that it loses to. A loss counts on games that it has met, too."""
+    """Return the earlier models that beat the model. Games seen in training count here too."""
     leads = final.get("vs_all", final["vs"])
     return [name for name in EARLIER_MODELS if name in leads and below_zero(leads[name])]
 
 
 def unbeaten(final: FinalResult) -> list[str]:
-    """Return the required players that it is not shown to beat.
+    """Return the required baselines that the model is not shown to beat.
 
-    In a game of several turns, the model's own luck decides which games are new. So it must lead
-    on all games as well.
+    In a game of several turns, the model's own luck decides which games are new. The model must
+    therefore lead on all games as well as on the new ones.
     """
     tables = final["vs"], final.get("vs_all", final["vs"])
     return [name for name in final["required"] if not all(above_zero(t[name]) for t in tables)]
@@ -66,9 +69,9 @@ def ahead_where_valid(final: FinalResult) -> list[str]:
 
 
 def ahead_in_accuracy(final: FinalResult) -> list[str]:
-    """Return the players that the dataset's answers do not put behind the model.
+    """Return the baselines against which the model's accuracy on the dataset is not good enough.
 
-    Beside a score of the user's, the answers only veto a loss. Without one, they must show a gain.
+    If the user gave a score, the accuracy must only not fall. Without a score, it must rise.
     """
     if not (leads := final["accuracy"]["vs"] if "accuracy" in final else {}):
         return []
@@ -86,16 +89,16 @@ def _doubts(final: FinalResult) -> Iterator[str]:
         yield f"It is not shown to beat {all_of(names, 'or')}."
     if has_too_few_games(final):
         yield (
-            f"A verdict takes {fewest_units(miss_at(final['looks']))} different games that "
-            f"training has not met, and it played {final['units']}."
+            f"A verdict needs {fewest_units(miss_at(final['looks']))} different games that "
+            f"training has not seen, but the final games include only {final['units']}."
         )
     if names := ahead_where_valid(final):
         yield f"Where both answers are valid, it loses to {all_of(names)}."
     if names := [name for name in ahead_in_accuracy(final) if name not in unbeaten(final)]:
         lead = show_interval(final["accuracy"]["vs"][names[0]])
-        yield f"By the dataset's answers, its lead over {names[0]} is {lead}."
-    for name, found in final["faults"].items():
-        if rises := describe_faults(found):
+        yield f"In accuracy on the dataset's answers, its lead over {names[0]} is {lead}."
+    for name, faults in final["faults"].items():
+        if rises := describe_faults(faults):
             yield f"Compared with {name}, {rises}."
             break
 
