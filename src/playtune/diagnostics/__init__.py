@@ -1,1 +1,1 @@
-"""What `doctor` and `bench` run."""
+"""The code behind the commands `doctor`, `survey` and `bench`."""

@@ -1,1 +1,1 @@
-"""The benchmark: whole GRPO steps of playtune and of the stock trainer. See docs/benchmarks.md."""
+"""Times whole GRPO steps of playtune and of the stock trainer. See docs/benchmarks.md."""

@@ -1,4 +1,4 @@
-"""Watches a trainer from outside, in the same way for playtune's and for the stock one."""
+"""Measures a trainer through callbacks, in the same way for playtune and the stock trainer."""
 
 import itertools
 import time
@@ -26,8 +26,9 @@ class Meter(TrainerCallback):  # type: ignore[misc]
     def reward(
         self, completions: Any, completion_ids: Sequence[Sequence[int]], **others: Any
     ) -> list[float]:
-        """In TRL's style, so that both trainers call the same function."""
-        answers = others.get("sampled_ids", completion_ids)  # without a conversation's replies
+        """Score and count the answers. This has TRL's signature, so both trainers can call it."""
+        # `sampled_ids` leaves out the user's replies in a conversation.
+        answers = others.get("sampled_ids", completion_ids)
         if "episodes" in others:
             answers = [[t for turn in e.turns for t in turn.answer_ids] for e in others["episodes"]]
         if self._timing:
@@ -44,7 +45,7 @@ class Meter(TrainerCallback):  # type: ignore[misc]
         steps, peak = len(self._seconds), peak_memory(device)
         return Measurement(
             seconds=self._seconds,
-            # On a GPU, the weights and the engine would hide what a step needs.
+            # On a GPU, subtract the weights and the engine, which would hide a step's own memory.
             peak_bytes=peak - self._loaded if device.type == "cuda" else peak,
             working_bytes=peak - self._loaded,
             tokens_generated=self._generated / steps,
@@ -72,10 +73,14 @@ class Meter(TrainerCallback):  # type: ignore[misc]
             self._backward += inputs[0].numel() if torch.is_grad_enabled() else 0
 
     def _matmul_flops(self) -> float:
-        """The products with frozen weights. Attention, LoRA and recomputation count as overhead."""
+        """Count the FLOPs of the products with frozen weights.
+
+        Attention, LoRA and recomputation are left out, so they count as overhead.
+        """
         body = sum(layer.in_features * layer.out_features for layer in lora_layers(self._model))
         head = self._model.get_output_embeddings().weight.numel()
-        # Each is sampled, scored and backpropagated. A group may share its answers' first one.
+        # Each position passes through the head three times: to sample, to score and to
+        # backpropagate. An answer's first position is left out, since a group may share it.
         positions = self._generated - len(self._seconds) * self._job.workload.rollouts
         return float(2 * body * (self._forward + self._backward) + 2 * head * 3 * positions)
 
@@ -87,7 +92,10 @@ def now(device: torch.device) -> float:
 
 
 def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of several large square products, by torch and by oneDNN, in both layouts."""
+    """Measure the machine's best FLOP/s on large square matrix products.
+
+    Both torch and oneDNN are tried, each with both memory layouts.
+    """
 
     def seconds(size: int, repeats: int) -> list[float]:
         square = torch.randn(size, size, device=device, dtype=dtype)
@@ -99,7 +107,8 @@ def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
         return times
 
     size = 1536 if device.type == "cpu" else 8192
-    if sum(seconds(256, repeats=1)) > 0.02:  # as for bf16 without its instructions
+    # The machine is slow, as with bf16 on a CPU that lacks bf16 instructions.
+    if sum(seconds(256, repeats=1)) > 0.02:
         size = 256
     return 2 * size**3 / min(seconds(size, repeats=5))
 

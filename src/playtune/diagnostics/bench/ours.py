@@ -1,4 +1,4 @@
-"""playtune in the benchmark: the trainer, game loop and sampler of a real run."""
+"""Benchmarks playtune, with the same trainer, game loop and sampler as a real run."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the benchmark asks of a fresh process, and its figures as JSON and as a table."""
+"""The benchmark's jobs and measurements, and their summaries as JSON and as a table."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -20,7 +20,11 @@ class BenchJob:
 
     @property
     def warm_up_steps(self) -> int:
-        """A GPU compiles its kernels in the first steps. A CPU's stock step takes minutes."""
+        """Return the number of untimed steps.
+
+        A GPU compiles its kernels in the first steps. A CPU gets no warm-up, since a step of the
+        stock trainer takes minutes there.
+        """
         return 3 if self.settings.backend == "gpu" else 0
 
     @property
@@ -31,7 +35,7 @@ class BenchJob:
             steps=self.warm_up_steps + (5 if self.settings.backend == "gpu" else 1),
             groups=self.workload.groups,
             group_size=self.workload.group_size,
-            mask_truncated=False,  # every answer runs to the limit
+            mask_truncated=False,  # Every answer runs to the token limit.
         )
 
 
@@ -39,21 +43,21 @@ class BenchJob:
 class PeerSettings:
     micro_batch: int
     attention: str | None = None
-    """transformers' name for it. Unsloth has its own."""
+    """The attention implementation, as transformers names it. Unsloth uses its own."""
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One process's timed steps. Counts are for one step."""
+    """The timed steps of one process. The counts are per step."""
 
     seconds: list[float]
     peak_bytes: int
     working_bytes: int
-    """The peak, less what was in use before the first timed step."""
+    """The peak memory, minus the memory in use before the first timed step."""
     tokens_generated: float
     distinct_answers: float
     tokens_computed: float
-    """Through the trainer's model, which leaves out what vLLM computes."""
+    """The tokens that passed through the trainer's model. This leaves out vLLM's tokens."""
     matmul_flops: float
     machine_flops_per_sec: float
     device: str
@@ -62,15 +66,15 @@ class Measurement:
 def compare(
     workload: Workload, ours: Sequence[Measurement], stock: Sequence[Measurement], how: PeerSettings
 ) -> dict[str, Any]:
-    """`ours` and `stock` have one measurement for each round."""
-    rate = max(each.machine_flops_per_sec for each in (*ours, *stock))
-    own, peer = _summary(ours, rate), _summary(stock, rate)
+    """Compare playtune with the stock trainer. Each has one measurement for each round."""
+    rate = max(measured.machine_flops_per_sec for measured in (*ours, *stock))
+    playtune, peer = _summary(ours, rate), _summary(stock, rate)
     by_round = [median(b.seconds) / median(a.seconds) for a, b in zip(ours, stock, strict=True)]
     return {
-        "speedup": peer["seconds"]["median"] / own["seconds"]["median"],
+        "speedup": peer["seconds"]["median"] / playtune["seconds"]["median"],
         "speedup_by_round": by_round,
-        "memory_ratio": own["peak_gib"] / peer["peak_gib"],
-        "playtune": own,
+        "memory_ratio": playtune["peak_gib"] / peer["peak_gib"],
+        "playtune": playtune,
         "stock": peer | asdict(how),
         "shape": asdict(workload),
         "device": ours[0].device,
@@ -79,7 +83,7 @@ def compare(
 
 
 def growth(small: Sequence[Measurement], large: Sequence[Measurement]) -> dict[str, Any]:
-    rate = max(each.machine_flops_per_sec for each in (*small, *large))
+    rate = max(measured.machine_flops_per_sec for measured in (*small, *large))
     before, after = _summary(small, rate), _summary(large, rate)
     return {
         "time_ratio": after["seconds"]["median"] / before["seconds"]["median"],
@@ -92,15 +96,15 @@ def growth(small: Sequence[Measurement], large: Sequence[Measurement]) -> dict[s
 
 
 def _summary(rounds: Sequence[Measurement], flops_per_sec: float) -> dict[str, Any]:
-    seconds = [step for each in rounds for step in each.seconds]
-    flops = median(each.matmul_flops for each in rounds)
+    seconds = [step for measured in rounds for step in measured.seconds]
+    flops = median(measured.matmul_flops for measured in rounds)
     return {
         "seconds": {"median": median(seconds), "min": min(seconds), "max": max(seconds)},
-        "peak_gib": median(each.peak_bytes for each in rounds) / _GIB,
-        "working_gib": median(each.working_bytes for each in rounds) / _GIB,
-        "tokens_generated": median(each.tokens_generated for each in rounds),
-        "distinct_answers": median(each.distinct_answers for each in rounds),
-        "tokens_computed": median(each.tokens_computed for each in rounds),
+        "peak_gib": median(measured.peak_bytes for measured in rounds) / _GIB,
+        "working_gib": median(measured.working_bytes for measured in rounds) / _GIB,
+        "tokens_generated": median(measured.tokens_generated for measured in rounds),
+        "distinct_answers": median(measured.distinct_answers for measured in rounds),
+        "tokens_computed": median(measured.tokens_computed for measured in rounds),
         "matmul_share": flops / median(seconds) / flops_per_sec,
     }
 
@@ -118,7 +122,7 @@ def race_table(result: Mapping[str, Any]) -> str:
 def growth_table(result: Mapping[str, Any]) -> str:
     return _table(
         result,
-        {"as it is": result["small"], "tenfold": result["large"]},
+        {"original": result["small"], "tenfold": result["large"]},
         f"Ten times the rollouts take {result['time_ratio']:.2f} times as long, "
         f"with {result['working_memory_ratio']:.2f} of the working memory.",
     )

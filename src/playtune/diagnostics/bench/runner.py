@@ -1,4 +1,4 @@
-"""Runs the contenders in turn, each time in a fresh process, so that its peak memory is its own."""
+"""Runs each trainer in turn in a fresh process, so that their peak memory is measured apart."""
 
 import math
 import multiprocessing
@@ -18,8 +18,8 @@ from playtune.utils.errors import ConfigError
 from playtune.utils.terminal import show
 
 SCALE = 10
-_NO_MEMORY = "To need less memory, pass a smaller --model or lower token_budget."
-# By name, since this process imports nothing heavy.
+_NO_MEMORY = "To use less memory, pass a smaller --model or lower token_budget."
+# These functions are given by name, so that this process imports no heavy library.
 _BUILD_MODEL = "playtune.models.random_qwen3:build_random_model"
 _OURS = "playtune.diagnostics.bench.ours:measure"
 _STOCK = "playtune.diagnostics.bench.stock:measure"
@@ -27,7 +27,7 @@ _PEER_SETTINGS = "playtune.diagnostics.bench.stock:fastest_settings"
 
 
 def with_model_at_hand(settings: Settings, scratch: Path) -> Settings:
-    """Builds the model if it is one of the random ones."""
+    """Build the model if it is a random one, and return settings that point to it."""
     if settings.model not in RANDOM_MODELS:
         return settings
     folder, texts = scratch / "model", [f"{WORDS} {WORDS}"]
@@ -59,11 +59,11 @@ def _untuned(job: BenchJob) -> PeerSettings:
 
 
 def scale(settings: Settings, workload: Workload, rounds: int, scratch: Path) -> dict[str, Any]:
-    """playtune alone, on the workload and on ten times its rollouts."""
-    usual, tenfold = (_job(settings, each, scratch) for each in (workload, workload.times(SCALE)))
+    """Measure playtune alone, on the workload and on ten times as many rollouts."""
+    usual, tenfold = (_job(settings, shape, scratch) for shape in (workload, workload.times(SCALE)))
     small, large = [], []
     for number in range(1, rounds + 1):
-        small.append(_measure(f"round {number}, as it is", _OURS, usual))
+        small.append(_measure(f"round {number}, original", _OURS, usual))
         large.append(_measure(f"round {number}, tenfold", _OURS, tenfold))
     return growth(small, large)
 
@@ -83,18 +83,20 @@ def _measure(label: str, function: str, job: BenchJob, *more: Any) -> Measuremen
             f"In {label}, a step generated {measured.tokens_generated:g} tokens and not {wanted}, "
             "so the times cannot be compared. Reinstall the pinned packages."
         )
-    show(f"  {label}: {', '.join(f'{each:.2f}' for each in measured.seconds)} s")
+    show(f"  {label}: {', '.join(f'{seconds:.2f}' for seconds in measured.seconds)} s")
     return measured
 
 
 def _apart(settings: Settings, scratch: Path, function: str, *arguments: Any) -> Any:
+    """Call the named function in a fresh process, and return its result."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
         try:
             return process.submit(_call, settings, scratch, function, arguments).result()
         except BrokenExecutor:
             raise ConfigError(f"A process of the benchmark was killed. {_NO_MEMORY}") from None
         except KeyboardInterrupt:
-            for child in multiprocessing.active_children():  # or we would wait for its step
+            # Otherwise the pool would wait for the child's step to end.
+            for child in multiprocessing.active_children():
                 child.terminate()
             raise
 
@@ -107,7 +109,7 @@ def _call(settings: Settings, scratch: Path, function: str, arguments: tuple[Any
     try:
         return pkgutil.resolve_name(function)(*arguments)
     except torch.OutOfMemoryError:
-        raise ConfigError(f"The GPU is full. {_NO_MEMORY}") from None
+        raise ConfigError(f"The GPU is out of memory. {_NO_MEMORY}") from None
 
 
 def _end_with_parent() -> None:

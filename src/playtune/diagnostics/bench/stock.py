@@ -1,4 +1,4 @@
-"""The peer in the benchmark: TRL's own GRPO trainer on a CPU, and Unsloth's on a GPU."""
+"""Benchmarks the stock trainer: TRL's own GRPO trainer on a CPU, and Unsloth's on a GPU."""
 
 import os
 import random
@@ -27,12 +27,12 @@ from playtune.models.samples import Ids, Sample
 from playtune.training.trainer import training_arguments
 from playtune.training.unsloth_loss import policy_inputs
 
-# The sizes of micro-batch that are worth a try, in tokens.
+# Only micro-batches within these numbers of tokens are tried.
 _FEWEST_TOKENS = 250
 _MOST_TOKENS = {"cpu": 2500, "gpu": 65_536}
 _ATTENTIONS: dict[str, list[str | None]] = {"cpu": ["sdpa", "eager"], "gpu": [None]}
 _ROWS_READ = 4
-_TIE = 1.03  # a larger micro-batch must win by more, since it takes more memory
+_TIE = 1.03  # A larger micro-batch uses more memory, so it must be faster by this factor.
 
 Loaded = tuple[Any, Any]
 """A model and its tokenizer."""
@@ -44,7 +44,7 @@ def measure(job: BenchJob, how: PeerSettings, loaded: Loaded | None = None) -> M
 
 
 def fastest_settings(job: BenchJob, loaded: Loaded | None = None) -> PeerSettings:
-    """Those that take the least time for each sample, to read its prompts and to learn from it."""
+    """Find the micro-batch and attention with the least prefill and training time per sample."""
     trainer, _ = _trainer(job, PeerSettings(1), loaded)
     trainer.current_gradient_accumulation_steps = 1
     getattr(trainer.model, "for_training", trainer.model.train)()
@@ -54,7 +54,9 @@ def fastest_settings(job: BenchJob, loaded: Loaded | None = None) -> PeerSetting
     limit = _MOST_TOKENS[job.settings.backend]
     sizes = [size for size in range(1, workload.rollouts + 1) if workload.rollouts % size == 0]
     attentions = _ATTENTIONS[job.settings.backend]
-    reading = {each: _reading_seconds(trainer.model, each, workload) for each in attentions}
+    reading = {
+        attention: _reading_seconds(trainer.model, attention, workload) for attention in attentions
+    }
     for size, attention in product(sizes, attentions):
         if _FEWEST_TOKENS <= size * sum(shape) <= limit:
             _set_attention(trainer.model, attention)
@@ -92,7 +94,7 @@ def _pass_seconds(trainer: Any, shape: tuple[int, int], size: int) -> float:
     def tokens(count: int) -> Ids:
         return tuple(random.choices(words, k=count))
 
-    # Unrelated samples, as in a real micro-batch, which TRL has shuffled.
+    # The samples are unrelated, as in a real micro-batch, which TRL has shuffled.
     samples = [Sample(tokens(shape[0]), tokens(shape[1])) for _ in range(size)]
     inputs = policy_inputs(samples, tokenizer.pad_token_id)
     inputs["num_items_in_batch"] = inputs["completion_mask"].sum()
@@ -112,7 +114,7 @@ def _trainer(job: BenchJob, how: PeerSettings, loaded: Loaded | None) -> tuple[A
     meter = Meter(job, model)
     endless = {"min_new_tokens": workload.answer_tokens}
     arguments = training_arguments(job.settings, model, stage, job.scratch)
-    # On a CPU too, or PEFT would take LoRA's products in fp32.
+    # Set this on a CPU too, or PEFT would compute LoRA's products in fp32.
     arguments["bf16"] = model.get_input_embeddings().weight.dtype == torch.bfloat16
     config = GRPOConfig(
         **arguments,
@@ -123,14 +125,14 @@ def _trainer(job: BenchJob, how: PeerSettings, loaded: Loaded | None) -> tuple[A
         temperature=stage.temperature,
         loss_type="dapo",
         mask_truncated_completions=False,
-        # Each of these would cost it another forward pass.
+        # Either of these, if enabled, would cost the stock trainer another forward pass.
         beta=0.0,
         vllm_importance_sampling_correction=False,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workload.rollouts // micro_batch,
     )
-    prompts = [{"prompt": each} for each in group_prompts(workload, Chat(tokenizer))]
-    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"  # about `rollout_func`
+    prompts = [{"prompt": messages} for messages in group_prompts(workload, Chat(tokenizer))]
+    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"  # This hides the warning about `rollout_func`.
     trainer = GRPOTrainer(
         model=model,
         processing_class=tokenizer,
@@ -144,9 +146,9 @@ def _trainer(job: BenchJob, how: PeerSettings, loaded: Loaded | None) -> tuple[A
 
 
 def _converse(turns: int, prompts: list[Messages], trainer: Any) -> dict[str, Any]:
-    """As TRL's own loop of tool calls: one row a conversation, with the replies masked."""
+    """Roll out conversations as TRL's tool loop does: one row each, with the replies masked."""
     chat = Chat(trainer.processing_class)
-    openings, reply = [list(chat.prompt_ids(each)) for each in prompts], reply_ids(chat)
+    openings, reply = [list(chat.prompt_ids(messages)) for messages in prompts], reply_ids(chat)
     rows: list[list[int]] = [[] for _ in prompts]
     masks: list[list[int]] = [[] for _ in prompts]
     for turn in range(turns):
@@ -180,6 +182,9 @@ def _logprob_step(
     temperature: float,
     *_: Any,
 ) -> tuple[torch.Tensor | None, ...]:
-    """TRL's needs Triton, so it gets ours. It is spared the entropy, which it would only log."""
+    """Replace TRL's log-probability function, which needs Triton, with playtune's.
+
+    The entropy is not computed, since TRL would only log it.
+    """
     logprobs = token_logprobs(head, states, torch.arange(len(targets)), targets, temperature)
     return logprobs, torch.zeros_like(logprobs), None, None, None

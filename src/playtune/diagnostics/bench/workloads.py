@@ -1,4 +1,4 @@
-"""The shapes of the benchmark's steps, as a game whose prompts are random words."""
+"""The benchmark's workloads, and a game that plays them with prompts of random words."""
 
 import random
 import zlib
@@ -23,13 +23,13 @@ class Workload:
     groups: int
     group_size: int
     prompts: int
-    """How many of the groups' prompts are distinct."""
+    """The number of distinct prompts among the groups."""
     prompt_tokens: int
     common_tokens: int
-    """At the start of every prompt. With none, they still share the template's first few."""
+    """The length of the prefix that all prompts share. At 0, they share only template tokens."""
     answer_tokens: int
     turns: int = 1
-    """Each after the first adds the last answer, and `REPLY`."""
+    """The number of turns. Each later turn adds the last answer and `REPLY` to the prompt."""
 
     @property
     def rollouts(self) -> int:
@@ -40,7 +40,10 @@ class Workload:
         return self.rollouts * self.turns * self.answer_tokens
 
     def quarter(self) -> "Workload":
-        """Of the rollouts, and half the turns. Less is shared, so the gain is smaller."""
+        """Return a workload with a quarter of the rollouts and half of the turns.
+
+        Its rollouts share fewer tokens, so playtune's speedup is smaller.
+        """
         groups, prompts = max(self.groups // 4, 1), max(self.prompts // 4, 1)
         size, turns = self.rollouts // 4 // groups, max(self.turns // 2, 1)
         return replace(self, groups=groups, group_size=size, prompts=prompts, turns=turns)
@@ -50,8 +53,8 @@ class Workload:
 
 
 WORKLOADS = {
-    each.name: each
-    for each in (
+    workload.name: workload
+    for workload in (
         Workload("portfolio", 4, 8, 4, prompt_tokens=500, common_tokens=400, answer_tokens=48),
         Workload("matrix", 8, 8, 5, prompt_tokens=150, common_tokens=0, answer_tokens=1),
         Workload("unshared", 8, 2, 8, prompt_tokens=64, common_tokens=0, answer_tokens=64),
@@ -61,7 +64,7 @@ WORKLOADS = {
 
 
 def group_prompts(workload: Workload, chat: Chat) -> list[Messages]:
-    """One for each group, with exactly the workload's tokens once the template is applied."""
+    """Return a prompt for each group, which has exactly `prompt_tokens` tokens in the template."""
     words = [
         word
         for word in WORDS.split()
@@ -88,18 +91,19 @@ def group_prompts(workload: Workload, chat: Chat) -> list[Messages]:
 
 
 def _messages(words: Sequence[str]) -> Messages:
-    # As the system message, or a template's default one would be common to all prompts.
+    # The words go in the system message. Otherwise a template could add its default one, which all
+    # prompts would share.
     text = " ".join(["the", *words])
     return [{"role": "system", "content": text}, {"role": "user", "content": "Go on."}]
 
 
 def reward_of(answer_ids: Sequence[int]) -> float:
-    """Differs between answers, so that no row is idle."""
+    """Return a reward that differs between answers, so that every row has an advantage."""
     return zlib.crc32(str(list(answer_ids)).encode()) / 2**32
 
 
 def reply_ids(chat: Chat) -> Ids:
-    """All that stands between one answer and the next."""
+    """Return the tokens between one answer and the next."""
     answered = [*_messages([]), {"role": "assistant", "content": "ANSWER"}, REPLY]
     return chat.encode(chat.render(answered, add_generation_prompt=True).partition("ANSWER")[2])
 

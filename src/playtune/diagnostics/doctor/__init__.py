@@ -1,1 +1,1 @@
-"""What `doctor` runs: checks of this machine, on random models that need no download."""
+"""The `doctor` command, which checks this machine with random models that need no download."""

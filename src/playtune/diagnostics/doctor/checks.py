@@ -1,4 +1,4 @@
-"""The checks on a loaded model. Each would fail on a fault that training would not show."""
+"""Doctor's checks on a loaded model. Each detects a fault that training would not reveal."""
 
 import random
 import time
@@ -37,15 +37,18 @@ from playtune.training.sft import WarmStartTrainer
 from playtune.training.trainer import Hooks
 from playtune.utils.terminal import size
 
-_GRADIENT_TOLERANCE = 0.1  # 16-bit kernels against fp32
-_LARGEST_GAP = 0.1  # nats a token
-_STEP_TOKENS = 4096  # as in a real step; a plain sum would overflow fp16 once it is scaled
-_SLOWEST = 0.9  # of the stock trainer's speed; so few steps cannot tell less
+_GRADIENT_TOLERANCE = 0.1  # This allows for the error of 16-bit kernels against fp32.
+_LARGEST_GAP = 0.1  # This is in nats per token.
+# The loss is divided by this, as in a real step. A plain sum would overflow fp16 after loss
+# scaling.
+_STEP_TOKENS = 4096
+# This is a fraction of the stock trainer's speed. So few steps cannot detect a smaller slowdown.
+_SLOWEST = 0.9
 
 
 @dataclass(frozen=True)
 class ModelChecks:
-    """Each public method is a check. The model has a random adapter while it runs."""
+    """The checks, one per public method. The model has a random adapter while a check runs."""
 
     backend: Backend
     settings: Settings
@@ -79,7 +82,7 @@ class ModelChecks:
         )
 
     def memory(self) -> Check:
-        """Prompts and answers of the longest lengths, and prompts that share nothing."""
+        """Measure the peak memory with the longest prompts and answers, and no shared prefixes."""
         backend, settings = self.backend, self.settings
         sft, *_, grpo = settings.stages
         assert isinstance(sft, SFT) and isinstance(grpo, GRPO)
@@ -89,7 +92,7 @@ class ModelChecks:
         trial = Trial(backend, self.folder, findings)
         with _timed(seconds, "sft_seconds"):
             trial.sft_step(
-                sft, [Sample(each, each[:longest]) for each in prompts[: sft.batch_size]]
+                sft, [Sample(prompt, prompt[:longest]) for prompt in prompts[: sft.batch_size]]
             )
         with _timed(seconds, "grpo_seconds"):
             trial.grpo_step(grpo, prompts[0])
@@ -100,8 +103,10 @@ class ModelChecks:
             f"steps at a context of {settings.context} peak at {size(peak)}; {len(answers)} "
             f"answers of up to {longest} tokens take {seconds['rollout_seconds']:.1f} s"
         )
-        said = [str(each["message"]) for each in findings.warnings]
-        return Check(not said, "\n".join([seen, *said]), {"peak_gib": peak / 2**30, **seconds})
+        warnings = [str(warning["message"]) for warning in findings.warnings]
+        return Check(
+            not warnings, "\n".join([seen, *warnings]), {"peak_gib": peak / 2**30, **seconds}
+        )
 
     def gradients(self) -> Check:
         if self.backend.spec.backend == "cpu":
@@ -130,8 +135,8 @@ class ModelChecks:
         gap = float((sampled - trained).abs().mean())
         return Check(
             gap < min(_LARGEST_GAP, from_base / 2),
-            f"the sampler is {gap:.4f} nats a token from the trainer, and {from_base:.2f} from the "
-            "base model",
+            f"the sampler differs from the trainer by {gap:.4f} nats per token, and from the base "
+            f"model by {from_base:.2f}",
             {"gap": gap, "gap_from_base": from_base, **mismatch_scalars(samples, [trained])},
         )
 
@@ -149,7 +154,7 @@ class ModelChecks:
             was_awake and is_asleep and is_same and freed >= standby_cache() / 2,
             f"sleep frees {size(freed)} of a cache of {size(standby_cache())}, and waking and "
             f"sleeping take {seconds['cycle_seconds']:.2f} s; the answer afterwards is "
-            + ("the same" if is_same else "another"),
+            + ("the same" if is_same else "different"),
             {"freed_gib": freed / 2**30, "cache_gib": standby_cache() / 2**30, **seconds},
         )
 
@@ -159,20 +164,20 @@ class ModelChecks:
         plan = Plan(self.settings, game, [])
         (self.folder / "export").mkdir(exist_ok=True)
         with RunDirectory(self.folder / "export") as directory:
-            found = export(
+            distances = export(
                 backend, plan, State(backend.snapshot()), directory, findings, Selection()
             )["distances"]
         if findings.warnings:
             return Check(False, str(findings.warnings[0]["message"]))
         return Check(
-            found["base"] > 0,
-            f"reloaded, its predictions are {found['merged']:.2g} from the adapter's, and the base "
-            f"model's {found['base']:.2g}",
-            found,
+            distances["base"] > 0,
+            "the reloaded export's predictions differ from the adapter's by "
+            f"{distances['merged']:.2g}, and the base model's differ by {distances['base']:.2g}",
+            distances,
         )
 
     def speed(self, name: str) -> Check:
-        """As `bench`, but one round, on one engine. The figures hold `bench`'s own."""
+        """Run one round of `bench`, with both trainers on one engine, and include its figures."""
         backend, workload = self.backend, WORKLOADS[name]
         settings = self.settings.model_copy(update={"max_answer_tokens": workload.answer_tokens})
         job, loaded = (
@@ -180,24 +185,26 @@ class ModelChecks:
             (backend.model, backend.chat.tokenizer),
         )
         with backend.using(backend.snapshot()), patch.object(backend, "spec", settings):
-            own = ours.measure(job, backend)
+            measured = ours.measure(job, backend)
         how = stock.fastest_settings(job, loaded)
         peer = stock.measure(job, how, loaded)
-        if own.tokens_generated != peer.tokens_generated:
+        if measured.tokens_generated != peer.tokens_generated:
             return Check(False, "the two trainers generated different numbers of tokens")
-        found = compare(workload, [own], [peer], how)
-        seconds = {f"{n}_seconds": found[n]["seconds"]["median"] for n in ("playtune", "stock")}
+        comparison = compare(workload, [measured], [peer], how)
+        seconds = {
+            f"{n}_seconds": comparison[n]["seconds"]["median"] for n in ("playtune", "stock")
+        }
         return Check(
-            found["speedup"] > _SLOWEST,
+            comparison["speedup"] > _SLOWEST,
             f"a step of the {name} workload takes {seconds['playtune_seconds']:.2f} s, which is "
-            f"{found['speedup']:.2f} times the stock trainer's speed",
-            found | seconds,
+            f"{comparison['speedup']:.2f} times the stock trainer's speed",
+            comparison | seconds,
         )
 
     def _gradients(self, way: str) -> Check:
         backend, model = self.backend, self.backend.model
         if model.config.model_type != "qwen3":
-            return Check(None, "the reference is a Qwen3")
+            return Check(None, "the reference implementation supports only Qwen3")
         first, second, more, *answers = self._texts(9, 12)
         prompts = [first, first, first + more, first + more, second[:5], second[:5]]
         samples = [
@@ -205,43 +212,42 @@ class ModelChecks:
             for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
         ]
         sft, errors = SFT(steps=1), dict[str, float]()
-        for stage, build, own in (
+        for stage, build, stage_samples in (
             (
                 sft,
                 lambda: WarmStartTrainer(backend, sft, [], self.folder),
-                [replace(r, advantage=1.0) for r in samples],
+                [replace(sample, advantage=1.0) for sample in samples],
             ),
             (self._grpo, self._grpo_trainer, samples),
         ):
             trainer = build()
             backend.train_mode()
-            for sample in own:
+            for sample in stage_samples:
                 logits = reference_logits(model, sample.inputs)[len(sample.prompt) - 1 :]
                 chosen = logits.log_softmax(dim=-1)[range(len(sample.answer)), sample.answer]
                 (-sample.advantage * chosen.sum() / _STEP_TOKENS).backward()
             expected = self._take_gradient()
-            # Through the accelerator and back, since in fp16 it scales the loss.
+            # In fp16 the accelerator scales the loss, so the gradient is unscaled below.
             scaler = trainer.accelerator.scaler
             trainer.scorer = getattr(trainer.scorer, way, trainer.scorer)
             if way == "shared":
                 trainer.unsloth_loss = None
             with torch._dynamo.config.patch(suppress_errors=False):
-                for loss in trainer.batch_losses(Batch(own, _STEP_TOKENS)):
+                for loss in trainer.batch_losses(Batch(stage_samples, _STEP_TOKENS)):
                     trainer.accelerator.backward(loss)
-            found = self._take_gradient() / (scaler.get_scale() if scaler else 1)
-            errors[stage.kind] = float((found - expected).norm() / expected.norm())
+            actual = self._take_gradient() / (scaler.get_scale() if scaler else 1)
+            errors[stage.kind] = float((actual - expected).norm() / expected.norm())
         return Check(
-            all(each < _GRADIENT_TOLERANCE for each in errors.values()),
-            "SFT's gradient is {sft:.2%} from the one in fp32, and GRPO's {grpo:.2%}".format(
-                **errors
-            ),
+            all(error < _GRADIENT_TOLERANCE for error in errors.values()),
+            "the gradient differs from the fp32 reference by {sft:.2%} in SFT and {grpo:.2%} in "
+            "GRPO".format(**errors),
             errors,
         )
 
     def _take_gradient(self) -> torch.Tensor:
-        found: list[Any] = [each.grad for each in self.backend.live.values()]
+        gradients: list[Any] = [weight.grad for weight in self.backend.live.values()]
         self.backend.model.zero_grad()
-        return torch.cat([each.flatten() for each in found])
+        return torch.cat([gradient.flatten() for gradient in gradients])
 
     @property
     def _grpo(self) -> GRPO:
@@ -254,12 +260,17 @@ class ModelChecks:
         return GameGRPOTrainer(self.backend, self._grpo, no_rollouts, self.folder)
 
     def _random_adapter(self) -> Weights:
-        """It changes predictions clearly. A deep model needs less of a change in each layer."""
+        """Return random weights that clearly change the predictions.
+
+        A deeper model needs a smaller change in each layer.
+        """
         generator = torch.Generator().manual_seed(0)
         scale = 0.07 / self.backend.model.config.num_hidden_layers**0.5
         return {
-            name: scale * torch.randn(each.shape, generator=generator) if "lora_B" in name else each
-            for name, each in self.backend.base_weights.items()
+            name: scale * torch.randn(weight.shape, generator=generator)
+            if "lora_B" in name
+            else weight
+            for name, weight in self.backend.base_weights.items()
         }
 
     def _texts(self, count: int, length: int) -> list[Ids]:

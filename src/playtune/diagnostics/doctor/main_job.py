@@ -1,4 +1,4 @@
-"""The main job, cut down: `v2_phase_all` on the tiny random Qwen3, to its verdict and export."""
+"""Runs a short `v2_phase_all` on the tiny random Qwen3, through to its verdict and export."""
 
 from pathlib import Path
 from statistics import median
@@ -10,7 +10,7 @@ from playtune.evaluation.table import show_interval
 from playtune.storage.documents import is_finished, read_summary
 from playtune.utils.files import read_lines
 
-# The warm start is long enough to teach the answer's form, without which GRPO has no signal.
+# The warm start is long enough to teach the answer format, without which GRPO has no signal.
 _SIZES = {
     "sft.steps": 100,
     "sft.batch_size": 4,
@@ -22,9 +22,9 @@ _SIZES = {
 
 def main_job(settings: Settings, folder: Path, clock: Clock) -> Check:
     out = folder / "main_job"
-    own = settings.model_dump(include={"backend", "sampler"}) | _SIZES
+    overrides = settings.model_dump(include={"backend", "sampler"}) | _SIZES
     command = "playtune", "v2_phase_all", "--profile", "smoke", "--out", out
-    flags = [f"--set={key}={value}" for key, value in own.items()]
+    flags = [f"--set={key}={value}" for key, value in overrides.items()]
     with Process(folder / "main_job.log", clock, *command, *flags) as process:
         if failure := process.wait_for(lambda: is_finished(out)):
             return failure
@@ -32,18 +32,21 @@ def main_job(settings: Settings, folder: Path, clock: Clock) -> Check:
 
 
 def judge(run: Path) -> Check:
-    """So few steps prove no gain from GRPO, so any verdict passes. The stages must have worked."""
+    """Check that the stages and the export worked.
+
+    Any verdict passes, since so few steps cannot prove a gain from GRPO.
+    """
     summary = read_summary(run)
     final, export = summary["final"], summary["export"]
     steps = list(read_lines(run / "metrics.jsonl"))
     by_stage = {
-        name: [each["scalars"] for each in steps if each["stage"] == name]
+        name: [step["scalars"] for step in steps if step["stage"] == name]
         for name in (stage["name"] for stage in summary["stages"])
     }
     faults = [
         f"{name} never moved the adapter"
-        for name, own in by_stage.items()
-        if not any(each["train/update_norm"] for each in own)
+        for name, logged in by_stage.items()
+        if not any(scalars["train/update_norm"] for scalars in logged)
     ]
     if not (final["vs"]["base"]["lo"] or 0) > 0:
         faults.append("the trained model does not beat the random one")
@@ -55,9 +58,9 @@ def judge(run: Path) -> Check:
         f"{summary['verdict']}"
     )
     step_seconds = {
-        name: median(each["step_time_ms"] for each in own) / 1000
-        for name, own in by_stage.items()
-        if own
+        name: median(scalars["step_time_ms"] for scalars in logged) / 1000
+        for name, logged in by_stage.items()
+        if logged
     }
     return Check(
         not faults,

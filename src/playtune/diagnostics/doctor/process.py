@@ -1,4 +1,4 @@
-"""A check's own process, and the clock that ends it."""
+"""Runs checks in a subprocess with a timeout."""
 
 import time
 from collections.abc import Callable
@@ -13,11 +13,11 @@ from playtune.diagnostics.doctor.results import Check
 from playtune.utils.processes import start_logged
 
 OUT_OF_TIME = Check(None, "the time ran out; pass more --minutes, or name it with --only")
-_LOG_LINES = 80  # enough for a traceback through the trainer, Unsloth and torch
+_LOG_LINES = 80  # This is enough for a traceback through the trainer, Unsloth and torch.
 
 
 class Clock:
-    """The time for some checks. No one of them may take more than `largest_share` of it."""
+    """The time limit for several checks. One check may take at most `largest_share` of it."""
 
     def __init__(self, seconds: float, largest_share: float = 0.5) -> None:
         self.longest, self._end = seconds * largest_share, time.monotonic() + seconds
@@ -28,9 +28,9 @@ class Clock:
 
 
 class Process:
-    """Checks run in other processes, so that one that crashes or hangs cannot hide the rest.
+    """A subprocess that runs `python -m` with the arguments, and is killed when its block ends.
 
-    `python -m` with these arguments. It is killed at the end of its `with` block.
+    Checks run in subprocesses, so that one that crashes or hangs cannot hide the other results.
     """
 
     def __init__(self, log: Path, clock: Clock, *arguments: object) -> None:
@@ -42,19 +42,20 @@ class Process:
 
     def __exit__(self, *_: object) -> None:
         if self._process.poll() is None:
-            for each in (
+            for process in (
                 *psutil.Process(self._process.pid).children(recursive=True),
                 self._process,
             ):
                 with suppress(psutil.NoSuchProcess):
-                    each.kill()
+                    process.kill()
             self._process.wait()
 
     def wait_for(self, is_done: Callable[[], bool]) -> Check | None:
-        """Returns why it did not get there, if it did not."""
+        """Wait until `is_done` is true. Return None then, or a result that says what went wrong."""
         began = time.monotonic()
         while True:
-            status = self._process.poll()  # first, since it may finish between the two looks
+            # Poll before `is_done`, since the process may finish between the two calls.
+            status = self._process.poll()
             if is_done():
                 return None
             if status is not None:
@@ -65,12 +66,12 @@ class Process:
                 return self._failure(f"it had not ended after {self._clock.longest:.0f} s")
             time.sleep(0.02)
 
-    def _failure(self, what: str) -> Check:
+    def _failure(self, reason: str) -> Check:
         lines = self._lines()
         starts = [at for at, line in enumerate(lines) if line.startswith(("Error: ", "Stopped: "))]
-        if starts:  # playtune has said why
-            lines, what = lines[: starts[-1]], "\n".join(lines[starts[-1] :]).partition(": ")[2]
-        return Check(False, what, log=_end_of(lines))
+        if starts:  # Use playtune's own error message as the reason.
+            lines, reason = lines[: starts[-1]], "\n".join(lines[starts[-1] :]).partition(": ")[2]
+        return Check(False, reason, log=_end_of(lines))
 
     def _lines(self) -> list[str]:
         return self._log.read_text(errors="replace").strip().splitlines()

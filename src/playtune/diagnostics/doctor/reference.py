@@ -1,4 +1,4 @@
-"""Qwen3 and LoRA written out in fp32. It reads a model's weights, and runs none of its code."""
+"""A plain fp32 implementation of Qwen3 with LoRA, which uses a model's weights but not its code."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from playtune.models.samples import Ids
 
 
 def reference_logits(model: Any, ids: Ids) -> torch.Tensor:
-    """Positions x vocabulary, with a gradient for the adapter."""
+    """Return the logits, of shape (positions, vocabulary), with gradients for the adapter."""
     return _linear(model.get_output_embeddings(), reference_states(model, ids))
 
 
@@ -31,14 +31,14 @@ def reference_states(model: Any, ids: Ids) -> torch.Tensor:
 
     x = body.embed_tokens.weight[list(ids)].float()
     for layer in body.layers:
-        own, mlp, h = layer.self_attn, layer.mlp, norm(layer.input_layernorm, x)
+        attention, mlp, h = layer.self_attn, layer.mlp, norm(layer.input_layernorm, x)
         q, k, v = (
-            _linear(each, h).unflatten(1, (-1, 2 * half)).transpose(0, 1)
-            for each in (own.q_proj, own.k_proj, own.v_proj)
+            _linear(projection, h).unflatten(1, (-1, 2 * half)).transpose(0, 1)
+            for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
-        q, k = rotated(norm(own.q_norm, q)), rotated(norm(own.k_norm, k))
+        q, k = rotated(norm(attention.q_norm, q)), rotated(norm(attention.k_norm, k))
         h = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + _linear(own.o_proj, h.transpose(0, 1).flatten(1))
+        x = x + _linear(attention.o_proj, h.transpose(0, 1).flatten(1))
         h = norm(layer.post_attention_layernorm, x)
         x = x + _linear(mlp.down_proj, silu(_linear(mlp.gate_proj, h)) * _linear(mlp.up_proj, h))
     return norm(body.norm, x)
@@ -53,7 +53,10 @@ def _linear(layer: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 class _Frozen(torch.autograd.Function):
-    """Widens the weight again for the backward pass, since all of them would not fit a card."""
+    """A product with a frozen weight, which is converted to fp32 again for the backward pass.
+
+    Keeping fp32 copies of all the weights would not fit on a GPU.
+    """
 
     @staticmethod
     def forward(context: Any, x: torch.Tensor, weight: Any) -> torch.Tensor:

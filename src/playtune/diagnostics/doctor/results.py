@@ -1,4 +1,4 @@
-"""A check's result, and the JSON file that holds them all."""
+"""A check's result, and the JSON file that holds all the results."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -13,12 +13,12 @@ SHOWN_LOG_LINES = 12
 @dataclass(frozen=True)
 class Check:
     passed: bool | None
-    """None if it was skipped."""
+    """Whether the check passed, or None if it was skipped."""
     seen: str
     figures: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0
     log: str = ""
-    """The end of what it printed, if it failed or ran out of time."""
+    """The end of the check's output, if it failed or ran out of time."""
 
     def line(self, name: str, log_lines: int | None = None) -> str:
         label = {True: "ok", False: "FAILED", None: "skipped"}[self.passed]
@@ -29,5 +29,5 @@ class Check:
 
 def write_checks(path: Path, checks: Mapping[str, Check], **context: Any) -> None:
     write_document(
-        path, context | {"checks": {name: asdict(each) for name, each in checks.items()}}
+        path, context | {"checks": {name: asdict(check) for name, check in checks.items()}}
     )

@@ -1,4 +1,4 @@
-"""Runs the checks in turn. This process imports nothing heavy, and leaves the card alone."""
+"""Runs doctor's checks in turn. This process imports no heavy library and never uses the GPU."""
 
 import json
 import time
@@ -25,21 +25,21 @@ LESSONS = {
 BUILD, MAIN_JOB = "build", "main_job"
 _EVERY_MODEL = ("gradients", "prefix_trees", "sampler_gap", "sleep_and_wake", "export")
 _RUN = ("resume", "learning")
-# The benchmark's workload of each check of speed. `doctor` runs the first, and `survey` runs all.
+# This maps each speed check to its workload. `doctor` runs the first, and `survey` runs all.
 SPEEDS = {"speed": "portfolio"} | {f"speed_{n}": n for n in WORKLOADS if n != "portfolio"}
 QUICK = ("machine", "load", "sft", *_EVERY_MODEL)
-# The stock trainer changes the model's settings, so `speed` is the last on that model.
+# The stock trainer changes the model's settings, so `speed` is the last check on that model.
 FULL = ("machine", "load", "memory", *_EVERY_MODEL, "speed", *_RUN)
 
 Results = Generator[tuple[str, Check], None, None]
-# All of quickstart: it rests at half its score for a while, sometimes past step 80.
+# Quickstart runs in full, because its score plateaus at half, sometimes until after step 80.
 _STEPS, _CHECKPOINT, _KILLED_AFTER = 150, 20, 23
-# A card's kernels are not deterministic. A lost optimizer would double the step's size at least.
+# GPU kernels are not deterministic. Losing the optimizer's state would at least double the update.
 _LARGEST_DIFFERENCE = {"cpu": 0, "gpu": 0.25}
 
 
 class SelfTest:
-    """Once it has built a random model, `settings` name that model's folder."""
+    """Runs the named checks. Once it has built a random model, `settings` point to that model."""
 
     def __init__(self, settings: Settings, folder: Path, clock: Clock) -> None:
         self.settings, self._folder, self._clock = settings, folder, clock
@@ -53,8 +53,8 @@ class SelfTest:
     def _run(self, names: Sequence[str]) -> Results:
         if "machine" in names:
             yield "machine", self._machine()
-        if on_model := [each for each in names if each not in ("machine", *_RUN, MAIN_JOB)]:
-            yield from self._on_model([each for each in on_model if each != "load"])
+        if on_model := [name for name in names if name not in ("machine", *_RUN, MAIN_JOB)]:
+            yield from self._on_model([name for name in on_model if name != "load"])
         if set(names) & set(_RUN):
             run = WholeRun(self.settings, self._folder, self._clock)
             yield "resume", run.resume()
@@ -100,7 +100,7 @@ class SelfTest:
             load = "load_without_vllm"
 
     def _in_a_process(self, names: list[str]) -> Results:
-        """Up to the first that ends the process."""
+        """Run the checks in one subprocess, and stop at the first one that ends that process."""
         folder = self._folder
         (folder / "settings.json").write_text(self.settings.model_dump_json())
         (folder / "load.json").unlink(missing_ok=True)
@@ -122,14 +122,14 @@ def _skipped(names: Sequence[str], why: str) -> Results:
 
 
 class WholeRun:
-    """The quickstart recipe on this machine's backend: killed, resumed, and judged as any run."""
+    """Runs the quickstart recipe on this machine's backend, kills it, resumes it and judges it."""
 
     def __init__(self, settings: Settings, folder: Path, clock: Clock) -> None:
         self._settings, self._clock = settings, clock
         self._out, self._log = folder / "run", folder / "run.log"
 
     def resume(self) -> Check:
-        """A step after the checkpoint is taken twice, by the killed process and by the next."""
+        """Kill and resume the run, and compare the two updates of the step after the checkpoint."""
         with self._start() as process:
             if failure := process.wait_for(lambda: len(self._steps()) >= _KILLED_AFTER):
                 return failure
@@ -138,17 +138,18 @@ class WholeRun:
             if failure := process.wait_for(lambda: is_finished(self._out)):
                 return failure
         after, again = self._steps(), (len(before) - 1) // _CHECKPOINT * _CHECKPOINT
-        is_whole = [each["step"] for each in after] == list(range(1, _STEPS + 1))
-        was_resumed = after[:again] == before[:again]  # their times too
-        first, second = (each[again]["scalars"]["train/update_norm"] for each in (before, after))
+        is_whole = [step["step"] for step in after] == list(range(1, _STEPS + 1))
+        # Equal times show that these steps were not repeated.
+        was_resumed = after[:again] == before[:again]
+        first, second = (steps[again]["scalars"]["train/update_norm"] for steps in (before, after))
         if not first:
             return Check(False, f"step {again + 1} did not move the adapter")
         difference = abs(second - first) / first
         return Check(
             is_whole and was_resumed and difference <= _LARGEST_DIFFERENCE[self._settings.backend],
-            f"killed after step {len(before)}, it {'went on' if was_resumed else 'did not go on'} "
-            f"from its checkpoint, and took step {again + 1} again with an update whose size "
-            f"differs by {difference:.2%}",
+            f"the run was killed after step {len(before)}, "
+            f"{'resumed' if was_resumed else 'did not resume'} from its checkpoint, and repeated "
+            f"step {again + 1} with an update whose size differs by {difference:.2%}",
             {"update_difference": difference},
         )
 

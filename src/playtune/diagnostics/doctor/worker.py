@@ -1,6 +1,6 @@
 """The process that loads a model and checks it. It writes each result as soon as it is known.
 
-An error ends the process, since it may have left the card or the engine in any state.
+An error ends the process, since it may have left the GPU or the engine in an unknown state.
 """
 
 import sys
@@ -22,13 +22,13 @@ def work(folder: Path, names: list[str]) -> None:
     def record(name: str, check: Check) -> None:
         write_whole(folder / f"{name}.json", as_json(asdict(check)))
 
-    if names == [BUILD]:  # before Unsloth has patched the model's classes
+    if names == [BUILD]:  # Build the model before Unsloth patches its classes.
         import torch
 
         from playtune.models.random_qwen3 import build_random_model
 
         texts = [f"{WORDS} {WORDS}", *LESSONS, *LESSONS.values()]
-        # A card draws the weights of the large one in a second, and Colab's memory is small.
+        # A GPU initialises the large model in a second, and Colab has little main memory.
         with torch.device(
             "cuda" if settings.backend == "gpu" and torch.cuda.is_available() else "cpu"
         ):

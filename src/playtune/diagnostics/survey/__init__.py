@@ -1,1 +1,1 @@
-"""`survey`: all checks of a card, in a few short calls that share nothing but one file."""
+"""The `survey` command, which checks a GPU in a few short calls that share only one file."""

@@ -1,4 +1,4 @@
-"""Which checks each call runs, and how it divides its time among them."""
+"""Assigns the survey's checks to its calls, and divides each call's time among them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from playtune.diagnostics.doctor.runner import FULL, MAIN_JOB, SPEEDS
 
 CALLS = 3
-# Three such calls leave six minutes of half an hour for starting machines and unpacking.
+# In half an hour, three calls of this length leave six minutes to start machines and unpack.
 MINUTES = 8
 
 
@@ -17,11 +17,11 @@ class Part:
     checks: tuple[str, ...]
     call: int
     share: float
-    """The share of a call's time that is kept for it."""
+    """The share of a call's time that is reserved for this part."""
     largest_share: float = 1.0
     """The share of the part's time that one of its checks may take."""
     shortest_context: int = 0
-    """Doctor gives a tiny model less context than the benchmark's conversation needs."""
+    """The least context that the part needs. Doctor's default for a tiny model can be too short."""
 
     @property
     def name(self) -> str:
@@ -32,7 +32,7 @@ _RUN = ("resume", "learning")
 _FIRST_SPEED, *_OTHER_SPEEDS = SPEEDS
 # The stock trainer changes the model's settings, so each workload loads the model anew.
 PARTS = (
-    Part(tuple(each for each in FULL if each not in (*_RUN, *SPEEDS)), 1, 0.75, largest_share=0.5),
+    Part(tuple(name for name in FULL if name not in (*_RUN, *SPEEDS)), 1, 0.75, largest_share=0.5),
     Part((_FIRST_SPEED,), 1, 0.25),
     Part((MAIN_JOB,), 2, 0.55),
     Part(_RUN, 2, 0.45),
@@ -42,13 +42,14 @@ CHECKS = tuple(name for part in PARTS for name in part.checks)
 
 
 def seconds_for(waiting: Sequence[Part], due: int, left: float, length: float) -> float | None:
-    """The time that the first waiting part gets, or None if it must wait for the next call.
+    """Return the seconds for the first waiting part, or None if it must wait for the next call.
 
-    This call must run the parts of call number `due`, and has `left` of its `length` in seconds.
-    A part may use what earlier ones have saved, but never what is kept for later ones.
+    The current call must run the parts of call number `due`. It lasts `length` seconds, of which
+    `left` remain. A part may use time that earlier parts saved, but never the time that is reserved
+    for later parts.
     """
     part, *later = waiting
     if part.call > due:
         return left if left >= part.share * length else None
-    kept = sum(each.share for each in later if each.call == due)
-    return max(left - kept * length, left * part.share / (part.share + kept))
+    reserved = sum(other.share for other in later if other.call == due)
+    return max(left - reserved * length, left * part.share / (part.share + reserved))

@@ -1,4 +1,4 @@
-"""The survey's file, which has the form of doctor's and is all that one call leaves the next."""
+"""The survey's JSON file. It extends doctor's format, and is the only state between calls."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ NOT_REACHED = Check(None, "it was not reached")
 class Record:
     path: Path
     asked: dict[str, str]
-    """The profile and the model, which all calls must agree on."""
+    """The requested profile and model, which must be the same in all calls."""
     checks: dict[str, Check]
     calls: list[dict[str, Any]] = field(default_factory=list)
     """Each call's machine, versions and seconds, and the checks that it ran."""
@@ -27,7 +27,7 @@ class Record:
 
     @classmethod
     def open(cls, path: Path, asked: Mapping[str, str], names: Sequence[str]) -> Self:
-        """Goes on with the survey in that file, or begins one. It never replaces anything else."""
+        """Continue the survey in `path`, or begin a new one. Never overwrite any other file."""
         if not path.exists() or not path.stat().st_size:
             return cls(path, dict(asked), dict.fromkeys(names, NOT_REACHED))
         try:
@@ -35,8 +35,8 @@ class Record:
             record = cls(
                 path,
                 {key: stored[key] for key in asked},
-                {name: Check(**each) for name, each in stored["checks"].items()},
-                [each | {"seconds": float(each["seconds"])} for each in stored["calls"]],
+                {name: Check(**check) for name, check in stored["checks"].items()},
+                [call | {"seconds": float(call["seconds"])} for call in stored["calls"]],
                 list(stored["parts_ended"]),
                 stored["done"],
             )
@@ -44,29 +44,29 @@ class Record:
                 raise ValueError(f"its format is {stored['format']}, not {FORMAT}")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ConfigError(
-                f"{path} is not a survey's file, or it is damaged ({error!r}). It was left as it "
-                "is. Copy the survey's file there again, or give --json a new file."
+                f"{path} is not a survey's file, or it is damaged ({error!r}). It was not changed. "
+                "Copy the survey's file there again, or pass a new file to --json."
             ) from error
         record._require_same(asked, names)
         return record
 
     def _require_same(self, asked: Mapping[str, str], names: Sequence[str]) -> None:
         changes = [
-            f"--{key} {own}, not {asked[key]}"
-            for key, own in self.asked.items()
-            if own != asked[key]
+            f"--{key} {stored}, not {asked[key]}"
+            for key, stored in self.asked.items()
+            if stored != asked[key]
         ]
         if set(names) != set(self.checks):
             changes.append(f"other checks ({', '.join(self.checks)})")
         if changes:
             raise ConfigError(
-                f"The survey in {self.path} was begun with {', and with '.join(changes)}. "
-                "Repeat the options that it was begun with, or give --json a new file."
+                f"The survey in {self.path} was begun with {', and with '.join(changes)}. Use the "
+                "same options again, or pass a new file to --json."
             )
 
     @property
     def seconds(self) -> float:
-        return float(sum(each["seconds"] for each in self.calls))
+        return float(sum(call["seconds"] for call in self.calls))
 
     def save(self) -> None:
         progress = {"done": self.done, "calls": self.calls, "parts_ended": self.parts_ended}

@@ -1,4 +1,4 @@
-"""One call of the survey: it gives doctor's runner the parts that there is time for."""
+"""Runs one call of the survey, by passing doctor's runner the parts that there is time for."""
 
 import signal
 import tempfile
@@ -18,7 +18,8 @@ from playtune.diagnostics.survey.plan import CALLS, PARTS, Part, seconds_for
 from playtune.diagnostics.survey.record import NOT_REACHED, Record
 from playtune.utils.terminal import show
 
-# This is stored before a check begins, so a check that brings the machine down is not tried again.
+# This result is stored before a check begins, so that a check that crashes the machine is not
+# retried.
 _KILLED = Check(False, "the call was killed, or its machine stopped, while this check ran")
 _CUT_SHORT = "it had not ended when the time for it ran out"
 _NO_TIME = Check(None, "no time was left for it")
@@ -30,7 +31,7 @@ class Call:
         self._record, self._settings, self._folder = record, settings, folder
         self._model = settings.model
         self._length, self._began = seconds, time.monotonic()
-        # After an interrupted call there is one more, and it has only what the others left over.
+        # An interrupted call leads to an extra one, which gets only the time that is left over.
         self._end = self._began + min(seconds, CALLS * seconds - record.seconds)
         self._entry: dict[str, Any] = {"seconds": 0, "checks": []}
 
@@ -44,9 +45,9 @@ class Call:
             self._save()
 
     def _run_parts(self) -> bool:
-        """Returns whether the survey is done."""
+        """Run the parts that fit in this call, and return whether the survey is done."""
         ended = self._record.parts_ended
-        waiting = [each for each in PARTS if each.name not in ended and self._unanswered(each)]
+        waiting = [part for part in PARTS if part.name not in ended and self._unanswered(part)]
         due = waiting[0].call if waiting else CALLS
         while waiting:
             seconds = seconds_for(waiting, due, self._left(), self._length)
@@ -55,10 +56,10 @@ class Call:
             part = waiting.pop(0)
             self._run_part(part, seconds)
             ended.append(part.name)
-        for part in PARTS:  # what is left of the last call goes to checks that ran out of time
+        for part in PARTS:  # Spend the rest of the last call on the checks that ran out of time.
             self._run_part(part, self._left())
         checks = self._record.checks
-        checks |= {name: _NO_TIME for name, each in checks.items() if each == NOT_REACHED}
+        checks |= {name: _NO_TIME for name, check in checks.items() if check == NOT_REACHED}
         return True
 
     def _unanswered(self, part: Part) -> list[str]:
@@ -71,7 +72,7 @@ class Call:
 
     def _run_part(self, part: Part, seconds: float) -> None:
         checks, waiting = self._record.checks, self._unanswered(part)
-        # A check that ran out of time is tried again only if it can now have more.
+        # A check that ran out of time is retried only if it can have more time than before.
         waiting = [name for name in waiting if seconds > checks[name].seconds]
         if not waiting:
             return
@@ -83,10 +84,10 @@ class Call:
             for name in waiting:
                 if not self._run_check(name, results):
                     break
-        self._model = test.settings.model  # later parts use the model that it has built
+        self._model = test.settings.model  # Later parts reuse the model that this one built.
 
     def _run_check(self, name: str, results: Results) -> bool:
-        """Returns whether its part can go on."""
+        """Run one check and record its result. Return whether the rest of its part can run."""
         checks, began = self._record.checks, time.monotonic()
         earlier, checks[name] = checks[name], _KILLED
         self._entry["checks"].append(name)
@@ -95,14 +96,16 @@ class Call:
             check = _result_of(name, results)
             goes_on = check.seen != _CUT_SHORT
         except KeyboardInterrupt as interruption:
-            if getattr(interruption, "exit_status", _CTRL_C) == _CTRL_C:  # no fault of the check's
+            # Ctrl-C is not a failure of the check.
+            if getattr(interruption, "exit_status", _CTRL_C) == _CTRL_C:
                 checks[name] = earlier
             raise
-        except Exception as error:  # in this process, as when a run's files are not as expected
+        except Exception as error:  # This process can fail too, for example on a run's files.
             check, goes_on = Check(False, repr(error), log=traceback.format_exc()), False
         check = replace(check, seconds=time.monotonic() - began)
         show(check.line(name, SHOWN_LOG_LINES))
-        # A second try that ran out of time too may not even have loaded its model.
+        # If a retry also ran out of time, keep the first result. The retry may not even have loaded
+        # its model.
         checks[name] = earlier if check.seen == earlier.seen else check
         return goes_on
 
@@ -115,12 +118,16 @@ class Call:
 
 
 def _result_of(name: str, results: Results) -> Check:
-    """Doctor also reports what a check needs first, such as a model that loads."""
+    """Return the result of the named check.
+
+    Doctor first yields the results of its prerequisites, such as loading the model. If one of them
+    failed, the check fails too.
+    """
     while True:
-        found, check = next(results)
+        reported, check = next(results)
         if check.seen == OUT_OF_TIME.seen:
             return replace(check, seen=_CUT_SHORT)
-        if found == name:
+        if reported == name:
             return check
         if check.passed is False:
-            return replace(check, seen=f"it needs `{found}`, which failed: {check.seen}")
+            return replace(check, seen=f"it needs `{reported}`, which failed: {check.seen}")
