@@ -11,7 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# name: the file in src/playtune, its text, the fault, the check, and the test that must see it
+# Each entry has a file in src/playtune, a piece of its text, the faulty replacement for that text,
+# the check to run, and the test in that check that must fail.
 MUTATIONS = {
     "tree_positions": (
         "models/backends/gpu_trees.py",
@@ -29,8 +30,8 @@ MUTATIONS = {
     ),
     "stale_swap": (
         "models/weights.py",
-        "each.copy_(weights[name])",
-        "each.data.copy_(weights[name])",
+        "parameter.copy_(weights[name])",
+        "parameter.data.copy_(weights[name])",
         "unsloth_fp16",
         "test_sampling_follows_a_swapped_adapter[3]",
     ),
@@ -57,8 +58,8 @@ MUTATIONS = {
     ),
     "stale_cache": (
         "models/backends/vllm_sampler.py",
-        "{self._spell}-{self._slot}",
-        "{self._spell}",
+        "{self._wake_count}-{self._slot}",
+        "{self._wake_count}",
         "vllm_engine",
         "test_log_probabilities_follow_each_adapter[folded]",
     ),
@@ -78,8 +79,8 @@ MUTATIONS = {
     ),
     "engine_kept": (
         "models/backends/gpu_loading.py",
-        "    _release_failed_engine()  #",
-        "    pass  #",
+        "    _release_failed_engine()\n",
+        "",
         "vllm_engine",
         "test_the_fallback_frees_an_engine_that_had_started_and_its_pools",
     ),
@@ -122,7 +123,7 @@ MUTATIONS = {
 
 
 def mutated(name):
-    """The text of the file with the fault in it."""
+    """Return the text of the mutation's file, with the fault put in."""
     file, text, fault, *_ = MUTATIONS[name]
     source = (ROOT / "src/playtune" / file).read_text()
     assert source.count(text) == 1, f"{name} no longer fits {file}"
@@ -139,16 +140,16 @@ def is_caught(name):
         shutil.copy(ROOT / "pyproject.toml", folder)
         Path(folder, "src/playtune", file).write_text(mutated(name))
         result = run_check(check, test=test, root=Path(folder))
-    failed = result.seen.startswith("1 failed")  # an error in the set-up does not count
+    failed = result.seen.startswith("1 failed")  # An error in the set-up does not count.
     causes = re.findall(r"(?m)^E +(\S.{0,150})", result.log)
-    cause = next((each for each in reversed(causes) if "Error" in each), "".join(causes[:1]))
+    cause = next((line for line in reversed(causes) if "Error" in line), "".join(causes[:1]))
     said = f"{check} fails: {cause}" if failed else f"NOT CAUGHT: {result.seen}\n{result.log}"
     print(f"{name} ({result.seconds:.0f} s): {said}", flush=True)
     return failed
 
 
 def main(names):
-    sys.path[:0] = [str(ROOT / "src"), str(ROOT / "tests")]  # this script runs without run.sh
+    sys.path[:0] = [str(ROOT / "src"), str(ROOT / "tests")]  # run.sh has not set the path.
     from gpu_stack.run import workers
 
     if unknown := set(names) - set(MUTATIONS):

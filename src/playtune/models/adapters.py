@@ -18,10 +18,10 @@ from playtune.utils.errors import ConfigError
 def read_adapter(
     folder: str, fresh: dict[str, torch.Tensor], chat: Chat, spec: ModelSpec
 ) -> dict[str, torch.Tensor]:
-    """Return a weight for each of the `fresh` adapter's.
+    """Return the weights of the adapter in `folder`, under the same names as `fresh` has.
 
-    A projection that the adapter leaves alone keeps its fresh weights. Those change nothing, but
-    can be trained.
+    `fresh` is a newly initialised adapter. A projection that the saved adapter does not target
+    keeps its fresh weights, which leave the model unchanged but can be trained.
     """
     try:
         weights: dict[str, torch.Tensor] = load_peft_weights(folder, device="cpu")
@@ -30,9 +30,10 @@ def read_adapter(
         tokenizer = AutoTokenizer.from_pretrained(folder) if has_tokenizer else chat.tokenizer
     except Exception as error:
         raise ConfigError(f"The adapter in {folder} cannot be read: {error}") from error
-    if others := [name for name in weights if not _is_lora_of_a_projection(name)]:
+    if unsupported := [name for name in weights if not _is_lora_of_a_projection(name)]:
         raise ConfigError(
-            f"The adapter in {folder} also holds {others[0].removeprefix('base_model.model.')}, "
+            f"The adapter in {folder} also holds "
+            f"{unsupported[0].removeprefix('base_model.model.')}, "
             f"and playtune trains LoRA on the seven projections only. {MERGE_IT}"
         )
     if not weights or not all(_fits(name, weights, fresh) for name in weights):
@@ -46,7 +47,7 @@ def read_adapter(
             f"The adapter in {folder} was saved with a tokenizer that has other tokens than "
             f"{spec.model}. {MERGE_IT}"
         )
-    # PEFT goes by the configuration, and passes over the weights of any other layer.
+    # PEFT applies only the layers that the configuration targets, and ignores any other weights.
     return fresh | {
         name: weight
         for name, weight in weights.items()

@@ -1,4 +1,7 @@
-"""The one place where messages become token ids, and where a template's answers are understood."""
+"""Turns messages into token ids with a chat template, and decodes the model's answers.
+
+This is the only place where either happens.
+"""
 
 import copy
 import hashlib
@@ -29,34 +32,35 @@ class Chat:
         thinking: bool | None = None,
         template: str | None = None,
     ) -> None:
-        """`template` takes the place of the tokenizer's own.
+        """Read the chat format from `template`, or else from the tokenizer's template.
 
-        Without `thinking`, a hybrid model thinks only if a run with thinking wrote its template.
+        If `thinking` is None, a hybrid model thinks only if its template was written by a run that
+        had thinking on.
         """
         if tokenizer.eos_token_id is None:
             raise ConfigError(
                 f"{tokenizer.name_or_path} has no end token. Set eos_token in its "
                 "tokenizer_config.json, or pass another --model."
             )
-        self.tokenizer, own = tokenizer, templates.own_template(tokenizer)
-        self.template = template or own or templates.base_model_template(tokenizer)
-        self.is_models_own = self.template == own
+        self.tokenizer, model_template = tokenizer, templates.own_template(tokenizer)
+        self.template = template or model_template or templates.base_model_template(tokenizer)
+        self.is_models_own = self.template == model_template
         thought_before = templates.is_from_a_thinking_run(self.template)
         thinking = thought_before if thinking is None else thinking
         self._served = templates.with_choices(self.template, thinking)
         is_as_published = self.is_models_own and thinking == thought_before
         self.adapter_template = None if is_as_published else self._served
-        """What an adapter must carry, to be prompted on this model as it was trained."""
+        """The template to save with an adapter, or None if the model's own gives its prompts."""
         try:
             self._read_template(other_stop_ids)
         except (TemplateError, TypeError) as error:
             line = f" in line {error.lineno}" if hasattr(error, "lineno") else ""
             raise ConfigError(
                 f"The chat template fails on a plain question and answer{line}: {error}\n"
-                "Mend it, or give another with --set chat_template=FILE."
+                "Fix the template, or give another with --set chat_template=FILE."
             ) from None
         self.thinking = thinking or self.opens_thinking
-        """A template that always opens a thinking block leaves no choice."""
+        """Whether the model thinks. It must if the template always opens a thinking block."""
         if thinking and not self._can_think():
             raise ConfigError(
                 f"The chat template of {tokenizer.name_or_path} has no thinking to turn on. Pass "
@@ -64,8 +68,9 @@ class Chat:
             )
 
     def _read_template(self, other_stop_ids: int | Sequence[int] | None) -> None:
-        """Find out how an answer opens and how it ends."""
-        # Without the preamble first, so that a syntax error has the line that its author sees.
+        """Find out how the template opens an answer and how it ends one."""
+        # Render without playtune's preamble first, so that a syntax error reports the line number
+        # in the author's file.
         self.tokenizer.apply_chat_template(_QUESTION, chat_template=self.template, tokenize=False)
         question = {"role": "user", "content": "QUESTION"}
         exchange = [question, {"role": "assistant", "content": "ANSWER"}]
@@ -78,22 +83,25 @@ class Chat:
         """The start of an answer that the template writes itself, such as an opening tag."""
         self.opens_thinking = prompt_end.rfind(THINK) > prompt_end.rfind(END_OF_THINKING)
 
-        others = [other_stop_ids] if isinstance(other_stop_ids, int) else other_stop_ids or []
-        stops = {self.tokenizer.eos_token_id, *others}
+        other_stops = [other_stop_ids] if isinstance(other_stop_ids, int) else other_stop_ids or []
+        stops = {self.tokenizer.eos_token_id, *other_stops}
         ending = self.encode(self.render(exchange, False).rpartition("ANSWER")[2])
-        if not self.is_models_own and stops.isdisjoint(ending):  # it brings its own end token
-            stops.update([e for e in ending if e in self.tokenizer.added_tokens_decoder][:1])
+        # A template that is not the model's own may bring its own end token.
+        if not self.is_models_own and stops.isdisjoint(ending):
+            stops.update(
+                [token for token in ending if token in self.tokenizer.added_tokens_decoder][:1]
+            )
         self.stop_ids = frozenset(stops)
         last = next((token for token in ending if token in stops), self.tokenizer.eos_token_id)
         self.end_token = str(self.tokenizer.decode([last]))
-        """What the template closes an answer with, which is not always the tokenizer's EOS."""
+        """The token that the template ends an answer with. It may not be the tokenizer's EOS."""
 
     def _can_think(self) -> bool:
         off = Chat(self.tokenizer, thinking=False, template=self.template).answer_header()
         return self.opens_thinking or off != self.answer_header()
 
     def with_tokenizer(self, tokenizer: Any) -> Self:
-        """Return the same format on another copy of the tokenizer, such as Unsloth's."""
+        """Return this chat format for another copy of the tokenizer, such as Unsloth's."""
         chat = copy.copy(self)
         chat.tokenizer = tokenizer
         return chat
@@ -105,7 +113,10 @@ class Chat:
         return self._served
 
     def conclusion(self, text: str) -> str | None:
-        """Return what follows the reasoning in a sampled text. Unfinished reasoning leaves ""."""
+        """Return the part of a sampled text that follows its reasoning.
+
+        The result is "" if the reasoning is unfinished, and None if thinking is off.
+        """
         if not self.thinking:
             return None
         begun = THINK * self.opens_thinking + text
@@ -124,7 +135,7 @@ class Chat:
         return opened if self.opens_thinking else f"{THINK}\n{opened}"
 
     def turn(self, messages: Messages, text: str) -> Turn:
-        """Return the turn that sampling this text would give, for answers that no model wrote."""
+        """Return the turn that sampling `text` would give. Use it for text that no model wrote."""
         prompt, answer = self.prompt_ids(messages) if messages else (), self.answer_ids(text)
         logprobs, conclusion = (0.0,) * len(answer), self.conclusion(text)
         return Turn(messages, text, prompt, answer, False, logprobs, conclusion=conclusion)
@@ -134,57 +145,62 @@ class Chat:
         if not (change := self._turn_change.strip()) or change not in text:
             return False
         start = self.tokenizer.bos_token or ""  # a tokenizer adds it, so texts often lack it
-        starts = tuple(each.removeprefix(start) for each in self.text_starts)
+        starts = tuple(text_start.removeprefix(start) for text_start in self.text_starts)
         return text.removeprefix(start).startswith(starts)
 
     @cached_property
     def text_starts(self) -> tuple[str, ...]:
-        """How a rendered conversation can begin, up to its first message or line break."""
+        """The possible starts of a rendered conversation, up to its first message or newline."""
         return tuple(re.split("[\n?]", example)[0] for example in self.rendered_examples())
 
     @cached_property
     def knows_tools(self) -> bool:
         """Whether the template lists tools, asks for calls in Qwen's form, and shows results."""
         function = {"name": "NAME", "description": "", "parameters": {"properties": {}}}
-        exchange = [*_QUESTION, *({"role": e, "content": e.upper()} for e in ("assistant", "tool"))]
+        exchange = [
+            *_QUESTION,
+            *({"role": role, "content": role.upper()} for role in ("assistant", "tool")),
+        ]
         with suppress(TemplateError, TypeError):
             schemas = [{"type": "function", "function": function}]
             text = self.tokenizer.apply_chat_template(
                 exchange, schemas, chat_template=self._served, tokenize=False
             )
-            is_json = '"arguments"' in text  # Qwen3.5 has the same tag around XML
-            return is_json and all(each in text for each in ("NAME", tools.OPENING, "TOOL"))
+            is_json = '"arguments"' in text  # Qwen3.5 uses the same tag, but puts XML inside it.
+            return is_json and all(marker in text for marker in ("NAME", tools.OPENING, "TOOL"))
         return False
 
     @cached_property
     def vocabulary(self) -> str:
-        """A fingerprint of which token has which id."""
+        """A hash of the mapping from tokens to ids."""
         tokens = sorted(self.tokenizer.get_vocab().items())
         return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
 
     @cached_property
     def sample_prompt(self) -> str:
-        """Tells chat templates apart."""
+        """A short rendered prompt, which is compared to tell chat templates apart."""
         return self.render(_QUESTION, add_generation_prompt=True)
 
     def prompt_ids(self, messages: Messages) -> Ids:
         return self.encode(self.render(messages, add_generation_prompt=True))
 
     def answer_ids(self, text: str) -> Ids:
-        """A written answer as the model should sample it, with its end token."""
+        """Return the token ids that the model should sample for `text`, with the end token."""
         return self.encode(text + self.end_token)
 
     def answer_text(self, ids: Ids) -> str:
         """Decode an answer without special tokens, as TRL and vLLM do."""
-        return str(self.tokenizer.decode([token for token in ids if token not in self._unwritten]))
+        return str(
+            self.tokenizer.decode([token for token in ids if token not in self._skipped_ids])
+        )
 
     @cached_property
-    def _unwritten(self) -> frozenset[int]:
-        """The special tokens, but not the tags of reasoning and of tool calls, which are parsed."""
+    def _skipped_ids(self) -> frozenset[int]:
+        """The special tokens that decoding skips. Reasoning and tool tags stay, to be parsed."""
         tags = (THINK, END_OF_THINKING, tools.OPENING, tools.CLOSING)
         added = self.tokenizer.added_tokens_decoder.items()
         return self.stop_ids | {
-            n for n, token in added if token.special and token.content not in tags
+            token_id for token_id, token in added if token.special and token.content not in tags
         }
 
     def up_to_stop(self, ids: Sequence[int]) -> Ids:
@@ -193,16 +209,19 @@ class Chat:
         return tuple(ids[: next(stops, len(ids)) + 1])
 
     def encode(self, rendered: str) -> Ids:
-        # The template has written any start token already.
+        # The template has already written any start token, so the tokenizer must not add one.
         return tuple(self.tokenizer.encode(rendered, add_special_tokens=False))
 
     def answer_header(self) -> str:
-        """What the template puts before an answer."""
+        """Return the text that the template puts before an answer."""
         closed = self.render(_QUESTION, add_generation_prompt=False)
         return self.render(_QUESTION, add_generation_prompt=True).removeprefix(closed)
 
     def rendered_examples(self) -> list[str]:
-        """An exchange whose messages are `?`, without a system message and, if allowed, with."""
+        """Return short rendered conversations in which every message is `?`.
+
+        The first has no system message. A second one has, if the template allows it.
+        """
         exchange = [{"role": role, "content": "?"} for role in ("system", "user", "assistant")]
         examples = [self.render(exchange[1:], add_generation_prompt=False)]
         with suppress(TemplateError):

@@ -1,4 +1,4 @@
-"""The model as a player that chooses among legal moves. It reads them, and decodes none."""
+"""A player that has the model score every legal move and samples one, instead of decoding."""
 
 import random
 from bisect import bisect_left
@@ -22,7 +22,7 @@ _AFTER_REASONING = "\n\n"
 
 class _Question(NamedTuple):
     begun: Turn
-    """What the model has written so far, which is its reasoning or nothing."""
+    """The turn so far, which holds the model's reasoning or no answer tokens at all."""
     texts: tuple[str, ...]
 
     @property
@@ -32,10 +32,10 @@ class _Question(NamedTuple):
 
 @dataclass(frozen=True)
 class ChoosingPlayer(Exchanging):
-    """Draws a move by the model's probabilities of the legal answers, renormalised.
+    """Samples a move from the model's probabilities of the legal answers, renormalised.
 
-    A decision without legal moves is decoded freely. The player remembers what it has read, so it
-    must not outlive its weights.
+    A decision that lists no legal moves is decoded freely. The player caches log-probabilities, so
+    do not use it after the weights have changed.
     """
 
     model: ModelPlayer
@@ -55,17 +55,20 @@ class ChoosingPlayer(Exchanging):
             return self.model.exchange(decisions)
         free = [decision for decision, texts in moves if not texts]
         answered = [*(self.model.exchange(free) if free else ()), *self.model.finish()]
-        begun = self._begun([decision for decision, _ in listed])
+        begun = self._begin_turns([decision for decision, _ in listed])
         questions = {}
         for (decision, texts), turn in zip(listed, begun, strict=True):
             if turn and self._can_choose(turn):
                 questions[id(decision)] = decision, _Question(turn, texts)
             else:
                 answered.append((decision, turn))
-        self._read_new([question for _, question in questions.values()])
-        return answered + [(each, self._choose(each, asked)) for each, asked in questions.values()]
+        self._score_uncached([question for _, question in questions.values()])
+        return answered + [
+            (decision, self._choose(decision, question))
+            for decision, question in questions.values()
+        ]
 
-    def _begun(self, decisions: list[Decision]) -> list[Turn | None]:
+    def _begin_turns(self, decisions: list[Decision]) -> list[Turn | None]:
         if self.model.chat.thinking:
             return [turn and self._reasoning_of(turn) for turn in self.model.answer(decisions)]
         requests = self.model.requests(decisions)
@@ -75,7 +78,7 @@ class ChoosingPlayer(Exchanging):
         ]
 
     def _reasoning_of(self, turn: Turn) -> Turn:
-        """Cut an answer off where its reasoning ends, if it does end."""
+        """Cut an answer off at the end of its reasoning. Unfinished reasoning is kept whole."""
         chat, ids = self.model.chat, turn.answer_ids
         if END_OF_THINKING not in turn.text:
             return turn
@@ -99,44 +102,51 @@ class ChoosingPlayer(Exchanging):
             self._ids[gap + text] = choice_ids(self.model.chat, gap + text, self.longest_answer)
         return tuple(self._ids[gap + text] for text in question.texts)
 
-    def _read_new(self, questions: Sequence[_Question]) -> None:
-        new = {each.key: each for each in questions if each.key not in self._read}
-        samples = [Sample(key[0], ids) for key, each in new.items() for ids in self._answers(each)]
+    def _score_uncached(self, questions: Sequence[_Question]) -> None:
+        uncached = {
+            question.key: question for question in questions if question.key not in self._read
+        }
+        samples = [
+            Sample(key[0], ids)
+            for key, question in uncached.items()
+            for ids in self._answers(question)
+        ]
         assert self.model.read
-        found = iter(self.model.read(samples) if samples else ())
-        for key, question in new.items():
-            self._read[key] = tuple(next(found) for _ in question.texts)
+        logprobs = iter(self.model.read(samples) if samples else ())
+        for key, question in uncached.items():
+            self._read[key] = tuple(next(logprobs) for _ in question.texts)
 
     def _choose(self, decision: Decision, question: _Question) -> Turn:
         (begun, texts), logprobs = question, self._read[question.key]
         if not np.isfinite(policy := log_softmax(logprobs)).all():
             raise TrainingStopped(
-                "The model's outputs are no longer finite. Lower the learning rate."
+                "The model's outputs are no longer finite (NaN or inf). Lower the learning rate."
             )
         [chosen] = random.Random(decision.seed).choices(range(len(texts)), np.exp(policy))
         answers = self._answers(question)
         ids, has_reasoned = answers[chosen], bool(begun.answer_ids)
-        own_logprobs = float(policy[chosen]), *[0.0] * len(ids[1:])
+        move_logprobs = float(policy[chosen]), *[0.0] * len(ids[1:])
         return replace(
             begun,
             text=begun.text + _AFTER_REASONING * has_reasoned + texts[chosen],
             answer_ids=begun.answer_ids + ids,
-            sampler_logprobs=begun.sampler_logprobs + own_logprobs,
+            sampler_logprobs=begun.sampler_logprobs + move_logprobs,
             conclusion=texts[chosen] if has_reasoned else None,
             legal=LegalMoves(texts, question.key[0], answers, logprobs, chosen),
         )
 
 
 def choice_ids(chat: Chat, text: str, longest: int) -> Ids:
-    """Return a legal answer's tokens, if the model could also write it when it decodes freely."""
+    """Return a legal move's token ids. Refuse a move that free decoding could not produce."""
     ids = chat.answer_ids(text)
     if not chat.stop_ids.isdisjoint(ids[:-1]):
         raise ConfigError(
-            f"The legal move {text!r:.100} holds the model's end token. Word it otherwise."
+            f"The legal move {text!r:.100} contains the model's end token. Reword the move."
         )
     if len(ids) > longest:
         raise ConfigError(
             f"The legal move {text!r:.100} takes {len(ids)} tokens with its end token, and "
-            f"max_answer_tokens is {longest}, so the final games would cut it off. Raise that."
+            f"max_answer_tokens is {longest}, so the final games would cut it off. "
+            "Raise max_answer_tokens."
         )
     return ids

@@ -1,4 +1,4 @@
-"""The model as a player: it renders each decision's messages, and reads what was sampled."""
+"""The model as a player: it renders each decision as a prompt, and samples an answer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,11 +16,11 @@ class ModelPlayer(Exchanging):
     sample: Callable[[Sequence[Request]], list[Completion]]
     longest_prompt: int
     greedy_answers: dict[Ids, Completion] | None
-    """Where decoding is greedy, a prompt is answered once and remembered here."""
+    """A cache of answers by prompt if decoding is greedy, and otherwise None."""
     stream: Callable[[Mapping[int, Request]], dict[int, Completion]] | None = None
-    """For a sampler that takes further requests while earlier ones are under way."""
+    """A sampler that accepts new requests while earlier ones are still running, if there is one."""
     read: Callable[[Sequence[Sample]], list[float]] | None = None
-    """It gives the log-probability of each whole answer."""
+    """A function that returns the log-probability of each whole answer."""
     _prompts: dict[str, Ids] = field(default_factory=dict)
     _under_way: dict[int, tuple[Decision, Request]] = field(default_factory=dict)
 
@@ -40,7 +40,7 @@ class ModelPlayer(Exchanging):
         self._under_way.update(new)
         answers = self.stream({key: request for key, (_, request) in new.items()})
         turns: list[tuple[Decision, Turn | None]] = [
-            (e, None) for e in decisions if id(e) not in new
+            (decision, None) for decision in decisions if id(decision) not in new
         ]
         for key, answer in answers.items():
             decision, request = self._under_way.pop(key)
@@ -48,16 +48,22 @@ class ModelPlayer(Exchanging):
         return turns
 
     def finish(self) -> list[tuple[Decision, Turn | None]]:
-        """Wait for all answers that are under way."""
+        """Wait for all the answers that are under way, and return them."""
         turns = []
         while self._under_way:
             turns += self.exchange([])
         return turns
 
     def requests(self, decisions: Sequence[Decision]) -> dict[int, Request]:
-        """By the index of each decision that fits the context."""
-        requests = [Request(self._prompt(each.messages), each.seed) for each in decisions]
-        return {i: each for i, each in enumerate(requests) if self._fits(each.prompt, decisions[i])}
+        """Return a request for each decision that fits the context, by the decision's index."""
+        requests = [
+            Request(self._prompt(decision.messages), decision.seed) for decision in decisions
+        ]
+        return {
+            i: request
+            for i, request in enumerate(requests)
+            if self._fits(request.prompt, decisions[i])
+        }
 
     def _turn(self, decision: Decision, request: Request, answer: Completion) -> Turn:
         return Turn(
@@ -76,23 +82,27 @@ class ModelPlayer(Exchanging):
         return self._prompts[key]
 
     def _fits(self, prompt: Ids, decision: Decision) -> bool:
-        """A match can outgrow the context, but must at least begin within it.
+        """Tell whether the match can go on with this prompt.
 
-        A model that stalls would never outgrow it where each observation stands alone.
+        A later prompt may outgrow the context, but a first prompt that does so is an error. Turns
+        are limited too: if each observation stands alone, prompts do not grow, so a model that
+        stalls would play for ever.
         """
         if decision.table and len(decision.table.turns[decision.seat]) >= MOST_TURNS:
             return False
         has_begun = decision.table is not None and any(decision.table.turns)
         if len(prompt) > self.longest_prompt and not has_begun:
             raise ConfigError(
-                f"A prompt has {len(prompt)} tokens, but context less max_answer_tokens leaves "
+                f"A prompt has {len(prompt)} tokens, but context minus max_answer_tokens leaves "
                 f"{self.longest_prompt}. Raise context."
             )
         return len(prompt) <= self.longest_prompt
 
     def _answers(self, requests: list[Request]) -> list[Completion]:
-        if (known := self.greedy_answers) is None:
+        if (cached := self.greedy_answers) is None:
             return self.sample(requests)
-        if new := {each.prompt: each for each in requests if each.prompt not in known}:
-            known.update(zip(new, self.sample(list(new.values())), strict=True))
-        return [known[request.prompt] for request in requests]
+        if uncached := {
+            request.prompt: request for request in requests if request.prompt not in cached
+        }:
+            cached.update(zip(uncached, self.sample(list(uncached.values())), strict=True))
+        return [cached[request.prompt] for request in requests]

@@ -26,7 +26,8 @@ def load_chat(spec: ModelSpec) -> tuple[Chat, Any]:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
         require_trainable(config, spec)
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    if not tokenizer.encode("text", add_special_tokens=False):  # transformers makes an empty one
+    # Without tokenizer files, transformers builds an empty tokenizer instead of failing.
+    if not tokenizer.encode("text", add_special_tokens=False):
         raise ConfigError(f"{model} has no tokenizer files. Save the model's tokenizer there too.")
     stops = getattr(config, "eos_token_id", None)
     with suppress(OSError):
@@ -35,7 +36,10 @@ def load_chat(spec: ModelSpec) -> tuple[Chat, Any]:
 
 
 def load_weights(model: str, **options: Any) -> Any:
-    """Load a whole model with plain transformers, which would fill in missing weights at random."""
+    """Load a whole model with plain transformers, and refuse one with missing weights.
+
+    transformers itself would initialise those weights at random.
+    """
     with loading(model):
         loaded, report = AutoModelForCausalLM.from_pretrained(
             model, output_loading_info=True, **options
@@ -52,17 +56,17 @@ def load_weights(model: str, **options: Any) -> Any:
 def forget_sampling_defaults(model: Any) -> None:
     """Keep only the end tokens of a loaded model's `generation_config`.
 
-    The rest would change what `generate` samples. transformers also loads some combinations that
-    it then refuses to save, such as a temperature without `do_sample`.
+    Its other settings would change what `generate` samples. Also, transformers loads some
+    combinations that it then refuses to save, such as a temperature without `do_sample`.
     """
     model.generation_config = GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
 
 
 def prompts_alike(spec: ModelSpec, other: ModelSpec) -> bool:
-    """Tell whether two adapters of one model have the same template, in effect."""
+    """Tell whether the chat templates of two adapters of one model render a prompt alike."""
     if spec.chat_template == other.chat_template:
         return True
-    ours, theirs = (load_chat(each)[0] for each in (spec, other))
+    ours, theirs = (load_chat(model_spec)[0] for model_spec in (spec, other))
     return ours.sample_prompt == theirs.sample_prompt
 
 
@@ -81,7 +85,8 @@ def require_trainable(config: Any, spec: ModelSpec) -> None:
 def _not_a_text_model(config: Any) -> str | None:
     if any(getattr(config, f"{sense}_config", None) for sense in ("vision", "audio")):
         return f"also takes images or sound, and playtune trains text models only. {_ANOTHER_MODEL}"
-    is_tied = getattr(config, "tie_word_embeddings", False)  # then it needs no head of its own
+    # A model with tied embeddings can be trained even if it was saved without a head.
+    is_tied = getattr(config, "tie_word_embeddings", False)
     other_heads = [
         name
         for name in config.architectures or ()
@@ -94,7 +99,10 @@ def _not_a_text_model(config: Any) -> str | None:
 
 
 def _quantised(config: Any, spec: ModelSpec) -> str | None:
-    """Unsloth trains on bitsandbytes' weights, and finds their original for the export."""
+    """Return why the model's quantisation prevents training, or None if it does not.
+
+    Unsloth can train on bitsandbytes weights, and finds the unquantised model for the export.
+    """
     if not (quantisation := getattr(config, "quantization_config", None)):
         return None
     method = dict(quantisation).get("quant_method", "an unknown method")
@@ -113,11 +121,15 @@ def _has_projections(config: Any) -> bool:
 
 
 def _require_plain_model(config: Any, spec: ModelSpec) -> None:
-    """A tree's attention and head replace the model's own, which must do nothing more."""
+    """Refuse a model that the CPU backend cannot run exactly.
+
+    The prefix tree replaces the model's attention and head with its own, so the model's must do
+    nothing extra, such as use a sliding window.
+    """
     if config.model_type not in MODEL_TYPES:
         raise ConfigError(
             f"{spec.model} is a {config.model_type} model, which the CPU backend cannot run. "
-            f"Use one of these kinds: {', '.join(MODEL_TYPES)}."
+            f"Use one of these model types: {', '.join(MODEL_TYPES)}."
         )
     if (window := getattr(config, "sliding_window", None)) and window < spec.context:
         raise ConfigError(
@@ -128,7 +140,7 @@ def _require_plain_model(config: Any, spec: ModelSpec) -> None:
 
 @contextmanager
 def loading(model: str) -> Iterator[None]:
-    """Turns a wrong name, a missing folder or a dead network into one message."""
+    """Turn a wrong name, a missing folder, damaged weights or no network into a `ConfigError`."""
     try:
         yield
     except SafetensorError as error:

@@ -1,4 +1,4 @@
-"""A random Qwen3 and a tokenizer for it, built on the spot so that nothing needs a download."""
+"""Builds a Qwen3 with random weights and a tokenizer for it, so that no download is needed."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,7 +25,10 @@ _THINKING_SWITCH = (
 def build_random_model(
     folder: Path, texts: Iterable[str], name: str = TINY_MODEL, thinks: bool = False
 ) -> None:
-    """The tokenizer is trained on `texts`, but can spell anything."""
+    """Save a random model and its tokenizer in `folder`.
+
+    The tokenizer is trained on `texts`, but it is byte-level, so it can encode any text.
+    """
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
@@ -51,7 +54,8 @@ def build_random_model(
         torch.manual_seed(0)
         if name == TINY_MODEL:
             model = AutoModelForCausalLM.from_config(config)
-            # LoRA leaves both alone, and at the usual scale no token could ever become likely.
+            # LoRA trains neither the embeddings nor the head. At their usual scale, no token could
+            # ever become likely.
             torch.nn.init.normal_(model.get_input_embeddings().weight, std=1.0)
             torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.2)
         else:

@@ -1,4 +1,4 @@
-"""What samplers and losses exchange: token ids, never text."""
+"""The types that samplers and losses exchange. They hold token ids, never text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,26 +17,29 @@ class Request:
 
 
 class Completion(NamedTuple):
-    """Never empty, and with its stop token if it ended."""
+    """A sampled answer. It is never empty, and it includes its stop token unless it was cut off."""
 
     ids: Ids
     logprobs: Logprobs
-    """As the sampler saw them, at its temperature."""
+    """The sampler's log-probability of each token, at the sampling temperature."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """An answer to learn from. Only its own tokens get loss."""
+    """A prompt and an answer to train on. The loss covers only the answer's tokens."""
 
     prompt: Ids
     answer: Ids
     advantage: float = 1.0
     sampler_logprobs: Logprobs = ()
     old_logprobs: Logprobs = ()
-    """The trainer's own, before the first update on this rollout; needed only for later ones."""
+    """The trainer's log-probabilities before its first update on this rollout.
+
+    Only later updates on the same rollout need them.
+    """
     reference_logprobs: Logprobs = ()
     copies: int = 1
-    """How many identical samples this one stands for. `advantage` is their mean."""
+    """The number of identical samples merged into this one. `advantage` is their mean advantage."""
 
     @property
     def ids(self) -> Ids:
@@ -44,7 +47,7 @@ class Sample:
 
     @property
     def inputs(self) -> Ids:
-        """What the model must read to score the answer."""
+        """The tokens that the model must read to score the answer: all but the last."""
         return self.prompt + self.answer[:-1]
 
 

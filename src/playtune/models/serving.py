@@ -1,4 +1,4 @@
-"""Gives a model the template, the end tokens and the decoding that it was judged with."""
+"""Gives a model the chat template, end tokens and decoding settings that it was evaluated with."""
 
 import json
 from pathlib import Path
@@ -15,9 +15,9 @@ from playtune.utils.secrets import without_secrets
 
 
 def judged_decoding(chat: Chat, spec: ModelSpec) -> Any:
-    """Return a `GenerationConfig` that takes nothing from the base model's sampling defaults."""
+    """Return the evaluation's `GenerationConfig`, with none of the base model's defaults."""
     temperature, tokenizer = spec.eval_temperature, chat.tokenizer
-    # transformers cuts sampling to the likeliest 50 tokens unless it is told otherwise.
+    # Without top_k=0, transformers would sample from only the 50 likeliest tokens.
     sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
     stops = sorted(chat.stop_ids)
     return GenerationConfig(
@@ -34,7 +34,7 @@ def judged_decoding(chat: Chat, spec: ModelSpec) -> Any:
 def load_as_judged(spec: ModelSpec, has_tools: bool) -> tuple[Any, Any]:
     """Load `spec.model` and its adapter with plain transformers and PEFT."""
     chat, _ = load_chat(spec)
-    # The adapter stays apart from the weights, so no rounding can lose it.
+    # The adapter is not merged, so rounding cannot erase a small change to the weights.
     options = {"dtype": "float32"} if spec.backend == "cpu" else {"device_map": "auto"}
     model = load_weights(spec.model, **options)
     model.generation_config = judged_decoding(chat, spec)
@@ -51,7 +51,10 @@ def write_serving_files(folder: Path, chat: Chat, spec: ModelSpec, has_tools: bo
 
 
 def _drop_private_entries(file: Path) -> None:
-    """Libraries note paths in these files, and a base model's are handed down to its exports."""
+    """Remove local paths and secrets from a JSON configuration file.
+
+    Libraries record paths in these files, and an export inherits those of its base model.
+    """
 
     def is_private(value: Any) -> bool:
         is_text = isinstance(value, str)
@@ -63,7 +66,10 @@ def _drop_private_entries(file: Path) -> None:
 
 
 def write_template(folder: Path, template: str) -> None:
-    """Write the one template of a folder. transformers would prefer a named one for tools."""
+    """Make `template` the only chat template in `folder`.
+
+    Named templates are deleted, because transformers would prefer one of them for tool use.
+    """
     for named in folder.glob("additional_chat_templates/*.jinja"):
         named.unlink()
     (folder / TEMPLATE_FILE).write_text(template, encoding="utf-8")

@@ -1,10 +1,10 @@
-"""A model's sizes, from its configuration alone."""
+"""Computes a model's sizes from its configuration, without loading its weights."""
 
 from typing import Any
 
 
 def count_weights(config: Any, rank: int) -> tuple[int, int]:
-    """Of the model and of its adapter, leaving out norms and biases."""
+    """Return the parameter counts of the model and of its adapter, without norms and biases."""
     config = config.get_text_config()
     width, (queries, keys) = config.hidden_size, _attention_widths(config)
     inner = getattr(config, "intermediate_size", None)
@@ -15,7 +15,7 @@ def count_weights(config: Any, rank: int) -> tuple[int, int]:
 
 
 def count_cache_values(config: Any) -> int:
-    """A token's keys and values."""
+    """Return how many numbers one token adds to the KV cache, over all layers."""
     config = config.get_text_config()
     return int(2 * config.num_hidden_layers * _attention_widths(config)[1])
 

@@ -1,8 +1,8 @@
 """Builds the chat template that both training and the export use.
 
-A template takes arguments, such as whether to think, and some print today's date. playtune's
-choices go into a preamble of the template itself, so whoever loads the export gets the same
-prompts without passing anything.
+A template takes arguments, such as whether to think, and some templates print today's date.
+playtune writes its choices into a preamble of the template itself. Anyone who loads the export then
+gets the same prompts without passing any arguments.
 """
 
 import json
@@ -25,7 +25,8 @@ _FOR_A_BASE_MODEL = """\
     {{- "Assistant:\\n" + ("<think>\\n" if enable_thinking else "") }}
 {%- endif %}"""
 
-# The tools are listed in the first message, calls take Qwen's form, and results come as the user's.
+# This preamble lists the tools in the first message, writes calls in Qwen's format, and turns tool
+# results into user messages.
 _TOOLS_BY_CONVENTION = """\
 {%- if tools %}
     {%- set plain = namespace(rules=CONVENTION, messages=[], last_role="") %}
@@ -64,14 +65,14 @@ _FIXED_DATE = datetime(2025, 1, 1)
 
 
 def own_template(tokenizer: Any) -> str | None:
-    """Return the tokenizer's template. If it has another one for tools, the two become one."""
+    """Return the tokenizer's template, joined with its template for tools if it has one."""
     if not isinstance(template := tokenizer.chat_template, dict):
         return template or None
     return joined(template)
 
 
 def joined(named: dict[str, str]) -> str | None:
-    """Make one template that chooses among a set of named ones as transformers does."""
+    """Join named templates into one template, which chooses among them as transformers does."""
     if "tool_use" not in named or "default" not in named:
         return named.get("default")
     with_tools, without = (named[name].removesuffix("\n") for name in ("tool_use", "default"))
@@ -84,9 +85,9 @@ def base_model_template(tokenizer: Any) -> str:
 
 
 def with_choices(template: str, thinking: bool) -> str:
-    """Make `thinking` the template's default, and fix any date that it prints.
+    """Make `thinking` the template's default, and replace today's date with a fixed one.
 
-    With today's date, a run that is resumed tomorrow would have other prompts.
+    With the real date, a run that is resumed the next day would get different prompts.
     """
     if "strftime_now" in template:
         codes = sorted(set(re.findall(r"%-?[A-Za-z]", template)))
@@ -111,5 +112,5 @@ def _thinking_default(thinking: bool) -> str:
 
 
 def with_tools_by_convention(template: str) -> str:
-    """Teach tools to a template that does not ask for calls in Qwen's form."""
+    """Add tool support to a template that does not ask for calls in Qwen's format."""
     return _TOOLS_BY_CONVENTION + template

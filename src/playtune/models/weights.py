@@ -1,4 +1,4 @@
-"""Snapshots of the trained weights, which players and checkpoints put in place for a while."""
+"""Snapshots of the trained weights, which players and checkpoints swap in temporarily."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,26 +7,32 @@ import torch
 
 Weights = dict[str, torch.Tensor]
 Seats = dict[int, Weights]
-"""The adapters of seats that have their own. Seat 0 plays with the live one."""
+"""Adapters by seat, for the seats that have their own. Seat 0 plays with the live adapter."""
 
 
 class LiveWeights:
-    """Snapshots stay outside PEFT: a second adapter there turns off Unsloth's fastest sampling."""
+    """Takes and restores snapshots of the live adapter, which is the one loaded in the model.
+
+    Snapshots are kept outside PEFT, because a second PEFT adapter would turn off Unsloth's fastest
+    sampling.
+    """
 
     live: Weights
     """The adapter's parameters, under the names that PEFT stores them by."""
 
     def snapshot(self) -> Weights:
-        return {name: each.detach().to("cpu", copy=True) for name, each in self.live.items()}
+        return {
+            name: parameter.detach().to("cpu", copy=True) for name, parameter in self.live.items()
+        }
 
     @torch.no_grad()
     def restore(self, weights: Weights) -> None:
-        for name, each in self.live.items():
-            each.copy_(weights[name])
+        for name, parameter in self.live.items():
+            parameter.copy_(weights[name])
 
     @contextmanager
     def using(self, weights: Weights | None) -> Iterator[None]:
-        """Puts other weights in the live adapter for a while."""
+        """Swap `weights` into the live adapter until the block ends. None changes nothing."""
         if weights is None:
             yield
             return
@@ -39,6 +45,8 @@ class LiveWeights:
 
 
 def adapter_distance(weights: Weights, other: Weights | None = None) -> float:
-    """Return the Euclidean distance from `other`, or else from zero."""
-    parts = [each - other[name] for name, each in weights.items()] if other else weights.values()
+    """Return the Euclidean distance of `weights` from `other`, or from zero if that is None."""
+    parts = (
+        [weight - other[name] for name, weight in weights.items()] if other else weights.values()
+    )
     return float(torch.nn.utils.get_total_norm(parts))

@@ -15,7 +15,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def import_stack(spec: ModelSpec, scratch: Path) -> None:
-    """Must come before any import of transformers or TRL, which Unsloth has to patch first."""
+    """Import and configure the libraries that the backend needs.
+
+    Call this before any import of transformers or TRL, because Unsloth has to patch them first.
+    """
     for switch in ("HF_HUB_DISABLE_TELEMETRY", "UNSLOTH_DISABLE_STATISTICS", "VLLM_NO_USAGE_STATS"):
         os.environ.setdefault(switch, "1")
     if spec.backend == "gpu":
@@ -23,9 +26,11 @@ def import_stack(spec: ModelSpec, scratch: Path) -> None:
 
         import_unsloth(spec, scratch)
     elif platform.libc_ver()[0] == "glibc":
-        # Or each pass hands its activations back to the system, and the next faults them in again.
+        # By default, glibc would return each pass's activations to the system, and the next pass
+        # would pay page faults to get the memory back.
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it takes
+        # This is the largest value that glibc accepts.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
     import transformers
 
     transformers.logging.set_verbosity_error()

@@ -1,4 +1,4 @@
-"""What the stages need of a backend, and the adapter handling that both backends share."""
+"""The interface that stages need from a backend, and the adapter handling of both backends."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -28,9 +28,9 @@ BySample = dict[int, torch.Tensor]
 
 
 class Scorer(ABC):
-    """How a backend reads answers, a pass at a time. It knows no loss.
+    """Scores given answers, one forward pass at a time. A scorer is independent of any loss.
 
-    Backpropagate through each pass before asking for the next, so that one is in memory at a time.
+    Backpropagate through each pass before asking for the next, so that only one pass is in memory.
     """
 
     head: torch.Tensor
@@ -39,61 +39,63 @@ class Scorer(ABC):
     def run(self, samples: Sequence[Sample]) -> Iterator[Pass]: ...
 
     def passes(self, samples: Sequence[Sample], temperature: float) -> Iterator[BySample]:
-        return (each.logprobs(self.head, samples, temperature) for each in self.run(samples))
+        return (forward.logprobs(self.head, samples, temperature) for forward in self.run(samples))
 
     def answer_states(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """Indices of samples, and the hidden state that predicts each token of their answers."""
+        """Yield each pass's sample indices, and the state that predicts each answer token."""
         return ((indices, states[positions]) for indices, states, positions in self.run(samples))
 
     @torch.no_grad()
     def states_by_sample(self, samples: Sequence[Sample]) -> dict[int, torch.Tensor]:
-        found: dict[int, torch.Tensor] = {}
+        states: dict[int, torch.Tensor] = {}
         for indices, joined in self.answer_states(samples):
             lengths = [len(samples[index].answer) for index in indices]
-            found |= zip(indices, joined.split(lengths), strict=True)
-        return found
+            states |= zip(indices, joined.split(lengths), strict=True)
+        return states
 
     @torch.no_grad()
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> BySample:
-        """Without a gradient."""
+        """Return the log-probabilities of the answers' tokens, without a gradient."""
         passes = self.passes(samples, temperature)
         return {index: values for scored in passes for index, values in scored.items()}
 
     def state_dict(self) -> bool | None:
-        """Whether it chose prefix trees, if it had to choose."""
+        """Return whether the scorer chose prefix trees, or None if it has made no choice."""
         return None
 
     def load_state_dict(self, passed: bool | None) -> None:  # noqa: B027
-        """When a stage resumes."""
+        """Restore the choice that `state_dict` returned, when a stage resumes."""
 
 
 class Backend(LiveWeights, ABC):
     """One model with one LoRA adapter, loaded once for all stages.
 
-    In full training all of its weights take the adapter's place. A teacher may have neither.
+    In full training, the model's own weights take the place of the adapter. A teacher may have no
+    trainable weights at all.
     """
 
     reads_while_sampling = False
-    """Whether `read` may be called inside `sampling`, and then shares its cache of prompts."""
+    """Whether `read` may be called inside `sampling`, where it shares the prompt cache."""
 
     def __init__(self, spec: ModelSpec, model: Any, chat: Chat) -> None:
         self.spec, self.model, self.chat = spec, model, chat
         self.stopwatch = Stopwatch()
         self.prompt_tokens: Counter[str] = Counter()
-        """How many the sampler has `computed`, and how many it found `cached`."""
+        """The numbers of prompt tokens that the sampler has `computed` and has found `cached`."""
         self.say: Callable[[str], None] = show
         if spec.has_lora:
-            # Unsloth may have loaded a quantised twin; the adapter must name what was asked for.
+            # Unsloth may have loaded a quantised copy, but the adapter must name the model that the
+            # user asked for.
             model.peft_config["default"].base_model_name_or_path = spec.model
         self.live = {
-            name.replace(".default.", "."): each
-            for name, each in model.named_parameters()
+            name.replace(".default.", "."): parameter
+            for name, parameter in model.named_parameters()
             if ".lora_" in name or (spec.full_training and spec.lora_rank)
         }
-        # A fresh LoRA changes nothing, so this is the model as it was published.
+        # A fresh LoRA changes nothing, so this snapshot is the model as it was published.
         self.base_weights = self.snapshot()
         self.frozen = self.read_adapter(spec.frozen) if spec.frozen else None
-        """An opponent's adapter."""
+        """The adapter of the frozen opponent, if there is one."""
         if spec.adapter:
             self.restore(self.read_adapter(spec.adapter))
 
@@ -103,11 +105,11 @@ class Backend(LiveWeights, ABC):
 
     @abstractmethod
     def sampling(self) -> AbstractContextManager[None]:
-        """Holds the model ready to sample. Nothing may train inside it."""
+        """Keep the model ready to sample until the block ends. Do not train inside the block."""
 
     @contextmanager
     def one_step(self) -> Iterator[None]:
-        """Mark a step's sampling and its gradient, which a backend may share work between."""
+        """Enclose one step's sampling and gradient, so that a backend can reuse work."""
         yield
 
     @abstractmethod
@@ -120,7 +122,10 @@ class Backend(LiveWeights, ABC):
 
     @abstractmethod
     def scorer(self, trainer: Any) -> Scorer:
-        """For one stage's trainer, or with None for reading without a gradient."""
+        """Return a scorer for a stage's trainer.
+
+        With None, return one for use without a gradient.
+        """
 
     @cached_property
     def reader(self) -> Scorer:
@@ -128,13 +133,13 @@ class Backend(LiveWeights, ABC):
 
     @property
     def plain_scorer(self) -> Scorer:
-        """It gives gradients without a trial."""
+        """A scorer that gives gradients without first running the trial of prefix sharing."""
         return self.reader
 
     def read(self, samples: Sequence[Sample], temperature: float) -> list[float]:
         """Return the log-probability of each whole answer."""
-        found = self._read(samples, temperature)
-        sums: list[float] = torch.stack([found[i].sum() for i in range(len(samples))]).tolist()
+        logprobs = self._read(samples, temperature)
+        sums: list[float] = torch.stack([logprobs[i].sum() for i in range(len(samples))]).tolist()
         return sums
 
     def _read(self, samples: Sequence[Sample], temperature: float) -> BySample:
@@ -144,7 +149,10 @@ class Backend(LiveWeights, ABC):
     def exchange(
         self, requests: Mapping[int, Request], temperature: float, max_tokens: int
     ) -> dict[int, Completion]:
-        """With vLLM: takes these beside those under way, and returns once any is answered."""
+        """Add requests to those that are running, and return as soon as any has its answer.
+
+        Only a backend that samples with vLLM supports this.
+        """
         raise NotImplementedError
 
     @property
@@ -157,7 +165,10 @@ class Backend(LiveWeights, ABC):
         return False
 
     def export_source(self) -> str:
-        """The model that the export is made from. It is at hand once this returns."""
+        """Return the name or path of the model that the export is made from.
+
+        Its weights are available locally once this returns.
+        """
         return self.spec.model
 
     def export(self, folder: Path, precision: str) -> None:
@@ -169,7 +180,7 @@ class Backend(LiveWeights, ABC):
     def _save_merged(self, folder: Path, dtype: torch.dtype) -> None: ...
 
     def release_memory(self) -> None:
-        """Leaves another process what can be spared."""
+        """Release cached GPU memory, so that another process can use it."""
         torch.cuda.empty_cache()
 
     @property
@@ -178,7 +189,7 @@ class Backend(LiveWeights, ABC):
         return weight
 
     def switch(self, slot: int, weights: Weights) -> None:
-        """To another player's adapter, while sampling."""
+        """Switch to another player's adapter while sampling."""
         self.restore(weights)
 
     @contextmanager
@@ -192,9 +203,10 @@ class Backend(LiveWeights, ABC):
     def players(
         self, temperature: float, adapters: Sequence[Weights | None], max_tokens: int | None = None
     ) -> Iterator[list[ModelPlayer]]:
-        """One for each adapter, where None is the live one. Each swaps its own in to answer.
+        """Yield a player for each adapter. None stands for the live adapter.
 
-        The sampler is woken only when it is needed, since a GPU reads legal moves in its memory.
+        Each player swaps its adapter in before it answers. The sampler is woken only when it is
+        needed, because on a GPU the scoring of legal moves uses the sampler's memory.
         """
         spec, awake = self.spec, ExitStack()
         live = self.snapshot() if len(adapters) > 1 else {}
@@ -226,7 +238,8 @@ class Backend(LiveWeights, ABC):
             make_ready(slot, samples=self.reads_while_sampling)
             return self.read(samples, temperature)
 
-        # Several adapters take turns in the weights, and greedy answers are shared between matches.
+        # Streaming is off with several adapters, since only one can be loaded at a time. It is also
+        # off for greedy decoding, whose answers are shared between matches.
         streams = self.samples_with_vllm and len(adapters) == 1 and temperature > 0
         with self.using(adapters[0] or live or None), awake:
             yield [
@@ -251,9 +264,12 @@ class Backend(LiveWeights, ABC):
             write_template(folder, self.chat.adapter_template)
 
     def _save_whole(self, folder: Path, dtype: torch.dtype) -> None:
-        """In one file, with the configuration as published, since TRL alters the live one."""
+        """Save all the weights in one file, with the published configuration.
+
+        The live configuration is not used, because TRL alters it.
+        """
         folder.mkdir(exist_ok=True)
-        weights = {name: each.detach().to("cpu", dtype) for name, each in self.live.items()}
+        weights = {name: weight.detach().to("cpu", dtype) for name, weight in self.live.items()}
         save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
         AutoConfig.from_pretrained(self.spec.model, dtype=dtype).save_pretrained(folder)
         AutoTokenizer.from_pretrained(self.spec.model).save_pretrained(folder)

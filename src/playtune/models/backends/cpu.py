@@ -33,11 +33,12 @@ class CpuBackend(Backend):
         chat, _ = load_chat(spec)
         model = load_with_lora(spec)
         super().__init__(spec, model, chat)
-        # TRL gives a tokenizer a pad token if it has none; the export should not inherit that.
+        # TRL adds a pad token to a tokenizer that has none, and the export should not inherit it.
         self._published_tokenizer = copy.deepcopy(chat.tokenizer)
-        # While any weight is a view of the model's file, all that was read of it stays in memory.
-        for each in model.parameters():
-            each.data = each.data.clone()
+        # Copy the weights. While any of them is a view of the model's file, every page that was
+        # read from that file stays in memory.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
         self._network = Network(model)
         self._decoders: dict[int, Decoder] = {}
         self._slot, self._is_sampling = 0, False
@@ -48,7 +49,7 @@ class CpuBackend(Backend):
     def description(self) -> str:
         precision: str = self.spec.cpu_precision
         if precision == "bf16" and bf16_gain() < 1:
-            precision += " (this processor lacks it: --set cpu_precision=fp32 is faster)"
+            precision += " (this processor lacks fast bf16: --set cpu_precision=fp32 is faster)"
         return f"CPU, {torch.get_num_threads()} threads, {precision}"
 
     @contextmanager
@@ -70,8 +71,8 @@ class CpuBackend(Backend):
             self._kept.clear()
 
     def _activations(self) -> Activations:
-        """Return this step's activations, or none if another adapter has been swapped in."""
-        same = (torch.equal(each, self.live[name]) for name, each in self._kept_for.items())
+        """Return this step's activation cache, or an empty one if another adapter is swapped in."""
+        same = (torch.equal(weight, self.live[name]) for name, weight in self._kept_for.items())
         return self._kept if self._kept_for and all(same) else Activations(room=0)
 
     def switch(self, slot: int, weights: Weights) -> None:
@@ -84,10 +85,13 @@ class CpuBackend(Backend):
     def sample(
         self, requests: Sequence[Request], temperature: float, max_tokens: int
     ) -> list[Completion]:
-        how, decoder = Decoding(temperature, max_tokens, self.chat.stop_ids), self._decoder()
+        decoding, decoder = Decoding(temperature, max_tokens, self.chat.stop_ids), self._decoder()
         before = decoder.cache.computed
-        answers = decoder.sample(requests, how)
-        computed, asked = decoder.cache.computed - before, sum(len(e.prompt) for e in requests)
+        answers = decoder.sample(requests, decoding)
+        computed, asked = (
+            decoder.cache.computed - before,
+            sum(len(request.prompt) for request in requests),
+        )
         self.prompt_tokens.update(computed=computed, cached=asked - computed)
         return answers
 
@@ -105,25 +109,31 @@ class CpuBackend(Backend):
         return _CpuScorer(self._network, self.spec.token_budget, self._activations)
 
     def _save_merged(self, folder: Path, dtype: torch.dtype) -> None:
-        # A fresh copy, since merging is destructive and TRL has altered the live configuration.
+        # Load a fresh copy, since merging is destructive and TRL has altered the live model's
+        # configuration.
         fresh = load_with_lora(self.spec.model_copy(update={"cpu_precision": "fp32"}))
-        adapter = {name: each for name, each in self.model.named_parameters() if ".lora_" in name}
-        fresh.load_state_dict(adapter, strict=False)  # bf16 may have rounded the other weights
+        adapter = {
+            name: parameter for name, parameter in self.model.named_parameters() if ".lora_" in name
+        }
+        # Copy only the adapter, because bf16 may have rounded the live model's other weights.
+        fresh.load_state_dict(adapter, strict=False)
         fresh.merge_and_unload().to(dtype).save_pretrained(folder)
         self._published_tokenizer.save_pretrained(folder)
 
 
 class _CpuScorer(Scorer):
-    def __init__(self, network: Network, budget: int, known: Callable[[], Activations]) -> None:
+    def __init__(
+        self, network: Network, budget: int, activations: Callable[[], Activations]
+    ) -> None:
         self._network, self._budget, self.head = network, budget, network.head
-        self._known = known
+        self._activations_of_step = activations
 
     def run(self, samples: Sequence[Sample]) -> Iterator[Pass]:
-        return run_passes(self._network, samples, self._budget, self._known())
+        return run_passes(self._network, samples, self._budget, self._activations_of_step())
 
 
 def load_with_lora(spec: ModelSpec) -> Any:
-    """The adapter is in fp32, whatever the model is in."""
+    """Load the model with any fresh LoRA adapter. The adapter is in fp32 at every precision."""
     model = load_weights(spec.model, dtype=DTYPES[spec.cpu_precision], attn_implementation="sdpa")
     if not spec.has_lora:
         return model.requires_grad_(bool(spec.full_training and spec.lora_rank))

@@ -1,4 +1,4 @@
-"""What depends on the device alone, for our trainers and for the benchmark's stock ones."""
+"""Device settings and memory readings, for our trainers and the benchmark's stock trainers."""
 
 import re
 import resource
@@ -12,7 +12,7 @@ import torch
 
 
 def device_arguments(model: Any) -> dict[str, Any]:
-    """Device, precision and optimizer, for TRL's configuration classes."""
+    """Return the device, precision and optimizer arguments for TRL's configuration classes."""
     if model.device.type == "cpu":
         return {
             "use_cpu": True,
@@ -24,12 +24,13 @@ def device_arguments(model: Any) -> dict[str, Any]:
     return {
         "bf16": dtype == torch.bfloat16,
         "fp16": dtype == torch.float16,
-        "optim": "adamw_torch",  # LoRA's state is too small for 8 bits to matter
+        # LoRA's optimizer state is too small for an 8-bit optimizer to matter.
+        "optim": "adamw_torch",
     }
 
 
 def compute_dtype(model: Any) -> torch.dtype:
-    """That of the weights, except that a card computes in 16 bits on weights of 32."""
+    """Return the dtype to compute in: that of the weights, but 16 bits for fp32 on a GPU."""
     dtype: torch.dtype = model.get_input_embeddings().weight.dtype
     if model.device.type == "cuda" and dtype == torch.float32:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
@@ -42,9 +43,10 @@ def in_compute_dtype(model: Any) -> torch.autocast:
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes, since the process began: resident on a CPU, and allocated by torch on a GPU.
+    """Return the process's peak memory in bytes: resident on a CPU, allocated by torch on a GPU.
 
-    vLLM's cache is left out. torch counts it even while it sleeps, and training has its room.
+    vLLM's KV cache is left out. torch counts that cache even while vLLM sleeps, when training can
+    use its memory.
     """
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated() - standby_cache()
@@ -58,7 +60,7 @@ def memory_in_use(device: torch.device) -> int:
 
 
 def standby_allocator() -> Any:
-    """vLLM's, if an engine has been built in standby mode."""
+    """Return vLLM's memory allocator if an engine was built in standby mode, and otherwise None."""
     module = sys.modules.get("vllm.device_allocator.cumem")
     return module and module.CuMemAllocator.instance
 
@@ -73,13 +75,13 @@ def memory_left(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return torch.cuda.mem_get_info()[0] + cached
     left: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container or a scheduler may allow less
+    with suppress(OSError, ValueError):  # A container or a scheduler may set a lower limit.
         left = min(left, int(Path("/sys/fs/cgroup/memory.max").read_text()) - memory_in_use(device))
     return left
 
 
 def _resident(field: str) -> int:
     status = Path("/proc/self/status").read_text(errors="replace")
-    found = re.search(rf"^{field}:\s*(\d+)", status, re.MULTILINE)
+    match = re.search(rf"^{field}:\s*(\d+)", status, re.MULTILINE)
     # Some sandboxes have only `getrusage`, whose peak is inherited from the parent process.
-    return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    return 1024 * (int(match[1]) if match else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

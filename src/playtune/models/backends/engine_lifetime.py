@@ -1,10 +1,12 @@
-"""Keeps vLLM's engine whole until the process ends, so that no memory is released twice.
+"""Keeps vLLM's engine alive until the process ends, so that no memory is released twice.
 
-Sleep unmaps the engine's cache from the card, and vLLM's clean-up unmaps it again, which the
-driver reports as an error. vLLM starts that clean-up when the engine is collected, when Python
-exits, and when Python drops its last objects after that. Waking the engine first would not be
-enough: a wake needs nearly all of the card, and one that fails leaves the cache half mapped. So
-the cache is never released here, and the driver takes it back when the process ends.
+When the engine sleeps, it unmaps its KV cache from the GPU. vLLM's clean-up unmaps the cache again,
+and the driver reports that as an error. vLLM starts the clean-up at three points: when the engine
+is garbage-collected, when Python exits, and when Python then drops its last objects.
+
+Waking the engine first would not be enough. Waking needs nearly all of the GPU's memory, and a
+failed attempt leaves the cache half mapped. So playtune never releases the cache, and the driver
+takes it back when the process ends.
 """
 
 import ctypes
@@ -15,7 +17,10 @@ from playtune.models.backends.upstream import require
 
 
 def keep_until_exit(engine: Any) -> None:
-    """Call this before the engine first sleeps. An engine without standby is left as it is."""
+    """Stop vLLM from releasing the engine's memory. Call this before the engine first sleeps.
+
+    An engine that is not in standby mode is left unchanged.
+    """
     if not engine.llm_engine.vllm_config.model_config.enable_sleep_mode:
         return
     executor = getattr(engine.llm_engine, "model_executor", None)

@@ -1,4 +1,7 @@
-"""Keeps a young adapter in the 16-bit weights that Unsloth folds it into for vLLM."""
+"""Stops a small LoRA update from being rounded away when Unsloth merges it for vLLM.
+
+For sampling, Unsloth merges ("folds") the adapter into the model's 16-bit weights.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,24 +11,30 @@ import torch
 
 from playtune.models.prefix_tree.projections import lora_parts
 
-_ROWS = 512  # of a weight give its columns' sizes
+_ROWS = 512  # About this many rows of a weight are used to estimate the size of its columns.
 _TYPICAL_WEIGHT = 0.02
-_NEARLY_WHOLE = 1.01  # a gain that is not worth applying
+_NEARLY_WHOLE = 1.01  # A gain below this is too close to 1 to be worth applying.
 
 
 class FoldingGains:
-    """A change under half the weights' spacing rounds to nothing.
+    """Scales the adapter up while it is merged, to make up for rounding.
 
-    vLLM's own LoRA is no cure: it adds to 16-bit outputs, and loses as much. So the adapter is
-    scaled up until what survives the rounding is, on average, the true change. Each input column
-    has a gain of its own: those with small weights lose the least and matter the most.
+    A change to a 16-bit weight is lost if it is less than half the gap to the next 16-bit value.
+    vLLM's own LoRA support does not help, because it adds to 16-bit outputs and loses as much. So
+    the adapter is multiplied by a gain, chosen so that the change that survives rounding equals the
+    true change on average.
+
+    Each input column has its own gain, because the columns with small weights lose the least and
+    matter the most.
     """
 
     @torch.no_grad()
     def __init__(self, layers: Sequence[Any]) -> None:
         self._layers, weights = layers, [layer.base_layer.weight for layer in layers]
-        self._sizes = [_column_sizes(each[:: max(len(each) // _ROWS, 1)]) for each in weights]
-        self._kept, self._gains = (e.to(weights[0].device) for e in _simulate(weights[0].dtype))
+        self._sizes = [_column_sizes(weight[:: max(len(weight) // _ROWS, 1)]) for weight in weights]
+        self._kept, self._gains = (
+            table.to(weights[0].device) for table in _simulate(weights[0].dtype)
+        )
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -43,7 +52,8 @@ class FoldingGains:
     @torch.no_grad()
     def _gains_of(self, layer: Any, sizes: torch.Tensor) -> torch.Tensor:
         down, up, scale = lora_parts(layer)
-        # The root mean square of each column of the change, without the change itself.
+        # This is the root mean square of each column of the change, computed without building the
+        # change's full matrix.
         changes = scale * ((up.T @ up @ down * down).sum(dim=0).clamp(min=0) / len(up)).sqrt()
         return self._gains[torch.bucketize(changes / sizes, self._kept[:-1])]
 
@@ -53,17 +63,22 @@ def _column_sizes(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _simulate(dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """For normal weights and changes: sizes of change that survive, and the gain behind each.
+    """Simulate rounding, with normally distributed weights and changes of many sizes.
 
-    A size is a share of the median weight.
+    Return the size of each change that survives, and the gain that leads to it. Sizes are fractions
+    of the median absolute weight.
     """
     generator = torch.Generator().manual_seed(0)
     weights, directions = torch.randn(2, 2**16, generator=generator, device="cpu")
     weights = (_TYPICAL_WEIGHT * weights).to(dtype).float()
-    median, made = (
+    median, sizes = (
         _column_sizes(weights),
         torch.finfo(dtype).eps * 2 ** (torch.arange(-96, 49) / 16),
     )
-    changes = ((weights + share * median * directions).to(dtype) - weights for share in made)
-    kept = torch.stack([each @ directions for each in changes]) / (directions @ directions) / median
-    return kept, torch.where(made / kept < _NEARLY_WHOLE, 1, made / kept)
+    changes = ((weights + share * median * directions).to(dtype) - weights for share in sizes)
+    kept = (
+        torch.stack([change @ directions for change in changes])
+        / (directions @ directions)
+        / median
+    )
+    return kept, torch.where(sizes / kept < _NEARLY_WHOLE, 1, sizes / kept)

@@ -23,7 +23,8 @@ from playtune.models.samples import Completion, Request, Sample
 from playtune.models.weights import Weights
 from playtune.utils.errors import ConfigError
 
-# Their head is a bare linear map. Another kind may cap or scale its logits, as Unsloth knows.
+# The head of these model types is a plain linear layer. Other types may cap or scale their logits,
+# which Unsloth's loss takes into account.
 _PLAIN_HEADS = ("llama", "mistral", "qwen2", "qwen3")
 
 
@@ -31,7 +32,8 @@ class GpuBackend(Backend):
     def __init__(self, spec: ModelSpec, scratch: Path) -> None:
         chat, _ = load_chat(spec)
         model, tokenizer, self._why_no_vllm = load_for_sampler(spec)
-        # Unsloth's tokenizer has a pad token that suits it, but may have an edited template too.
+        # Take Unsloth's tokenizer for its pad token, but not its template, which Unsloth may have
+        # edited.
         super().__init__(spec, model, chat.with_tokenizer(tokenizer))
         self._original: Path | None = None
         self._pad = tokenizer.pad_token_id
@@ -102,7 +104,8 @@ class GpuBackend(Backend):
 
     def scorer(self, trainer: Any) -> Scorer:
         budget, plain = self.spec.token_budget, self.plain_scorer
-        # Without LoRA, Unsloth trains transformers' own model, whose attention has no hook.
+        # Without LoRA, Unsloth trains transformers' own model, whose attention has no hook for
+        # prefix trees.
         if not self.spec.prefix_sharing or self.spec.full_training:
             return plain
         shared = UnslothTreeScorer(self.model, budget)
@@ -111,23 +114,31 @@ class GpuBackend(Backend):
     def padded_passes(self, samples: Sequence[Sample]) -> Iterator[Pass]:
         device = self.model.device
         for indices in split_padded(samples, self.spec.token_budget):
-            own = [samples[index] for index in indices]
-            ids, mask = (each.to(device) for each in pad_right([r.inputs for r in own], self._pad))
+            batch = [samples[index] for index in indices]
+            ids, mask = (
+                tensor.to(device)
+                for tensor in pad_right([sample.inputs for sample in batch], self._pad)
+            )
             with in_compute_dtype(self.model):
                 hidden = self._hidden_states(input_ids=ids, attention_mask=mask, use_cache=False)
-            firsts = torch.tensor([[len(sample.prompt) - 1] for sample in own], device=device)
-            is_past_prompt = torch.arange(ids.shape[1], device=device) >= firsts
+            last_of_prompt = torch.tensor(
+                [[len(sample.prompt) - 1] for sample in batch], device=device
+            )
+            is_past_prompt = torch.arange(ids.shape[1], device=device) >= last_of_prompt
             states = hidden[is_past_prompt & mask.bool()]
             yield Pass(indices, states, torch.arange(len(states), device=device))
 
     def _hidden_states(self, **inputs: Any) -> torch.Tensor:
-        if self.spec.full_training:  # its model knows the switch below only once compiled
+        # In full training, the model honours the variable below only once it is compiled.
+        if self.spec.full_training:
             hidden = self.model.get_decoder()(**inputs).last_hidden_state
         else:
             with patch.dict(os.environ, UNSLOTH_RETURN_HIDDEN_STATES="1"):
                 hidden = self.model(**inputs).logits
         if hidden.shape[-1] != self.head.shape[1]:
-            raise ConfigError(f"Unsloth gives no hidden states of {self.spec.model}. Try Qwen3.")
+            raise ConfigError(
+                f"Unsloth returns no hidden states for {self.spec.model}. Try a Qwen3 model."
+            )
         return hidden  # type: ignore[no-any-return]
 
     def export_source(self) -> str:
@@ -137,8 +148,9 @@ class GpuBackend(Backend):
         return str(self._original)
 
     def _save_merged(self, folder: Path, dtype: torch.dtype) -> None:
-        wider = dtype if dtype == torch.float32 else None  # otherwise, the model's own 16 bits
-        # Given a name, Unsloth asks the hub even about a model that is cached.
+        # With None, Unsloth keeps the model's own 16-bit dtype.
+        wider = dtype if dtype == torch.float32 else None
+        # Pass a local path. Given a name, Unsloth asks the Hub even about a cached model.
         with patch.object(self.model.config, "_name_or_path", self.export_source()):
             self.model.save_pretrained_merged(
                 str(folder), self.chat.tokenizer, save_method="merged_16bit", dtype=wider

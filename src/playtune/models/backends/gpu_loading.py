@@ -1,4 +1,4 @@
-"""Loads a model through Unsloth, with vLLM if it can be had; finds the weights to merge into."""
+"""Loads a model through Unsloth, with vLLM if possible, and finds the weights to merge into."""
 
 import gc
 import json
@@ -23,16 +23,21 @@ from playtune.models.sizes import count_cache_values, count_weights
 from playtune.utils.errors import ConfigError, PlaytuneError, first_line, is_out_of_memory
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_UNSLOTH_CHOOSES = 256  # as max_num_seqs
-_MOST_LEFT_BEHIND = 2**31  # bytes; CUDA's own libraries stay loaded
-_ENGINE_OVERHEAD = 2**32  # bytes, generously, for activations and CUDA graphs
+# Unsloth treats this value of max_num_seqs as unset, and chooses another itself.
+_UNSLOTH_CHOOSES = 256
+# A failed engine may leave this many bytes behind, since CUDA's libraries stay loaded.
+_MOST_LEFT_BEHIND = 2**31
+_ENGINE_OVERHEAD = 2**32  # This is a generous allowance, in bytes, for activations and CUDA graphs.
 _SMALL_SHARE = 0.5
 _WITH_LESS_MEMORY = "Try --set load_in_4bit=true, or a lower max_num_seqs."
-_WITHOUT_VLLM = "Pass --set sampler=model to do without vLLM."
+_WITHOUT_VLLM = "Pass --set sampler=model to sample without vLLM."
 
 
 def load_for_sampler(spec: ModelSpec) -> tuple[Any, Any, str | None]:
-    """The model and its tokenizer, and why it has no engine although `sampler` would like one."""
+    """Return the model, its tokenizer, and the reason for any fallback from vLLM.
+
+    The reason is None unless `sampler` asks for vLLM and the model has no engine.
+    """
     if spec.sampler == "model":
         return *load_with_unsloth(spec, vllm=False), None
     if spec.full_training:
@@ -48,8 +53,8 @@ def load_for_sampler(spec: ModelSpec) -> tuple[Any, Any, str | None]:
             raise
         why = f"vLLM did not start: {first_line(error)}"
         if not may_fall_back:
-            cures = [_WITH_LESS_MEMORY] if is_out_of_memory(error) else []
-            raise ConfigError("\n".join([why, *cures, _WITHOUT_VLLM])) from error
+            hints = [_WITH_LESS_MEMORY] if is_out_of_memory(error) else []
+            raise ConfigError("\n".join([why, *hints, _WITHOUT_VLLM])) from error
     else:
         if hasattr(model, "vllm_engine"):
             return model, tokenizer, None
@@ -57,7 +62,8 @@ def load_for_sampler(spec: ModelSpec) -> tuple[Any, Any, str | None]:
         if not may_fall_back:
             raise ConfigError(f"{why}. {_WITHOUT_VLLM}")
         return model, tokenizer, why
-    _release_failed_engine()  # outside the handler, whose traceback holds the engine
+    # Release the engine outside the `except` block, whose traceback still refers to it.
+    _release_failed_engine()
     if (held := free - torch.cuda.mem_get_info()[0]) > _MOST_LEFT_BEHIND:
         raise ConfigError(
             f"{why}\nIt still holds {held / 2**30:.1f} GiB of the GPU. {_WITHOUT_VLLM}"
@@ -67,7 +73,7 @@ def load_for_sampler(spec: ModelSpec) -> tuple[Any, Any, str | None]:
 
 def _release_failed_engine() -> None:
     if "vllm.distributed.parallel_state" in sys.modules:
-        # This also undoes vLLM's `gc.freeze`, under which no dead engine is ever collected.
+        # This also undoes vLLM's `gc.freeze`, which would keep a dead engine from being collected.
         internal("vllm.distributed.parallel_state:cleanup_dist_env_and_memory")()
     gc.collect()
     if allocator := standby_allocator():
@@ -80,14 +86,17 @@ def load_with_unsloth(spec: ModelSpec, vllm: bool) -> tuple[Any, Any]:
 
     options: dict[str, Any] = {}
     if spec.full_training:
-        # A teacher takes the student's loader, since LoRA's patches the classes that this one
-        # compiles. A student needs fp32, or its small updates would round to nothing.
+        # A teacher is loaded in the same way as the student, because the LoRA loader patches the
+        # classes that this loader compiles. A student needs fp32, or its small updates would be
+        # rounded away.
         options = {"full_finetuning": True, "float32_mixed_precision": spec.lora_rank > 0}
     if vllm and (sequences := spec.max_num_seqs):
-        internal("unsloth_zoo.vllm_utils:load_vllm", "max_num_seqs")  # or it would be dropped
+        # Check that Unsloth takes this option, since it would silently drop an unknown one.
+        internal("unsloth_zoo.vllm_utils:load_vllm", "max_num_seqs")
         options["max_num_seqs"] = sequences + (sequences == _UNSLOTH_CHOOSES)
     if vllm and (share := _share_needed(spec)) < _SMALL_SHARE:
-        # Standby would fill the card with cache, whose millions of blocks are cleared one by one.
+        # Standby mode would fill the GPU with KV cache, whose millions of blocks are cleared one by
+        # one.
         os.environ.setdefault("UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE", "1")
         options["gpu_memory_utilization"] = share
     log_level = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING").upper()
@@ -100,17 +109,19 @@ def load_with_unsloth(spec: ModelSpec, vllm: bool) -> tuple[Any, Any]:
             max_lora_rank=min(rank for rank in _VLLM_RANKS if rank >= spec.lora_rank),
             **options,
         )
-    if spec.load_in_4bit and all(each.is_floating_point() for each in model.parameters()):
+    if spec.load_in_4bit and all(weight.is_floating_point() for weight in model.parameters()):
         raise ConfigError(
             "Unsloth has loaded 16 bits in place of 4, as it does when bitsandbytes does not work. "
             "Run `python -m bitsandbytes` for the cause, or leave out load_in_4bit."
         )
     if hasattr(model, "vllm_engine"):
         keep_until_exit(model.vllm_engine)
-    if vllm:  # Unsloth has it report all, which suits its start but not each step's sleep and wake
+    # Unsloth makes vLLM log everything. That helps at start-up, but it would also log each step's
+    # sleep and wake-up.
+    if vllm:
         os.environ["VLLM_LOGGING_LEVEL"] = log_level
         logging.getLogger("vllm").setLevel(log_level)
-    # Beside vLLM, Unsloth rebuilds the model from a stub that lacks the published stop tokens.
+    # With vLLM, Unsloth rebuilds the model from a stub that lacks the published stop tokens.
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(spec.model)
     forget_sampling_defaults(model)
@@ -128,7 +139,7 @@ def load_with_unsloth(spec: ModelSpec, vllm: bool) -> tuple[Any, Any]:
 
 
 def _share_needed(spec: ModelSpec) -> float:
-    """Of the free memory, for an engine whose every request fills the context."""
+    """Return the fraction of free GPU memory that vLLM needs if every request fills the context."""
     with loading(spec.model):
         config = AutoConfig.from_pretrained(spec.model)
     tokens = spec.context * (spec.max_num_seqs or _UNSLOTH_CHOOSES)
@@ -137,18 +148,21 @@ def _share_needed(spec: ModelSpec) -> float:
 
 
 def original_weights(loaded: str) -> Path:
-    """The folder of the 16-bit model. Unsloth may have loaded its own copy, or a quantised one."""
+    """Return the folder of the 16-bit model, and download the model if necessary.
+
+    `loaded` is the name that Unsloth loaded, which may be Unsloth's own copy or a quantised one.
+    """
     if Path(loaded).is_dir():
         return Path(loaded)
     name = internal("unsloth.models.loader_utils:get_model_name")(loaded, load_in_4bit=False)
-    with suppress(OSError):  # without a network, this finds whatever is cached
+    with suppress(OSError):  # Without a network, this finds whatever is cached.
         folder = Path(
             snapshot_download(name, allow_patterns=["model*.safetensors*", "config.json"])
         )
         index, shards = folder / "model.safetensors.index.json", ["model.safetensors"]
         if index.exists():
             shards = json.loads(index.read_text())["weight_map"].values()
-        if all((folder / each).exists() for each in shards):
+        if all((folder / shard).exists() for shard in shards):
             return folder
     raise ConfigError(
         f"The export needs the 16-bit weights of {name}, which are not cached and cannot be "

@@ -1,7 +1,7 @@
 """Prefix trees on a GPU, through the FlexAttention hook in Unsloth's attention layers.
 
-Unsloth made the hook for one prompt and its answers. We pass it the block mask of a whole tree.
-That must prove itself on the user's card, since no test suite can see that card.
+Unsloth made the hook for one prompt and its answers. playtune passes it the block mask of a whole
+tree. No test suite can see the user's GPU, so `SharingOnTrial` checks the result there first.
 """
 
 import gc
@@ -31,11 +31,13 @@ from playtune.models.prefix_tree.tree import (
 from playtune.models.samples import Sample
 from playtune.utils.errors import first_line
 
-_BLOCK = 128  # the compiled backward pass needs a multiple
-GRADIENT_TOLERANCE = 0.1  # two 16-bit kernels against each other
+_BLOCK = 128  # The compiled backward pass needs a length that is a multiple of this.
+GRADIENT_TOLERANCE = 0.1  # The tolerance is wide because two different 16-bit kernels are compared.
 _STATE_TOLERANCE = 0.05
-_LARGEST_USEFUL_TREE = 0.8  # of the samples' tokens
-_FP16_HEADROOM = 64  # the loss scaler starts high enough to overflow
+# A tree is used only if it has at most this fraction of the samples' tokens.
+_LARGEST_USEFUL_TREE = 0.8
+# The loss is divided by this, since fp16's loss scale starts high enough to overflow.
+_FP16_HEADROOM = 64
 
 
 class UnslothTreeScorer(Scorer):
@@ -44,9 +46,11 @@ class UnslothTreeScorer(Scorer):
 
     def run(self, samples: Sequence[Sample]) -> Iterator[Pass]:
         for indices in plan_whole_trees(samples, self._budget):
-            own = [samples[index] for index in indices]
-            tree = PrefixTree([sample.inputs for sample in own])
-            wanted, positions = (each.to(self._model.device) for each in predictors(tree, own))
+            batch = [samples[index] for index in indices]
+            tree = PrefixTree([sample.inputs for sample in batch])
+            wanted, positions = (
+                tensor.to(self._model.device) for tensor in predictors(tree, batch)
+            )
             yield Pass(indices, self._hidden_states(tree)[wanted], positions)
 
     def _hidden_states(self, tree: PrefixTree) -> torch.Tensor:
@@ -60,8 +64,11 @@ class UnslothTreeScorer(Scorer):
                 prefix_seg_info=layout,
                 use_cache=False,
             ).logits[0]
-        if not layout.was_used:  # the answers would have read each other
-            raise RuntimeError("Unsloth's attention has no hook for it in this kind of model")
+        # Without the tree's mask, the answers would have attended to each other.
+        if not layout.was_used:
+            raise RuntimeError(
+                "Unsloth's attention has no hook for prefix trees in this model type"
+            )
         return hidden
 
 
@@ -71,7 +78,7 @@ class _TreeLayout:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.T, self.T_pad = len(tree), -(-len(tree) // _BLOCK) * _BLOCK
         self.was_used = False
-        # Each padding token is a tree of its own.
+        # Each padding token is a tree of its own, so it attends only to itself.
         ends = torch.cat([tree.ends, torch.arange(self.T, self.T_pad) + 1]).to(device)
 
         def allowed(_: Any, __: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
@@ -82,13 +89,17 @@ class _TreeLayout:
 
 @cache
 def _mask_builder() -> Any:
-    """Compiled, so that it never holds a mask of tokens by tokens."""
+    """Return a compiled `create_block_mask`, which never builds a full tokens x tokens mask."""
     return torch.compile(create_block_mask, dynamic=True)
 
 
 @cache
 def _teach_unsloth_trees() -> None:
-    """For good, since checkpointed layers ask for the mask again in the backward pass."""
+    """Patch Unsloth's `get_block_mask` to accept a tree's layout.
+
+    The patch is permanent, because with gradient checkpointing the layers ask for the mask again in
+    the backward pass.
+    """
     kernel = internal("unsloth.utils.prefix_grouper_kernel")
     usual = internal("unsloth.utils.prefix_grouper_kernel:get_block_mask", "seg")
 
@@ -110,8 +121,11 @@ def _fullest_tree(samples: Sequence[Sample], budget: int) -> list[Sample]:
     return [samples[index] for index in max(plan_whole_trees(samples, budget), key=len)]
 
 
-def _loudly() -> Any:
-    """Unsloth hides a failed compilation, and attention would then be quadratic."""
+def _raising_compile_errors() -> Any:
+    """Return a context in which a failed compilation raises an error.
+
+    Unsloth suppresses such errors, and attention would then silently have quadratic cost.
+    """
     return torch._dynamo.config.patch(suppress_errors=False)
 
 
@@ -122,10 +136,14 @@ class _Result(NamedTuple):
 
 @dataclass
 class SharingOnTrial(Scorer):
-    """Scores both ways at a stage's first step with something to share, and keeps the winner.
+    """Compares prefix trees with plain scoring, and keeps the better of the two.
 
-    Without a trainer it only reads, as a teacher does, and trees must give the plain states. That
-    trial times nothing, so that a resumed run chooses alike.
+    The trial runs at a stage's first step that has prefixes to share. Trees win if they give the
+    same gradient, within a tolerance, and are faster.
+
+    A scorer without a trainer, such as a teacher's, computes no gradient. There, trees only have to
+    give the same hidden states. That trial ignores speed, so that a resumed run chooses the same
+    way.
     """
 
     trainer: Any
@@ -141,7 +159,11 @@ class SharingOnTrial(Scorer):
         return (self._has_won_before or None) if self.passed is None else self.passed
 
     def load_state_dict(self, passed: bool | None) -> None:
-        """A resumed stage keeps to its way. The card may be another, so trees must still work."""
+        """Restore the choice that the stage made before it was resumed.
+
+        The GPU may be a different one, so trees that won before are checked again, but not for
+        speed.
+        """
         self.passed, self._has_won_before = (None, True) if passed else (passed, False)
 
     @property
@@ -163,18 +185,20 @@ class SharingOnTrial(Scorer):
         if self.passed is None and self.trainer is None:
             self.passed = self._states_agree(_fullest_tree(samples, self.budget))
         if self.passed is None:
-            self.passed, seen = self._trial(samples, temperature)
-            gc.collect()  # a failed pass leaves its tensors in a cycle with the traceback
-            self.say(f"  Prefix sharing is {'on' if self.passed else 'off'}: {seen}.")
+            self.passed, outcome = self._trial(samples, temperature)
+            # A failed pass leaves its tensors in a reference cycle with the traceback.
+            gc.collect()
+            self.say(f"  Prefix sharing is {'on' if self.passed else 'off'}: {outcome}.")
         return self.shared if self.passed else self.plain
 
     def _states_agree(self, samples: Sequence[Sample]) -> bool:
         def states(scorer: Scorer) -> torch.Tensor:
-            found = scorer.states_by_sample(samples)
-            return torch.cat([found[index] for index in sorted(found)]).float()
+            by_sample = scorer.states_by_sample(samples)
+            return torch.cat([by_sample[index] for index in sorted(by_sample)]).float()
 
         plain = states(self.plain)
-        with suppress(Exception), _loudly():  # the stage's own trial reports the cause
+        # The error is not shown here, since the stage's own trial reports it.
+        with suppress(Exception), _raising_compile_errors():
             return bool((states(self.shared) - plain).norm() < _STATE_TOLERANCE * plain.norm())
         return False
 
@@ -182,34 +206,41 @@ class SharingOnTrial(Scorer):
         fullest = _fullest_tree(samples, self.budget)
         plain = self._measure(self.plain, fullest, temperature)
         try:
-            with _loudly():
+            with _raising_compile_errors():
                 shared = self._measure(self.shared, fullest, temperature)
         except Exception as error:
             return False, f"it failed ({type(error).__name__}: {first_line(error)})"
         gap = float((shared.gradient - plain.gradient).norm() / plain.gradient.norm())
         speed = plain.seconds / shared.seconds
-        seen = f"its gradient is {gap:.1%} from the plain one, at {speed:.2f} times the speed"
-        return gap < GRADIENT_TOLERANCE and (speed > 1 or self._has_won_before), seen
+        outcome = f"its gradient is {gap:.1%} from the plain one, at {speed:.2f} times the speed"
+        return gap < GRADIENT_TOLERANCE and (speed > 1 or self._has_won_before), outcome
 
     def _measure(self, scorer: Scorer, samples: Sequence[Sample], temperature: float) -> _Result:
-        self._gradient(scorer, samples, temperature)  # compiles the kernels
+        self._gradient(scorer, samples, temperature)  # This untimed run compiles the kernels.
         began = self.clock()
         return _Result(self._gradient(scorer, samples, temperature), self.clock() - began)
 
     def _gradient(
         self, scorer: Scorer, samples: Sequence[Sample], temperature: float
     ) -> torch.Tensor:
-        """Of the log-likelihood. Advantages would cancel, and leave mostly rounding to compare."""
+        """Return the gradient of the answers' log-likelihood, as one vector.
+
+        Advantages are left out, because they would cancel and leave mostly rounding error.
+        """
         scale = _FP16_HEADROOM * sum(len(sample.answer) for sample in samples)
-        # A step's earlier losses may have left their gradient there.
-        trained = [(e, e.grad) for e in self.trainer.model.parameters() if e.requires_grad]
+        # Earlier losses of this step may have accumulated gradients, which are put back below.
+        trained = [
+            (weight, weight.grad)
+            for weight in self.trainer.model.parameters()
+            if weight.requires_grad
+        ]
         self.trainer.model.zero_grad()
         try:
             for scored in scorer.passes(samples, temperature):
                 self.trainer.accelerator.backward(torch.cat(list(scored.values())).sum() / scale)
-            gradient = torch.cat([each.grad.flatten() for each, _ in trained]).float()
-            gradient[0].item()  # waits for the GPU
+            gradient = torch.cat([weight.grad.flatten() for weight, _ in trained]).float()
+            gradient[0].item()  # This waits for the GPU, so that the timing is complete.
             return gradient
         finally:
-            for each, earlier in trained:
-                each.grad = earlier
+            for weight, earlier in trained:
+                weight.grad = earlier

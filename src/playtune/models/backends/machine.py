@@ -1,6 +1,7 @@
-"""What the GPU packages need of a machine. A fault is a message with its cure.
+"""Checks that the machine has what the GPU packages need.
 
-run.sh runs this file before it installs anything, so it imports only the standard library.
+Each check returns None, or a message that states the problem and how to fix it. run.sh runs this
+file before it installs anything, so the file imports only the standard library.
 """
 
 import ctypes
@@ -13,12 +14,12 @@ from importlib import metadata, util
 from pathlib import Path
 
 _PINNED_CUDA = 13
-_PACKAGES_GIB = 15  # 9 installed, and their wheels on the way
+_PACKAGES_GIB = 15  # The packages take 9 GiB, and their wheels take more during the install.
 _CUDA_12_VLLM = (
     "https://github.com/vllm-project/vllm/releases/download/v0.31.0/"
     "vllm-0.31.0+cu129-cp38-abi3-manylinux_2_28_x86_64.whl"
 )
-_OLD_DRIVER_CURES = f"""Do one of these, which docs/gpu.md explains:
+_OLD_DRIVER_FIXES = f"""Do one of these, which docs/gpu.md explains:
   - Install driver 580 or later, or rent a machine that offers CUDA 13.
   - On a data-centre card, install NVIDIA's package cuda-compat-13-0, and then:
       export LD_LIBRARY_PATH=/usr/local/cuda-13.0/compat:$LD_LIBRARY_PATH
@@ -29,32 +30,39 @@ _OLD_DRIVER_CURES = f"""Do one of these, which docs/gpu.md explains:
 
 
 def installed_cuda() -> int:
-    """The major version that torch was built for. Only other builds than the usual one say it."""
+    """Return the major CUDA version that torch was built for.
+
+    The default build has no CUDA version in its version string, so the pinned one is assumed.
+    """
     build = re.search(r"\+cu(\d+)\d", metadata.version("torch"))
     return int(build[1]) if build else _PINNED_CUDA
 
 
 def driver_fault(needed: int = _PINNED_CUDA) -> str | None:
-    """Asks the library that torch will load, so that a compatibility package counts."""
+    """Check that the NVIDIA driver supports CUDA version `needed`.
+
+    This asks the library that torch will load, so a CUDA compatibility package is taken into
+    account.
+    """
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     except OSError as error:
         return (
-            f"The NVIDIA driver's library cannot be loaded ({error}). Reinstall the driver; "
-            "start a container with NVIDIA_DRIVER_CAPABILITIES=compute,utility."
+            f"The NVIDIA driver's library cannot be loaded ({error}). Reinstall the driver. "
+            "If you use a container, start it with NVIDIA_DRIVER_CAPABILITIES=compute,utility."
         )
     major, minor = version.value // 1000, version.value % 1000 // 10
     if major >= needed:
         return None
     return (
         f"The NVIDIA driver supports CUDA {major}.{minor}, and the packages need CUDA {needed}. "
-        + _OLD_DRIVER_CURES
+        + _OLD_DRIVER_FIXES
     )
 
 
 def compiler_fault() -> str | None:
-    """Triton compiles a launcher at first use, and looks for these."""
+    """Check for a C compiler, which Triton needs to build its launcher on first use."""
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if any(map(shutil.which, names)):
         return None
@@ -77,8 +85,8 @@ def disk_fault(folder: Path) -> str | None:
     if (free := shutil.disk_usage(folder).free / 2**30) >= _PACKAGES_GIB:
         return None
     return (
-        f"Installing needs {_PACKAGES_GIB} GiB, and {folder} has {free:.1f} GiB free. Free some, "
-        "or point PLAYTUNE_VENV at a larger disk. The model and its export take 16 GiB more."
+        f"Installing needs {_PACKAGES_GIB} GiB, and {folder} has {free:.1f} GiB free. Free some "
+        "space, or point PLAYTUNE_VENV at a larger disk. The model and its export take 16 GiB more."
     )
 
 
@@ -87,8 +95,8 @@ def faults(cuda: int = _PINNED_CUDA) -> list[str]:
 
 
 if __name__ == "__main__":
-    # A cluster's login node has no card, and installs for the nodes that do.
-    found = faults() if shutil.which("nvidia-smi") else []
-    if not util.find_spec("vllm"):  # an upgrade needs little
-        found += filter(None, [disk_fault(Path(sys.prefix))])
-    sys.exit("\n".join(found) or None)
+    # A cluster's login node has no GPU, but it installs the packages for the nodes that have one.
+    problems = faults() if shutil.which("nvidia-smi") else []
+    if not util.find_spec("vllm"):  # An upgrade needs little disk space.
+        problems += filter(None, [disk_fault(Path(sys.prefix))])
+    sys.exit("\n".join(problems) or None)

@@ -14,7 +14,7 @@ from playtune.models.samples import Completion, Request
 
 class ModelSampler:
     name = "the model itself, which is much slower than vLLM"
-    BUDGETS_AT_ONCE = 4  # a token in the cache takes far less memory than one in training
+    BUDGETS_AT_ONCE = 4  # A token in the KV cache takes far less memory than one in training.
 
     def __init__(self, model: Any, chat: Chat, token_budget: int) -> None:
         self._model, self._chat = model, chat
@@ -22,7 +22,7 @@ class ModelSampler:
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        """As around the rollouts of Unsloth's own trainer, which decode with CUDA graphs."""
+        """Set Unsloth up as its own trainer does for rollouts, which decode with CUDA graphs."""
         with internal("unsloth.models._decode_graphs:rl_generation")():
             yield
         internal("unsloth.models._decode_graphs:release_for_training", "model")(self._model)
@@ -43,7 +43,7 @@ class ModelSampler:
     ) -> list[Completion]:
         pad = self._chat.tokenizer.pad_token_id
         prompts, mask = pad_left([request.prompt for request in requests], pad)
-        # The model's own defaults (top-k, top-p, penalties) would sample another policy.
+        # The model's own defaults (top-k, top-p, penalties) would sample from a different policy.
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
         recorder = _Recorder(temperature or 1.0)
         torch.manual_seed(requests[0].seed)
@@ -68,7 +68,10 @@ class ModelSampler:
 
 
 class _Recorder:
-    """Notes each sampled token's log-probability. `generate` would keep every step's logits."""
+    """Records each sampled token's log-probability.
+
+    Asking `generate` for them would keep the full logits of every step in memory.
+    """
 
     def __init__(self, temperature: float) -> None:
         self._temperature = temperature
@@ -76,15 +79,15 @@ class _Recorder:
         self._pending: tuple[int, torch.Tensor] | None = None
 
     def __call__(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        self._note(ids)
+        self._record(ids)
         self._pending = ids.shape[1], (logits.float() / self._temperature).log_softmax(dim=-1)
         return logits
 
     def finish(self, ids: torch.Tensor) -> list[list[float]]:
-        self._note(ids)
+        self._record(ids)
         return torch.cat(self._columns, dim=1).tolist()
 
-    def _note(self, ids: torch.Tensor) -> None:
+    def _record(self, ids: torch.Tensor) -> None:
         if self._pending and self._pending[0] < ids.shape[1]:
             position, table = self._pending
             self._columns.append(table.gather(1, ids[:, position, None]))

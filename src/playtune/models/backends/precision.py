@@ -1,4 +1,4 @@
-"""Chooses between fp32 and bf16 on a CPU, by a trial."""
+"""Chooses between fp32 and bf16 on a CPU, by timing a matrix product in each."""
 
 import timeit
 from functools import cache
@@ -14,14 +14,17 @@ def with_precision(spec: Spec) -> Spec:
     """Return the settings with a measured precision in place of `auto`."""
     if spec.cpu_precision != "auto":
         return spec
-    may_be_rough = spec.backend == "cpu" and not spec.full_training
-    precision = "bf16" if may_be_rough and bf16_gain() > _WORTHWHILE_GAIN else "fp32"
+    allows_bf16 = spec.backend == "cpu" and not spec.full_training
+    precision = "bf16" if allows_bf16 and bf16_gain() > _WORTHWHILE_GAIN else "fp32"
     return spec.model_copy(update={"cpu_precision": precision})
 
 
 @cache
 def bf16_gain() -> float:
-    """How many times faster a layer's product is. A processor that only emulates bf16 loses."""
+    """Return how many times faster a layer's matrix product is in bf16 than in fp32.
+
+    The result is below 1 on a processor that only emulates bf16.
+    """
     import torch
 
     from playtune.models.prefix_tree.projections import has_fast_products, product

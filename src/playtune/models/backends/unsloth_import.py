@@ -1,4 +1,4 @@
-"""Imports Unsloth, which reads its switches once and rewrites TRL's trainers as it loads."""
+"""Imports Unsloth, which reads its environment variables and patches TRL only as it loads."""
 
 import importlib.util
 import logging
@@ -16,7 +16,8 @@ from playtune.utils.errors import ConfigError
 from playtune.utils.processes import start_python
 
 INSTALL_HINT = 'Install requirements.txt, or the extra: pip install ".[gpu]".'
-# Optional, but transformers imports them if they are there, and each fits one build of torch.
+# These packages are optional, but transformers imports them if they are installed. Each works with
+# only one build of torch.
 _BUILT_FOR_ONE_TORCH = ("torchaudio", "torchcodec")
 _TREE_ATTENTION = "unsloth.utils.prefix_grouper_kernel"
 _SMALL_TILE = 32
@@ -29,21 +30,25 @@ def import_unsloth(spec: ModelSpec, scratch: Path) -> None:
 
     if GRPOTrainer.__name__ != "UnslothGRPOTrainer":
         raise ConfigError(
-            "Unsloth has not patched TRL, so it found no usable GPU or came too late. Run doctor, "
-            "and import neither trl nor transformers at the top of a recipe, game or reward."
+            "Unsloth has not patched TRL: it found no usable GPU, or it was imported too late. "
+            "Run doctor, and import neither trl nor transformers at the top of a recipe, game or "
+            "reward."
         )
 
 
 @cache
 def vllm_import_error() -> str | None:
-    """From another process, since a failed import leaves half of it behind."""
+    """Return why vLLM cannot be imported, or None if it can.
+
+    The import is tried in a subprocess, because a failed import leaves vLLM partly loaded.
+    """
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     probe = start_python("-c", "from vllm import LLM", variables=None, errors="replace", **pipes)
     _, printed = probe.communicate()
     if not probe.returncode:
         return None
     cause = printed.strip().rpartition("\n")[2] or f"status {probe.returncode}"
-    culprits = [each for each in _BUILT_FOR_ONE_TORCH if each in printed]
+    culprits = [package for package in _BUILT_FOR_ONE_TORCH if package in printed]
     return f"{cause:.300}" + (f"; try: pip uninstall {' '.join(culprits)}" if culprits else "")
 
 
@@ -55,8 +60,9 @@ def _first_import(spec: ModelSpec, scratch: Path) -> None:
     if fault := machine.compiler_fault() or machine.headers_fault():
         raise ConfigError(fault)
     if sampler == "vllm_or_model" and vllm_import_error():
-        sampler, sys.modules["vllm"] = "model", None  # type: ignore[assignment]  # TRL would try it
-    # With several cards in sight, the variables that TRL sets for vLLM make the next stage's
+        # Hide vLLM, or TRL would try to import it.
+        sampler, sys.modules["vllm"] = "model", None  # type: ignore[assignment]
+    # If several GPUs were visible, the variables that TRL sets for vLLM would make the next stage's
     # trainer a distributed one.
     os.environ["CUDA_VISIBLE_DEVICES"] = visible_device()
     os.environ["UNSLOTH_DISABLE_CPU_FALLBACK"] = "1"
@@ -70,40 +76,46 @@ def _first_import(spec: ModelSpec, scratch: Path) -> None:
     except Exception as error:
         raise ConfigError(
             f"Unsloth cannot start on this machine: {error}\n"
-            "Run doctor; to do without a GPU, pass --profile cpu."
+            "Run doctor. To train without a GPU, pass --profile cpu."
         ) from error
     _fit_attention_tiles()
 
 
 def _hide_flashinfer() -> None:
-    """FlashInfer's sampler stops vLLM from starting on a T4, and seeded requests never use it.
+    """Hide the FlashInfer package before Unsloth or vLLM is imported.
 
-    Unsloth hides the package only after vLLM has noted that it is installed. On an H100, vLLM
-    would then try to tune it and fail to import it. So it is hidden before either is imported.
+    FlashInfer's sampler stops vLLM from starting on a T4, and seeded requests never use it. Unsloth
+    hides the package too, but only after vLLM has seen that it is installed. On an H100, vLLM would
+    then try to tune it and fail to import it.
     """
     if os.environ.setdefault("UNSLOTH_VLLM_NO_FLASHINFER", "1") != "0":
         sys.modules["flashinfer"] = None  # type: ignore[assignment]
 
 
 def _quiet_compilation_monitor() -> None:
-    """vLLM watches the whole process, and would report training's kernels as slow inference."""
-    # vLLM resets the levels of its loggers as it is imported, but it leaves their filters.
+    """Silence vLLM's warnings about kernels that are compiled during inference.
+
+    vLLM watches the whole process, so it would report training's kernels as slow inference.
+    """
+    # Use a filter, because importing vLLM resets its loggers' levels but not their filters.
     monitor = logging.getLogger("vllm.utils.jit_monitor")
     monitor.addFilter(lambda record: record.levelno > logging.WARNING)
     os.environ.setdefault("TRITON_PRINT_AUTOTUNING", "0")
 
 
 def _fit_attention_tiles() -> None:
-    """Unsloth's tiles for FlexAttention need 96 KiB of shared memory, and a T4 has 64 KiB.
+    """Use smaller FlexAttention tiles on a GPU older than Ampere.
 
-    Unsloth reads the two variables as it is imported. Asking torch about the card before that
-    would start CUDA without Unsloth's settings for the allocator, so the tiles are set afterwards.
+    Unsloth's tiles need 96 KiB of shared memory, and a T4 has 64 KiB. Unsloth reads the tile sizes
+    from two environment variables when it is imported. But asking torch about the GPU before that
+    would start CUDA without Unsloth's allocator settings, so the sizes are set after the import.
     """
     import torch
 
     if torch.cuda.get_device_capability() >= (8, 0):
         return
     for side in ("M", "N"):
-        internal(f"{_TREE_ATTENTION}:_BF16_BLOCK_{side}")  # or setting it would change nothing
+        # Check that the constant exists, since otherwise setting it would change nothing.
+        internal(f"{_TREE_ATTENTION}:_BF16_BLOCK_{side}")
         size = int(os.environ.get(f"PG_FLEX_BF16_BLOCK_{side}", _SMALL_TILE))
         setattr(internal(_TREE_ATTENTION), f"_BF16_BLOCK_{side}", size)

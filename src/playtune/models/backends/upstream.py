@@ -1,4 +1,4 @@
-"""Where playtune reaches into Unsloth, TRL or vLLM, it first checks what it counts on."""
+"""Checks playtune's assumptions about the internals of Unsloth, TRL and vLLM before using them."""
 
 import inspect
 import pkgutil
@@ -21,16 +21,20 @@ def _mismatch(package: str, assumption: str) -> ConfigError:
 
 
 def internal(path: str, *parameters: str) -> Any:
-    """What `module:name` names. A function must take these parameters."""
+    """Return the object that `module:name` names, and check that it takes `parameters`."""
     package = path.partition(":")[0].partition(".")[0]
     try:
-        found = pkgutil.resolve_name(path)
+        target = pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
         raise _mismatch(package, f"{path} exists") from error
-    require_parameters(found, package, path, *parameters)
-    return found
+    require_parameters(target, package, path, *parameters)
+    return target
 
 
 def require_parameters(function: Any, package: str, name: str, *parameters: str) -> None:
-    for each in parameters:
-        require(each in inspect.signature(function).parameters, package, f"{name} takes {each}")
+    for parameter in parameters:
+        require(
+            parameter in inspect.signature(function).parameters,
+            package,
+            f"{name} takes {parameter}",
+        )

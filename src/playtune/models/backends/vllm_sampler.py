@@ -1,7 +1,7 @@
-"""Sampling with Unsloth's colocated vLLM: its sleep, its adapter and its prefix cache.
+"""Samples with Unsloth's colocated vLLM, and manages its sleep, adapter and prefix cache.
 
-Unsloth's `fast_generate` folds the adapter in and empties the cache at every call, and returns only
-when all answers are done. So the engine is stepped from here.
+Unsloth's `fast_generate` merges ("folds") the adapter into the weights and empties the cache at
+every call. It also returns only when all answers are done. So this module steps the engine itself.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,9 +23,9 @@ _UNSLOTH = "unsloth_zoo.vllm_utils"
 
 
 class VllmSampler:
-    """The engine is awake only while sampling, and training has its memory otherwise.
+    """Keeps the engine awake only while sampling, so that training can use its memory otherwise.
 
-    No weights change within a spell of being awake, so its cache holds for that long.
+    No weights are trained while the engine is awake, so its prefix cache is valid until it sleeps.
     """
 
     def __init__(self, backend: Backend, scratch: Path) -> None:
@@ -34,7 +34,7 @@ class VllmSampler:
         self._adapter_folder = str(scratch / "live_adapter")
         self._folded = internal(f"{_UNSLOTH}:_MergedLoRARequest")
         self._fold = internal(f"{_UNSLOTH}:merged_rollout", "state")
-        self._what_is_not_folded = internal(f"{_UNSLOTH}:_merged_rollout_rest_request", "request")
+        self._unfolded_request = internal(f"{_UNSLOTH}:_merged_rollout_rest_request", "request")
         config, context = self._engine.llm_engine.vllm_config, backend.spec.context
         self.name = f"vLLM, {config.scheduler_config.max_num_seqs} answers at once"
         if (longest := config.model_config.max_model_len) < context:
@@ -49,12 +49,12 @@ class VllmSampler:
             "vLLM is set to report log-probabilities at the sampling temperature",
         )
         self._has_standby = config.model_config.enable_sleep_mode
-        self._spell = self._slot = 0
+        self._wake_count = self._slot = 0
         self._loras: dict[int, Any] = {}
-        """By slot: the request that names its adapter, or None if all of that is folded."""
+        """Each slot's LoRA request, or None if the slot's adapter is fully merged."""
         self._folding = ExitStack()
         self._is_handed_over = False
-        self._under_way: set[str] = set()
+        self._pending: set[str] = set()
         self._sleep()
 
     @cached_property
@@ -63,16 +63,18 @@ class VllmSampler:
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        self._spell, self._loras = self._spell + 1, {}
+        self._wake_count, self._loras = self._wake_count + 1, {}
         if self._has_standby:
             with self._timed("wake"):
-                torch.cuda.empty_cache()  # the engine needs back what training has cached
+                # The engine needs the memory that torch cached for training.
+                torch.cuda.empty_cache()
                 self._engine.wake_up()
         try:
             yield
         finally:
             self.leave_for(0)
-        # Not after an error: sleeping a broken engine would raise again and hide the cause.
+        # This is skipped after an error, because putting a broken engine to sleep would raise again
+        # and hide the cause.
         with self._timed("sleep"):
             self._sleep()
 
@@ -83,29 +85,34 @@ class VllmSampler:
             self._engine.reset_prefix_cache()
 
     def leave_for(self, slot: int) -> None:
-        """Before the live adapter changes: unfolding needs it as it was folded."""
+        """Unmerge the current adapter, and make `slot` the next to sample.
+
+        Call this before the live adapter changes, because unmerging needs the weights that were
+        merged.
+        """
         with self._timed("handover"), self._folding:
             self._slot, self._is_handed_over = slot, False
-            if self._under_way:  # a game has failed, or the run was interrupted
-                dropped, self._under_way = list(self._under_way), set()
+            if self._pending:  # A game has failed, or the run was interrupted.
+                dropped, self._pending = list(self._pending), set()
                 self._engine.llm_engine.abort_request(dropped)
 
     def _hand_over(self) -> None:
-        """Without it, vLLM samples the base model and says nothing."""
+        """Give vLLM the live adapter. Without this, vLLM would silently sample the base model."""
         adapter = self._backend.model.load_lora(self._adapter_folder, load_tensors=True)
         if isinstance(adapter, self._folded):
             self._folding.enter_context(self._gains.applied())
-            with redirect_stdout(None):  # Unsloth prints a line of statistics at every fold
+            with redirect_stdout(None):  # Unsloth prints a line of statistics at every merge.
                 self._folding.enter_context(self._fold(adapter.state))
-            adapter = self._what_is_not_folded(adapter)
-        self._loras.setdefault(self._slot, adapter)  # a new name would miss the cache
+            adapter = self._unfolded_request(adapter)
+        # Keep the slot's first request, since a request with a new name would miss the cache.
+        self._loras.setdefault(self._slot, adapter)
         self._is_handed_over = True
 
     def sample(
         self, requests: Sequence[Request], temperature: float, max_tokens: int
     ) -> list[Completion]:
         answers = self.exchange(dict(enumerate(requests)), temperature, max_tokens)
-        while self._under_way:
+        while self._pending:
             answers |= self.exchange({}, temperature, max_tokens)
         return [answers[index] for index in range(len(requests))]
 
@@ -118,9 +125,9 @@ class VllmSampler:
         for key, request in requests.items():
             self._add(str(key), request, temperature, max_tokens)
         answers: dict[int, Completion] = {}
-        while self._under_way and not answers:
+        while self._pending and not answers:
             for output in self._engine.llm_engine.step():
-                self._under_way.remove(output.request_id)
+                self._pending.remove(output.request_id)
                 answers[int(output.request_id)] = _answer(output.outputs[0])
                 cached, whole = output.num_cached_tokens or 0, len(output.prompt_token_ids)
                 self._backend.prompt_tokens.update(cached=cached, computed=whole - cached)
@@ -137,19 +144,19 @@ class VllmSampler:
             seed=request.seed,
             stop_token_ids=sorted(self._backend.chat.stop_ids),
             ignore_eos=not self._backend.chat.stop_ids,
-            logprobs=0,  # the sampled token's alone
+            logprobs=0,  # This asks for the log-probability of only the sampled token.
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        # To vLLM all folded adapters are the base model. The salt keeps their caches apart.
-        prompt = tokens_input(list(request.prompt), cache_salt=f"{self._spell}-{self._slot}")
+        # vLLM sees every merged adapter as the base model. The salt keeps their caches apart.
+        prompt = tokens_input(list(request.prompt), cache_salt=f"{self._wake_count}-{self._slot}")
         adapter = self._loras[self._slot]
         self._engine.llm_engine.add_request(name, prompt, parameters, lora_request=adapter)
-        self._under_way.add(name)
+        self._pending.add(name)
 
 
 def _answer(output: Any) -> Completion:
     pairs = zip(output.token_ids, output.logprobs, strict=True)
     return Completion(
-        tuple(output.token_ids), tuple(known[token].logprob for token, known in pairs)
+        tuple(output.token_ids), tuple(logprobs[token].logprob for token, logprobs in pairs)
     )

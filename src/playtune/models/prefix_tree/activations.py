@@ -1,4 +1,4 @@
-"""What the sampler computed for each token, kept so that the update need not compute it again."""
+"""Caches the sampler's activations for each token, so that the update need not recompute them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
@@ -15,10 +15,16 @@ Compute = Callable[..., torch.Tensor]
 
 
 class Memo(Protocol):
-    """Stands around each costly part of one forward pass, and knows the parts by their order."""
+    """Wraps each costly operation of one forward pass, to store or reuse its output.
+
+    A memo identifies the operations by the order in which they are called.
+    """
 
     def __call__(self, compute: Compute, /, *by_row: torch.Tensor | None) -> torch.Tensor:
-        """Return `compute(*by_row)`. Without `by_row`, the part cannot do some rows alone."""
+        """Return `compute(*by_row)`, possibly from the cache.
+
+        An operation that passes no `by_row` tensors cannot be computed for only some of its rows.
+        """
 
 
 def no_memo(compute: Compute, /, *by_row: torch.Tensor | None) -> torch.Tensor:
@@ -26,18 +32,24 @@ def no_memo(compute: Compute, /, *by_row: torch.Tensor | None) -> torch.Tensor:
 
 
 class Activations:
-    """A tree of tokens with a row for each, until it is full. It serves one set of weights."""
+    """A prefix tree that stores one row of activations for each token, until it is full.
+
+    The activations are valid for only one set of weights.
+    """
 
     def __init__(self, room: int) -> None:
-        """`room` is in tokens. With none, it keeps nothing."""
+        """Make a cache for up to `room` tokens. With a `room` of 0, it stores nothing."""
         self._room = room
         self._rows: dict[tuple[int, int], int] = {}
-        """By the parent's row and the token."""
+        """Each token's row, keyed by its parent's row and its token id."""
         self._written = {_MISSING}
         self._tables: list[torch.Tensor] = []
 
     def clear(self) -> None:
-        """The memory stays, since touching new memory is slow."""
+        """Forget all tokens.
+
+        The memory is kept, because writing to newly allocated memory is slow.
+        """
         self._rows, self._written = {}, {_MISSING}
 
     def add(self, parent: int, token: int) -> int:
@@ -51,7 +63,7 @@ class Activations:
         return [row := self.add(row, token) for token in ids]
 
     def rows_of(self, tree: PrefixTree) -> list[int]:
-        """Return the row of each node."""
+        """Return the cache's row for each node of `tree`."""
         rows, path = [], [_ROOT]
         for token, depth in zip(tree.tokens.tolist(), tree.depths.tolist(), strict=True):
             path[depth + 1 :] = [self._rows.get((path[depth], token), _MISSING)]
@@ -59,7 +71,11 @@ class Activations:
         return rows
 
     def writer(self, rows: Sequence[int]) -> Memo:
-        """A row is written once, or further sampling would change how the update rounds."""
+        """Return a memo that stores a forward pass's activations in `rows`.
+
+        Each row is written only once. Otherwise, further sampling would change the rounding in the
+        update.
+        """
         if not (kept := [index for index, row in enumerate(rows) if row not in self._written]):
             return no_memo
         self._written.update(rows)
@@ -68,7 +84,8 @@ class Activations:
 
         def write(compute: Compute, /, *by_row: torch.Tensor | None) -> torch.Tensor:
             outputs = compute(*by_row)
-            if (part := next(parts)) == len(self._tables):  # memory is taken only as it is written
+            # The system commits this memory only as it is written, so a large table costs little.
+            if (part := next(parts)) == len(self._tables):
                 self._tables.append(outputs.new_empty(self._room, *outputs.shape[1:]))
             self._tables[part].index_copy_(0, targets, outputs[sources])
             return outputs
@@ -89,7 +106,7 @@ class Activations:
                 return table.index_select(0, sources)
             if not by_row:
                 return compute()
-            computed = compute(*(None if each is None else each[missing] for each in by_row))
+            computed = compute(*(None if tensor is None else tensor[missing] for tensor in by_row))
             return table.index_select(0, sources).index_copy_(0, missing, computed)
 
         return read

@@ -1,6 +1,6 @@
-"""Attention over a prefix tree on a CPU. It goes in blocks, so that no mask spans the tree.
+"""Attention over a prefix tree on a CPU, computed in blocks so that no mask spans the tree.
 
-The products are plain ones: torch's fused kernel gains nothing from bf16 instructions.
+It uses plain matrix products, because torch's fused kernel gains nothing from bf16 instructions.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,11 +12,12 @@ from playtune.models.prefix_tree.activations import Memo
 from playtune.models.prefix_tree.network import Network
 
 _BLOCK = 128
-_SCORES_A_BLOCK = 10_000  # of one head take as long as setting up a further block
+# Setting up one more block takes as long as computing this many scores of one head.
+_SCORES_A_BLOCK = 10_000
 
 
 class Stretch(NamedTuple):
-    """Nodes to compute: those of a path from the root, beginning at `first`."""
+    """A run of nodes to compute: those of a path from the root, from index `first` on."""
 
     path: Sequence[int]
     first: int
@@ -29,21 +30,28 @@ class Stretch(NamedTuple):
 class Block(NamedTuple):
     rows: slice
     visible: torch.Tensor
-    """The nodes that any of its rows can see."""
+    """The nodes that at least one of the block's rows can attend to."""
     mask: torch.Tensor
-    """Additive, with a line for each row and query head of one key head."""
+    """An additive mask, with one line for each row and each query head that shares a key head."""
 
 
 def plan_blocks(network: Network, stretches: Iterable[Stretch]) -> list[Block]:
-    """The cost of a token grows with its depth, and not with the size of the tree."""
+    """Group the stretches into blocks, each with its own mask.
+
+    A token's cost then grows with its depth, and not with the size of the tree.
+    """
     blocks, start = [], 0
     for members in _neighbours(cut(stretches, _BLOCK)):
-        paths = [torch.tensor(each.path) for each in members]
+        paths = [torch.tensor(member.path) for member in members]
         visible, columns = torch.cat(paths).unique(return_inverse=True)
         lines = []
-        for stretch, own in zip(members, columns.split(list(map(len, paths))), strict=True):
-            depths = torch.full([len(visible)], len(own)).scatter_(0, own, torch.arange(len(own)))
-            lines.append(depths <= torch.arange(stretch.first, len(own))[:, None])
+        for stretch, path_columns in zip(
+            members, columns.split(list(map(len, paths))), strict=True
+        ):
+            depths = torch.full([len(visible)], len(path_columns)).scatter_(
+                0, path_columns, torch.arange(len(path_columns))
+            )
+            lines.append(depths <= torch.arange(stretch.first, len(path_columns))[:, None])
         mask = additive_mask(network, torch.cat(lines))
         blocks.append(Block(slice(start, start := start + sum(map(len, lines))), visible, mask))
     return blocks
@@ -55,17 +63,21 @@ def cut(stretches: Iterable[Stretch], most: int) -> Iterator[Stretch]:
 
 
 def _neighbours(stretches: Iterable[Stretch]) -> Iterator[list[Stretch]]:
-    """A stretch joins the last block unless too many of their scores would be masked."""
+    """Group consecutive stretches into blocks.
+
+    A stretch starts a new block if the last one is full, or if joining it would mask too many
+    attention scores.
+    """
     members: list[Stretch] = []
     rows, seen = 0, set[int]()
     for stretch in stretches:
-        own, unseen = len(stretch.nodes), set(stretch.path) - seen
-        masked = rows * len(unseen) + own * (len(seen) + len(unseen) - len(stretch.path))
-        if members and (rows + own > _BLOCK or masked > _SCORES_A_BLOCK):
+        length, unseen = len(stretch.nodes), set(stretch.path) - seen
+        masked = rows * len(unseen) + length * (len(seen) + len(unseen) - len(stretch.path))
+        if members and (rows + length > _BLOCK or masked > _SCORES_A_BLOCK):
             yield members
             members, rows, seen = [], 0, set()
         members.append(stretch)
-        rows += own
+        rows += length
         seen.update(stretch.path)
     yield members
 
@@ -78,28 +90,31 @@ def additive_mask(network: Network, allowed: torch.Tensor) -> torch.Tensor:
 def attend(
     queries: torch.Tensor, entries: torch.Tensor, blocks: Sequence[Block], memo: Memo
 ) -> torch.Tensor:
-    """`entries` are by node."""
+    """Return the attention's output. `entries` holds the keys and values, indexed by node."""
     apply: Callable[..., torch.Tensor] = _BlockAttention.apply
     return apply(queries, entries, blocks, memo)
 
 
 def by_key_head(heads: torch.Tensor, key_heads: int) -> torch.Tensor:
-    """The query heads that share a key head count as further tokens of it."""
+    """Regroup query heads by their shared key head, as if they were further tokens of that head."""
     return torch.unflatten(heads, 1, (key_heads, -1)).transpose(0, 1).flatten(1, 2)
 
 
 def by_token(grouped: torch.Tensor, tokens: int) -> torch.Tensor:
-    """Tokens x key heads x its query heads x width."""
+    """Undo `by_key_head`, to give tokens x key heads x query heads per key head x width."""
     return torch.unflatten(grouped, 1, (tokens, -1)).transpose(0, 1)
 
 
 def keys_and_values(entries: torch.Tensor, nodes: torch.Tensor) -> torch.Tensor:
-    """Keys, values x key heads x nodes x width."""
+    """Return the nodes' keys and values, shaped 2 x key heads x nodes x width."""
     return entries.index_select(0, nodes).permute(1, 2, 0, 3).contiguous()
 
 
 class _BlockAttention(torch.autograd.Function):
-    """By hand, since autograd would keep all weights, and each block's copy of the entries."""
+    """Block attention with an explicit backward pass.
+
+    Autograd would keep all the attention weights, and each block's copy of the keys and values.
+    """
 
     @staticmethod
     def forward(
@@ -119,13 +134,20 @@ class _BlockAttention(torch.autograd.Function):
         for_queries, for_entries = [], torch.zeros_like(entries)
         for rows, visible, mask in context.blocks:
             keys, values = keys_and_values(entries, visible)
-            own, incoming = (by_key_head(each[rows], len(keys)) for each in (queries, gradient))
-            weights = _weights(own, keys, mask)
-            for_scores = torch._softmax_backward_data(incoming @ values.mT, weights, 2, own.dtype)
+            grouped, incoming = (
+                by_key_head(tensor[rows], len(keys)) for tensor in (queries, gradient)
+            )
+            weights = _weights(grouped, keys, mask)
+            for_scores = torch._softmax_backward_data(
+                incoming @ values.mT, weights, 2, grouped.dtype
+            )
             for_queries.append(by_token(for_scores @ keys, rows.stop - rows.start))
-            found = [(for_scores.mT @ own).transpose(0, 1), (weights.mT @ incoming).transpose(0, 1)]
-            found_here = torch.stack(found, dim=1).add_(for_entries.index_select(0, visible))
-            for_entries.index_copy_(0, visible, found_here)
+            parts = [
+                (for_scores.mT @ grouped).transpose(0, 1),
+                (weights.mT @ incoming).transpose(0, 1),
+            ]
+            accumulated = torch.stack(parts, dim=1).add_(for_entries.index_select(0, visible))
+            for_entries.index_copy_(0, visible, accumulated)
         return torch.cat(for_queries).view(queries.shape), for_entries, None, None
 
 

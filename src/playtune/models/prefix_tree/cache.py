@@ -1,4 +1,4 @@
-"""The CPU sampler's keys and values: of the prompts it has read, and of the answers in progress."""
+"""The CPU sampler's KV cache, for the prompts that it has read and the answers in progress."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ Path = list[int]
 
 
 class PromptCache:
-    """A tree of the prompts that one set of weights has read. It must not outlive them."""
+    """A prefix tree of prompts with their keys and values. It is valid for one set of weights."""
 
     def __init__(self, network: Network, activations: Activations) -> None:
         self.network, self.forward, self.activations = (
@@ -37,23 +37,23 @@ class PromptCache:
             activations,
         )
         self._children: dict[tuple[int, int], int] = {}
-        """By parent and token. Nodes are numbered as they come."""
+        """Each node's number, keyed by its parent and token. Nodes are numbered as they arrive."""
         shape = network.layers, 0, 2, network.key_heads, network.width
         self.entries = torch.empty(shape, dtype=network.dtype)
         self.computed = 0
-        """Tokens, ever."""
+        """The number of tokens computed so far, including those since dropped from the cache."""
 
     def __len__(self) -> int:
         return len(self._children)
 
     @property
     def room(self) -> int:
-        """In tokens."""
+        """The cache's capacity in tokens."""
         layers, _, *entry = self.entries.shape
         return KEPT_BYTES // (layers * torch.Size(entry).numel() * self.entries.element_size())
 
     def keep_only(self, prompts: Iterable[Ids]) -> None:
-        """What is known of these."""
+        """Drop every cached token that is not part of a prefix of these prompts."""
         known, self._children, old = self._children, {}, list[int]()
         for prompt in prompts:
             before = now = _ROOT
@@ -65,26 +65,30 @@ class PromptCache:
         self.entries[:, : len(old)] = self.entries[:, old]
 
     def read(self, prompts: Sequence[Ids], budget: int) -> tuple[list[Path], torch.Tensor]:
-        """The paths of distinct prompts in sorted order, and the hidden states at their ends."""
+        """Compute the prompts' new tokens, and return each prompt's path and last hidden state.
+
+        The prompts must be distinct and sorted.
+        """
         before, stretches, tokens = len(self), [], dict[int, int]()
         rows: dict[int, int] = {}
         for prompt in prompts:
             known, node = len(self), _ROOT
-            path = [node := self._children.setdefault((node, e), len(self)) for e in prompt]
-            # A known prompt's last token is computed again, for its hidden state.
+            path = [node := self._children.setdefault((node, token), len(self)) for token in prompt]
+            # A cached prompt's last token is computed again, since hidden states are not cached.
             first = len(path) - max(len(self) - known, 1)
             tokens |= zip(path[first:], prompt[first:], strict=True)
             rows |= zip(path[first:], self.activations.add_path(prompt)[first:], strict=True)
             stretches.append(Stretch(path, first))
         self._make_room(before)
         ends, states = {path[-1] for path, _ in stretches}, []
-        for own in _within(budget, stretches):
-            states.append(self._run(own, tokens, rows, ends))
+        for batch in _split_by_budget(budget, stretches):
+            states.append(self._run(batch, tokens, rows, ends))
         return [list(path) for path, _ in stretches], torch.cat(states)
 
     def _make_room(self, used: int) -> None:
         layers, size, *entry = self.entries.shape
-        if len(self) > size:  # memory is taken only as it is written
+        # The system commits the new memory only as it is written, so doubling costs little.
+        if len(self) > size:
             grown = self.entries.new_empty(layers, 2 * len(self), *entry)
             grown[:, :used], self.entries = self.entries[:, :used], grown
 
@@ -112,10 +116,10 @@ class PromptCache:
         return self.forward(ids, torch.tensor(depths), attention, memo, wanted)
 
 
-def _within(budget: int, stretches: Iterable[Stretch]) -> Iterator[list[Stretch]]:
+def _split_by_budget(budget: int, stretches: Iterable[Stretch]) -> Iterator[list[Stretch]]:
     members: list[Stretch] = []
     for stretch in cut(stretches, budget):
-        if sum(len(each.nodes) for each in (*members, stretch)) > budget:
+        if sum(len(member.nodes) for member in (*members, stretch)) > budget:
             yield members
             members = []
         members.append(stretch)
@@ -123,81 +127,94 @@ def _within(budget: int, stretches: Iterable[Stretch]) -> Iterator[list[Stretch]
 
 
 class DecodingBatch:
-    """The answers that are being decoded together. Each distinct answer has a lane.
+    """The answers that are being decoded together. Each distinct answer has a lane (a batch row).
 
-    All read one copy of the prompt tokens that several requests have. A lane holds its answer, and
-    before it the end of a prompt that is its alone, so that the others need not look past that.
+    Prompt tokens that several requests share are stored once, and all lanes attend to that copy. A
+    lane stores its answer. It also stores the end of its prompt if no other request has that part,
+    so that other lanes need not compute masked scores for it.
     """
 
     def __init__(
         self, cache: PromptCache, paths: Sequence[Path], counts: Mapping[Ids, int], tokens: int
     ) -> None:
-        """Start with a lane for each path. `counts` has their prompts, with how many ask each."""
+        """Start one lane for each path.
+
+        `counts` maps each path's prompt to its number of requests. `tokens` is the most answer
+        tokens that a lane must hold.
+        """
         self._forward: Forward = cache.forward
         self._activations, requests = cache.activations, list(counts.values())
         self._rows = [cache.activations.add_path(prompt)[-1] for prompt in counts]
         network, readers = cache.network, Counter(chain.from_iterable(paths))
-        alone = [
+        unshared_lengths = [
             sum(readers[node] == 1 for node in path) if count == 1 else 0
             for path, count in zip(paths, requests, strict=True)
         ]
-        # DecodingBatch are equally long, so one long prompt must not set the length of all.
-        self._length = length = min(max(alone), 2 * sum(alone) // sum(requests))
-        splits = [len(path) - min(own, length) for path, own in zip(paths, alone, strict=True)]
-        shared = sorted({e for path, at in zip(paths, splits, strict=True) for e in path[:at]})
+        # All lanes are equally long, so one long prompt must not set the length of all.
+        self._length = length = min(
+            max(unshared_lengths), 2 * sum(unshared_lengths) // sum(requests)
+        )
+        splits = [
+            len(path) - min(unshared, length)
+            for path, unshared in zip(paths, unshared_lengths, strict=True)
+        ]
+        shared = sorted(
+            {node for path, at in zip(paths, splits, strict=True) for node in path[:at]}
+        )
         columns = {node: column for column, node in enumerate(shared)}
         allowed = torch.zeros(len(paths), len(shared) + length + tokens, dtype=torch.bool)
-        own = torch.zeros(len(paths), length, dtype=torch.long)
+        lane_nodes = torch.zeros(len(paths), length, dtype=torch.long)
         for lane, (path, at) in enumerate(zip(paths, splits, strict=True)):
             padding = length - len(path[at:])
             allowed[lane, [columns[node] for node in path[:at]]] = True
             allowed[lane, len(shared) + padding :] = True
-            own[lane, padding:] = torch.tensor(path[at:], dtype=torch.long)
+            lane_nodes[lane, padding:] = torch.tensor(path[at:], dtype=torch.long)
         nodes = torch.tensor(shared, dtype=torch.long)
         self._shared = [keys_and_values(entries, nodes) for entries in cache.entries]
         shape = network.layers, 2, sum(requests), network.key_heads, length + tokens, network.width
-        self._own = cache.entries.new_empty(shape)
-        for target, entries in zip(self._own, cache.entries, strict=True):
-            target[:, : len(paths), :, :length] = entries[own].permute(2, 0, 3, 1, 4)
+        self._lane_entries = cache.entries.new_empty(shape)
+        for target, entries in zip(self._lane_entries, cache.entries, strict=True):
+            target[:, : len(paths), :, :length] = entries[lane_nodes].permute(2, 0, 3, 1, 4)
         self._masks = torch.unflatten(additive_mask(network, allowed), 0, (len(paths), -1))
         self._depths = torch.tensor([len(path) - 1 for path in paths])
 
     def advance(self, steps: Sequence[tuple[int, int]]) -> tuple[list[int], torch.Tensor]:
-        """Each step is a lane and its next token. A lane forks with two steps, and ends with none.
+        """Decode one more token. Each step is a lane and that lane's next token.
 
-        Returns each step's new lane, and the hidden states by lane.
+        A lane with two steps forks, and a lane with none ends. Return each step's new lane, and the
+        hidden states by lane.
         """
-        places = _places([lane for lane, _ in steps])
-        by_place = [step for _, step in sorted(zip(places, steps, strict=True))]
-        parents, tokens = torch.tensor(by_place).T
-        filled = self._own[..., : self._length, :]
-        for lane, (parent, _) in enumerate(by_place):
+        new_lanes = _assign_lanes([lane for lane, _ in steps])
+        by_lane = [step for _, step in sorted(zip(new_lanes, steps, strict=True))]
+        parents, tokens = torch.tensor(by_lane).T
+        filled = self._lane_entries[..., : self._length, :]
+        for lane, (parent, _) in enumerate(by_lane):
             if parent != lane:
                 filled[:, :, lane] = filled[:, :, parent]
         self._masks, self._depths = self._masks[parents], self._depths[parents] + 1
         self._length += 1
-        self._rows = [self._activations.add(self._rows[lane], token) for lane, token in by_place]
+        self._rows = [self._activations.add(self._rows[lane], token) for lane, token in by_lane]
         memo = self._activations.writer(self._rows)
-        return places, self._forward(tokens, self._depths, self._attention, memo)
+        return new_lanes, self._forward(tokens, self._depths, self._attention, memo)
 
     def _attention(
         self, layer: int, queries: torch.Tensor, entries: torch.Tensor, memo: Memo
     ) -> torch.Tensor:
         lanes, _, key_heads, width = entries.shape
-        own: torch.Tensor = self._own[layer, :, :lanes, :, : self._length]
-        own[..., -1, :] = entries.transpose(0, 1)
+        lane_entries: torch.Tensor = self._lane_entries[layer, :, :lanes, :, : self._length]
+        lane_entries[..., -1, :] = entries.transpose(0, 1)
         keys, values = self._shared[layer]
         on_shared = by_token(by_key_head(queries, key_heads) @ keys.mT, lanes)
-        on_own = queries.view(lanes, key_heads, -1, width) @ own[0].mT
-        scores = torch.cat([on_shared, on_own], dim=3)
+        on_lane = queries.view(lanes, key_heads, -1, width) @ lane_entries[0].mT
+        scores = torch.cat([on_shared, on_lane], dim=3)
         weights = scores.add_(self._masks[:, None, :, : scores.shape[3]]).softmax(dim=3)
-        on_shared, on_own = weights.split([keys.shape[1], self._length], dim=3)
+        on_shared, on_lane = weights.split([keys.shape[1], self._length], dim=3)
         result = by_token(on_shared.transpose(0, 1).flatten(1, 2) @ values, lanes)
-        return memo(lambda: torch.add(on_own @ own[1], result).view(queries.shape))
+        return memo(lambda: torch.add(on_lane @ lane_entries[1], result).view(queries.shape))
 
 
-def _places(parents: Sequence[int]) -> list[int]:
-    """A different lane below `len(parents)` for each. It is the parent's own wherever possible."""
+def _assign_lanes(parents: Sequence[int]) -> list[int]:
+    """Give each step a distinct lane below `len(parents)`, reusing its parent's if possible."""
     staying = {parent: index for index, parent in enumerate(parents) if parent < len(parents)}
     free = (lane for lane in range(len(parents)) if lane not in staying)
     return [

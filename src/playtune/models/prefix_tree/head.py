@@ -1,4 +1,4 @@
-"""From hidden states to the log-probabilities of answers, without ever holding all the logits."""
+"""Computes answers' log-probabilities from hidden states, without holding all logits at once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,28 +9,29 @@ from playtune.models.prefix_tree.projections import product
 from playtune.models.samples import Sample
 
 LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
-# Relative to the largest logit. Lower ones would give denormal numbers, which slow a CPU down.
+# This floor is relative to the largest logit. Lower logits would give denormal numbers, which slow
+# a CPU down.
 _LOWEST_LOGIT = -60.0
 
 
 class Pass(NamedTuple):
-    """What one forward pass gives."""
+    """The result of one forward pass."""
 
     indices: list[int]
-    """Of its samples."""
+    """The indices of the samples in this pass."""
     states: torch.Tensor
-    """The hidden states that predict their answers."""
+    """The hidden states that predict those samples' answers."""
     positions: torch.Tensor
-    """For each answer token in turn, the index of its state."""
+    """The index into `states` for each answer token, in order."""
 
     def logprobs(
         self, head: torch.Tensor, samples: Sequence[Sample], temperature: float
     ) -> dict[int, torch.Tensor]:
-        """Of the answers, by the index of their sample."""
+        """Return the log-probabilities of the answers' tokens, by the index of their sample."""
         answers = [samples[index].answer for index in self.indices]
-        targets = self.positions.new_tensor([token for each in answers for token in each])
-        found = token_logprobs(head, self.states, self.positions, targets, temperature)
-        return dict(zip(self.indices, found.split(list(map(len, answers))), strict=True))
+        targets = self.positions.new_tensor([token for answer in answers for token in answer])
+        joined = token_logprobs(head, self.states, self.positions, targets, temperature)
+        return dict(zip(self.indices, joined.split(list(map(len, answers))), strict=True))
 
 
 def token_logprobs(
@@ -40,15 +41,20 @@ def token_logprobs(
     targets: torch.Tensor,
     temperature: float,
 ) -> torch.Tensor:
-    """Of each target, after the state at its position. The head must be frozen."""
+    """Return each target's log-probability, given the state at its position.
+
+    The head must be frozen, because it gets no gradient.
+    """
     apply: Callable[..., torch.Tensor] = _TokenLogprobs.apply
     return apply(states.to(head.dtype), head, positions, targets, temperature, states.requires_grad)
 
 
 class _TokenLogprobs(torch.autograd.Function):
-    """A log-probability's gradient is its token's row of the head, less the expected row.
+    """Token log-probabilities with a backward pass that needs no logits.
 
-    The forward pass keeps only that expectation, so logits are neither stored nor computed twice.
+    The gradient of a log-probability is its token's row of the head, minus the expected row under
+    the model's distribution. The forward pass keeps only that expectation, so logits are neither
+    stored nor computed twice.
     """
 
     @staticmethod
@@ -72,14 +78,15 @@ class _TokenLogprobs(torch.autograd.Function):
             if temperature != 1:
                 logits.div_(temperature)
             [inside] = torch.where((first <= positions) & (positions < first + len(tile)))
-            own = positions[inside] - first
-            chosen = logits[own, targets[inside]]
+            tile_rows = positions[inside] - first
+            chosen = logits[tile_rows, targets[inside]]
             probs = logits.clamp_(min=_LOWEST_LOGIT).exp_().scatter_(1, favourite, 0)
             others = probs.sum(dim=1, keepdim=True)
-            logprobs[inside] = chosen - others.log1p()[own, 0]
+            logprobs[inside] = chosen - others.log1p()[tile_rows, 0]
             first += len(tile)
             if needs_gradient:
-                # Measured from the favourite's row, or 16 bits would lose a sure token's gradient.
+                # The expectation is stored as an offset from the likeliest token's row. Otherwise,
+                # 16 bits would lose the gradient of a near-certain token.
                 weights = probs.scatter_(1, favourite, -others).to(head.dtype)
                 offsets.append(product(weights, head.T) / (1 + others))
                 favourites.append(favourite[:, 0])

@@ -1,7 +1,8 @@
-"""A model's linear layers on a CPU: those that read the same input are one product, with LoRA's.
+"""A model's linear layers on a CPU, with LoRA. Layers with the same input share one product.
 
-The products go to oneDNN, since torch's usual library leaves AMD's AVX-512 idle. On a processor
-with AVX2 alone, the usual library is a tenth faster for weights that are not packed.
+The matrix products use oneDNN, because torch's default library does not use AVX-512 on AMD
+processors. On a processor that has only AVX2, the default library is a tenth faster for weights
+that are not packed.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from torch.nn.functional import linear
 from playtune.models.prefix_tree.activations import Memo
 
 Project = Callable[[torch.Tensor, torch.Tensor | None, Memo], torch.Tensor]
-"""From rows of inputs, and any residual to add, to rows of outputs."""
+"""A projection, which takes input rows, an optional residual to add and a memo, and gives rows."""
 
 _USUAL_ROWS = 64
 _HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
@@ -25,7 +26,7 @@ _HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 def product(
     rows: torch.Tensor, weight: torch.Tensor, plus: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """`rows @ weight.T + plus`, without a gradient."""
+    """Return `rows @ weight.T + plus`, without a gradient."""
     usual_is_faster = _HAS_ONLY_AVX2 and rows.dtype == torch.float32 and not weight.is_mkldnn
     if usual_is_faster or not has_fast_products(rows):
         return linear(rows, weight) if plus is None else torch.addmm(plus, rows, weight.T)
@@ -45,7 +46,10 @@ def has_fast_products(like: torch.Tensor) -> bool:
 
 class FrozenWeight:
     def __init__(self, weight: torch.Tensor, packs: bool) -> None:
-        """With `packs`, it keeps a copy in the order that the kernel reads, for quick decoding."""
+        """Wrap a frozen weight. With `packs`, also keep a copy in the kernel's memory layout.
+
+        The packed copy makes decoding faster.
+        """
         self.plain = self._packed = weight.detach()
         if packs and has_fast_products(weight):
             self._packed = torch.ops.mkldnn._reorder_linear_weight(self.plain, _USUAL_ROWS)
@@ -55,21 +59,21 @@ class FrozenWeight:
 
 
 class Fused:
-    """Linear layers side by side. Their frozen weights become views of one matrix."""
+    """Linear layers that share an input. Their frozen weights become views of one matrix."""
 
     def __init__(self, *layers: Any, packs: bool) -> None:
-        self._adapted = [each for each in layers if isinstance(each, LoraLayer)]
-        self._bases = [getattr(each, "base_layer", each) for each in layers]
+        self._adapted = [layer for layer in layers if isinstance(layer, LoraLayer)]
+        self._bases = [getattr(layer, "base_layer", layer) for layer in layers]
         weights, self._frozen = [base.weight for base in self._bases], None
         self.outputs = sum(map(len, weights))
         if not weights[0].requires_grad:
             self._frozen = FrozenWeight(torch.cat(weights), packs)
             parts = self._frozen.plain.split(list(map(len, weights)))
-            for weight, own in zip(weights, parts, strict=True):
-                weight.data = own
+            for weight, part in zip(weights, parts, strict=True):
+                weight.data = part
 
     def with_current_weights(self) -> Project:
-        """It holds until the weights next change."""
+        """Return the projection with the current weights. It is valid until they change."""
         if not self._frozen:
             project = _trained(_joined([base.weight for base in self._bases]))
         else:
@@ -80,25 +84,31 @@ class Fused:
         return lambda *inputs: project(*inputs) + bias
 
     def _with_lora(self, frozen: FrozenWeight) -> Project:
-        """LoRA is never folded into the weights, since 16 bits would round a young one away."""
+        """Return a projection that adds LoRA's output to that of the frozen weights.
+
+        LoRA is never merged into the weights, because 16 bits would round a small update away.
+        """
         parts = [lora_parts(layer) for layer in self._adapted]
         down = _joined([down for down, _, _ in parts]).to(frozen.plain.dtype)
         up = torch.block_diag(*((up * scale).to(down.dtype) for _, up, scale in parts))
         if torch.is_grad_enabled():
             apply: Callable[..., torch.Tensor] = _Adapted.apply
             return lambda rows, plus, memo: apply(rows, plus, frozen, down, up, memo)
-        changed = partial(_with_change, frozen, up)
+        changed = partial(_with_lora_output, frozen, up)
         return lambda rows, plus, memo: memo(changed, rows, product(rows, down), plus)
 
 
-def _with_change(
+def _with_lora_output(
     frozen: FrozenWeight,
     up: torch.Tensor,
     rows: torch.Tensor,
     narrow: torch.Tensor,
     plus: torch.Tensor | None,
 ) -> torch.Tensor:
-    """LoRA's part joins a sum that is not yet rounded. Added to 16 bits, a small one is lost."""
+    """Add LoRA's output inside the frozen weight's product, before that is rounded.
+
+    A small output would be lost if it were added to a result that is already in 16 bits.
+    """
     outputs = frozen.times(rows, product(narrow, up))
     return outputs if plus is None else outputs.add_(plus)
 
@@ -132,7 +142,11 @@ class _Trained(torch.autograd.Function):
 
 
 class _Adapted(torch.autograd.Function):
-    """By hand, so that sums are taken inside products, and wide tensors are read less often."""
+    """A frozen projection plus LoRA, with an explicit backward pass.
+
+    Sums are taken inside the matrix products, so wide tensors are read less often than with
+    autograd.
+    """
 
     @staticmethod
     def forward(
@@ -147,7 +161,7 @@ class _Adapted(torch.autograd.Function):
         narrow = product(rows, down)
         context.save_for_backward(rows, narrow, down, up)
         context.frozen = frozen
-        return memo(partial(_with_change, frozen, up), rows, narrow, plus)
+        return memo(partial(_with_lora_output, frozen, up), rows, narrow, plus)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -165,6 +179,6 @@ def lora_layers(model: Any) -> list[Any]:
 
 
 def lora_parts(layer: Any) -> tuple[torch.Tensor, torch.Tensor, float]:
-    """A, B and the scale."""
+    """Return a LoRA layer's A matrix, B matrix and scale."""
     [name] = layer.active_adapters
     return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]

@@ -1,4 +1,4 @@
-"""Runs samples on a CPU, a pass at a time, with each trunk computed once."""
+"""Scores samples on a CPU, one pass at a time. Each trunk (shared prefix) is computed once."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,35 +16,42 @@ _Entries = Sequence[torch.Tensor]
 
 
 def run_passes(
-    network: Network, samples: Sequence[Sample], budget: int, known: Activations
+    network: Network, samples: Sequence[Sample], budget: int, activations: Activations
 ) -> Iterator[Pass]:
-    """Backpropagate through each before asking for the next.
+    """Yield the samples' forward passes. Backpropagate through each before asking for the next.
 
-    A trunk collects the gradients of its passes, and takes its own backward pass after the last.
+    A trunk accumulates the gradients of the passes that share it. Its own backward pass runs after
+    the last of them.
     """
 
     def visit(part: Trunk | Leaves, earlier: _Entries) -> Iterator[Pass]:
         if not isinstance(part, Trunk):
-            own = [samples[index] for index in part]
-            tree = PrefixTree([sample.inputs for sample in own])
-            wanted, positions = predictors(tree, own)
-            yield Pass(part, _run_tree(network, tree, earlier, wanted, known)[0], positions)
+            batch = [samples[index] for index in part]
+            tree = PrefixTree([sample.inputs for sample in batch])
+            wanted, positions = predictors(tree, batch)
+            yield Pass(part, _run_tree(network, tree, earlier, wanted, activations)[0], positions)
             return
-        computed = _run_tree(network, PrefixTree([part.ids]), earlier, torch.arange(0), known)[1]
-        detached = [_detach(each) for each in computed]
+        computed = _run_tree(
+            network, PrefixTree([part.ids]), earlier, torch.arange(0), activations
+        )[1]
+        detached = [_detach(entries) for entries in computed]
         for inner in part.passes:
             yield from visit(inner, detached)
         if computed[0].requires_grad:
-            torch.autograd.backward(computed, [each.grad for each in detached])
+            torch.autograd.backward(computed, [entries.grad for entries in detached])
 
     for part in plan_passes(samples, budget):
         yield from visit(part, ())
 
 
 def _run_tree(
-    network: Network, tree: PrefixTree, earlier: _Entries, wanted: torch.Tensor, known: Activations
+    network: Network,
+    tree: PrefixTree,
+    earlier: _Entries,
+    wanted: torch.Tensor,
+    activations: Activations,
 ) -> tuple[torch.Tensor, _Entries]:
-    """Runs the nodes after the `earlier` ones. Returns the `wanted` states, and all entries."""
+    """Run the nodes after the `earlier` ones. Return the `wanted` states and all the entries."""
     first = done = len(earlier[0]) if earlier else 0
     stretches, so_far = [], []
     for path in sorted(tree.paths):
@@ -60,7 +67,7 @@ def _run_tree(
         return attend(queries, so_far[-1], blocks, memo)
 
     tokens, depths = tree.tokens[first:], tree.depths[first:]
-    memo = known.reader(known.rows_of(tree)[first:])
+    memo = activations.reader(activations.rows_of(tree)[first:])
     return network.with_current_weights()(tokens, depths, attention, memo, wanted - first), so_far
 
 

@@ -1,7 +1,7 @@
-"""Token sequences merged where they start alike, and split into passes within a budget.
+"""Merges token sequences by their common prefixes, and splits them into passes within a budget.
 
-The model reads a tree as one flat sequence. If each token has its depth as its position and
-attends to its ancestors alone, the result equals that of running every sequence by itself.
+The model reads a tree as one flat sequence. Each token has its depth as its position, and attends
+only to itself and its ancestors. The result then equals that of running every sequence separately.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,9 @@ import torch
 
 from playtune.models.samples import Ids, Sample, common_length
 
-# Fewer tokens than this cost less to compute again than to give a pass of their own.
+# Recomputing a shorter prefix costs less than giving it a pass of its own.
 SHORTEST_TRUNK = 32
-# Each trunk holds a copy of the keys and values of those around it.
+# Nesting is limited because each trunk copies the keys and values of the trunks that enclose it.
 DEEPEST_NESTING = 4
 
 Leaves = list[int]
@@ -22,7 +22,10 @@ Leaves = list[int]
 
 
 class PrefixTree:
-    """Nodes are numbered depth first, so a node's subtree is `range(node, ends[node])`."""
+    """Token sequences merged by their common prefixes.
+
+    Nodes are numbered depth first, so a node's subtree is `range(node, ends[node])`.
+    """
 
     def __init__(self, sequences: Sequence[Ids]) -> None:
         tokens: list[int] = []
@@ -46,45 +49,51 @@ class PrefixTree:
 
 
 def sees(node: torch.Tensor, other: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Whether `other` is `node` or one of its ancestors."""
+    """Tell whether `other` is `node` or one of its ancestors."""
     return (other <= node) & (node < ends[other])
 
 
 def predictors(tree: PrefixTree, samples: Sequence[Sample]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The nodes that predict the samples' answers, and for each answer token its node's index."""
+    """Return the distinct nodes that predict the answers, and each answer token's index in them."""
     paths = zip(samples, tree.paths, strict=True)
     nodes = [node for sample, path in paths for node in path[len(sample.prompt) - 1 :]]
     return torch.unique(torch.tensor(nodes), return_inverse=True)  # type: ignore[no-any-return]
 
 
 def tree_size(sequences: Sequence[Ids]) -> int:
-    # In sorted order, a sequence shares no more with any earlier one than with the last.
+    # In sorted order, a sequence shares its longest earlier prefix with the one just before it.
     ordered = sorted(sequences)
     return sum(map(len, ordered)) - sum(map(common_length, ordered, ordered[1:]))
 
 
 @dataclass(frozen=True)
 class Trunk:
-    """A start of prompts that is computed once for several passes."""
+    """A prefix that several passes' prompts share, and that is computed once for all of them."""
 
     ids: Ids
     passes: list["Trunk | Leaves"]
 
 
 def plan_passes(samples: Sequence[Sample], budget: int) -> list[Trunk | Leaves]:
-    """Only a trunk, or a sample that is longer by itself, exceeds the budget."""
+    """Split samples into passes of at most `budget` tokens, grouped under shared trunks.
+
+    Only a trunk, or a single sample that is longer than the budget, can exceed it.
+    """
     return _plan(samples, _in_tree_order(samples), budget, known=0, levels=DEEPEST_NESTING)
 
 
 def plan_whole_trees(samples: Sequence[Sample], budget: int) -> list[Leaves]:
-    """For a model that cannot attend to an earlier pass, so that each repeats its trunk."""
+    """Split samples into passes that each recompute their shared prefix.
+
+    Use this for a model that cannot attend to the keys and values of an earlier pass.
+    """
     return _pack(samples, [[index] for index in _in_tree_order(samples)], budget, known=0)
 
 
 def _plan(
     samples: Sequence[Sample], indices: Leaves, budget: int, known: int, levels: int
 ) -> list[Trunk | Leaves]:
-    """The first `known` tokens of these samples lie in an enclosing trunk."""
+    """Plan the passes of samples whose first `known` tokens are in an enclosing trunk."""
     if not levels:
         return [*_pack(samples, [[index] for index in indices], budget, known)]
     trunks, small = [], []
@@ -99,7 +108,7 @@ def _plan(
 
 
 def _families(samples: Sequence[Sample], indices: Leaves, known: int) -> Iterator[Leaves]:
-    """Runs of neighbours that share enough for a further trunk."""
+    """Yield runs of neighbouring samples that share a prefix long enough for another trunk."""
     family = indices[:1]
     for previous, index in pairwise(indices):
         if _trunk_length(samples[previous], samples[index]) - known < SHORTEST_TRUNK:
@@ -110,7 +119,7 @@ def _families(samples: Sequence[Sample], indices: Leaves, known: int) -> Iterato
 
 
 def _trunk_length(first: Sample, second: Sample) -> int:
-    # A prompt's last token predicts the answer, so it belongs to the pass that takes the loss.
+    # A prompt's last token predicts the answer, so it belongs to the pass that computes the loss.
     return common_length(first.prompt[:-1], second.prompt[:-1])
 
 
