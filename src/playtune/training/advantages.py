@@ -1,7 +1,7 @@
-"""From rewards to advantages, as pure functions. Where an array has rounds, they are its last axis.
+"""Pure functions that turn rewards into advantages. Rounds are always an array's last axis.
 
-Advantage Alignment is from Duque et al. (ICLR 2025); its critic-free form is from
-Piche et al. (2025).
+Advantage Alignment is from Duque et al. (ICLR 2025). Its critic-free form is from Piche et al.
+(2025).
 """
 
 from collections import defaultdict
@@ -17,19 +17,19 @@ from playtune.training.branches import Branch
 
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-BASELINE_DECAY = 0.95  # as in SPIRAL
+BASELINE_DECAY = 0.95  # SPIRAL uses the same decay.
 _TRL_EPSILON = 1e-4
 
 
 class Advantages(NamedTuple):
-    """The arrays are matches x seats x rounds."""
+    """An estimator's result. The arrays are matches x seats x rounds."""
 
     by_round: Array
-    """Not yet scaled."""
+    """The advantages, before scaling."""
     baselines: list[float] | None
-    """Each seat's moving average, after these matches."""
+    """Each seat's moving-average baseline after these matches, if the estimator keeps one."""
     value_targets: Array
-    """Read only where there is a critic."""
+    """The critic's regression targets. Without a critic they are not used."""
 
 
 def compute_advantages(
@@ -40,52 +40,65 @@ def compute_advantages(
     values: Array | None,
     branch_rewards: Mapping[Branch, Array],
 ) -> Advantages:
-    """`rewards` and a critic's `values` are matches x seats x rounds, a group after a group."""
-    returns, moved = discounted(rewards, stage.discount), None
-    own = returns if values is None else gae(rewards, values, stage.discount, stage.gae_lambda)
-    known = np.zeros_like(returns) if values is None else values
+    """Compute unscaled advantages with the stage's estimator.
+
+    `rewards` and the critic's `values` are matches x seats x rounds. The matches of a group are
+    consecutive.
+    """
+    returns, new_baselines = discounted(rewards, stage.discount), None
+    advantages = (
+        returns if values is None else gae(rewards, values, stage.discount, stage.gae_lambda)
+    )
+    predicted = np.zeros_like(returns) if values is None else values
     if stage.estimator == "aligned":
-        # With a critic too, which may not see the round or the opponent. Alignment multiplies two
-        # advantages, so an error that a group shares would become a wish to help the opponent.
-        own = _against_other_matches(stage, own)
-        expected = returns - _against_other_matches(stage, returns - known)
-        return Advantages(_shaped(stage, own, expected, branch_rewards), None, own + known)
+        # Subtract the leave-one-out baseline even with a critic, which may not see the round or the
+        # opponent. Alignment multiplies two advantages, so an error that a whole group shares would
+        # become an incentive to help the opponent.
+        advantages = _against_other_matches(stage, advantages)
+        expected = returns - _against_other_matches(stage, returns - predicted)
+        return Advantages(
+            _with_alignment(stage, advantages, expected, branch_rewards),
+            None,
+            advantages + predicted,
+        )
     if values is not None:
-        return Advantages(own, None, own + values)
+        return Advantages(advantages, None, advantages + values)
     if stage.estimator in ("group", "position"):
-        own = np.concatenate([centred(group) for group in np.split(returns, stage.groups)])
+        advantages = np.concatenate([centred(group) for group in np.split(returns, stage.groups)])
     elif stage.estimator == "seat":
-        own, moved = _against_seat_baselines(returns, learners, baselines)
+        advantages, new_baselines = _against_seat_baselines(returns, learners, baselines)
     else:
         assert_never(stage.estimator)
-    return Advantages(own, moved, returns)
+    return Advantages(advantages, new_baselines, returns)
 
 
 def against_positions(
     by_round: Array, returns: Array, episodes: Sequence[Episode], judged: Mask
 ) -> Array:
-    """Hold each turn's return against those of the other matches that met the same prompt.
+    """Compare each turn's return with those of the other matches that reached the same prompt.
 
-    The arrays come as episodes x rounds, and the result is episodes x turns. A turn whose prompt
-    no other match met keeps its advantage from `by_round`. This is GiGPO's step-level advantage.
+    This is GiGPO's step-level advantage. The input arrays are episodes x rounds, and the result is
+    episodes x turns. A turn whose prompt no other match reached keeps its advantage from
+    `by_round`.
     """
-    found = np.zeros((len(episodes), max(len(episode.turns) for episode in episodes) or 1))
+    advantages = np.zeros((len(episodes), max(len(episode.turns) for episode in episodes) or 1))
     visits = defaultdict(list)
     for index, episode in enumerate(episodes):
         for number, turn in enumerate(episode.turns):
-            now = min(turn.round, returns.shape[1] - 1)
-            found[index, number] = by_round[index, now]
+            round_index = min(turn.round, returns.shape[1] - 1)
+            advantages[index, number] = by_round[index, round_index]
             if judged[index]:
-                place = episode.game, episode.opponent, episode.seat, turn.prompt_ids
-                visits[place].append((index, number, now))
-    for own in visits.values():
-        indices, numbers, rounds = np.transpose(own)
-        leads = group_advantages(returns[indices, rounds][None], "none")[0]
+                position = episode.game, episode.opponent, episode.seat, turn.prompt_ids
+                visits[position].append((index, number, round_index))
+    for same_prompt in visits.values():
+        indices, numbers, rounds = np.transpose(same_prompt)
+        deviations = group_advantages(returns[indices, rounds][None], "none")[0]
         _, match, counts = np.unique(indices, return_inverse=True, return_counts=True)
-        if len(counts) > 1:  # the leads sum to zero, so the others' is the negative of a match's
-            others = -np.bincount(match, leads)[match] / (len(own) - counts[match])
-            found[indices, numbers] = leads - others
-    return found
+        # The deviations sum to zero, so the other matches' sum is minus this match's sum.
+        if len(counts) > 1:
+            others = -np.bincount(match, deviations)[match] / (len(same_prompt) - counts[match])
+            advantages[indices, numbers] = deviations - others
+    return advantages
 
 
 def finish_episodes(stage: GRPO, raw: Array, episodes: Sequence[Episode], judged: Mask) -> Array:
@@ -96,10 +109,11 @@ def finish_episodes(stage: GRPO, raw: Array, episodes: Sequence[Episode], judged
     raw = raw.reshape(*judged.shape, -1)
     games = np.array([episode.game or "" for episode in episodes[:: judged.shape[1]]])
     by_group = np.zeros(raw.shape)
-    # In a mixture, a game with large rewards must not drown the others.
+    # Scale each game of a mixture separately, so that large rewards in one do not dominate.
     for of_game in (games == game for game in np.unique(games)):
         by_group[of_game] = scaled(raw[of_game], stage.advantage_scale, judged[of_game])
-    # After the estimator: alignment would take a penalty among the rewards for useful spite.
+    # The penalty is added after the estimator. If it were one of the rewards, alignment would
+    # mistake it for a useful way to punish the opponent.
     validity = np.reshape([float(episode.valid) for episode in episodes], judged.shape)
     return by_group + stage.invalid_penalty * group_advantages(validity, "none")[..., None]
 
@@ -114,15 +128,16 @@ def finish_turns(
 ) -> Array:
     """Give each turn its advantage and its entropy bonus, and rank cut-off turns last.
 
-    Each turn comes with the index of its episode, and has one of the `columns` of `by_group`.
+    `turns` pairs each turn with the index of its episode. `columns` gives each turn's index on the
+    last axis of `by_group`.
     """
     _, group_size, rounds = by_group.shape
     by_episode = by_group.reshape(-1, rounds)
     advantages = by_episode[
         [index for index, _ in turns], np.minimum(columns, rounds - 1).astype(int)
     ]
-    # Junk is the most surprising answer of all, so only ended turns of valid episodes share in the
-    # bonus. The entropy among legal moves is known exactly, and needs none.
+    # Nonsense is the most surprising answer of all, so only finished turns of valid episodes get
+    # the bonus. A choice among legal moves needs no bonus here, since its entropy is known exactly.
     if weight := stage.entropy_weight_at(rollout):
         valid = [
             place
@@ -140,27 +155,34 @@ def finish_turns(
     return advantages
 
 
-def _shaped(
-    stage: GRPO, own: Array, expected: Array, branch_rewards: Mapping[Branch, Array]
+def _with_alignment(
+    stage: GRPO, ours: Array, expected: Array, branch_rewards: Mapping[Branch, Array]
 ) -> Array:
-    """With alignment's term. A branch's result is held against the `expected` return."""
-    theirs = own[:, ::-1]
+    """Add Advantage Alignment's term to `ours`.
+
+    A branch's advantage is its return minus the `expected` return.
+    """
+    theirs = ours[:, ::-1]
     if not stage.branches:
-        return aligned(own, theirs, stage.discount, stage.alignment)
-    others = np.zeros_like(own)
-    for branch, paid in branch_rewards.items():
-        result = discounted(np.append(paid, 0)[branch.round :], stage.discount)[0]
-        others[branch] = result - expected[branch]
-    return aligned_by_branches(own, theirs, others, stage.discount, stage.alignment)
+        return aligned(ours, theirs, stage.discount, stage.alignment)
+    branch_advantages = np.zeros_like(ours)
+    for branch, rewards in branch_rewards.items():
+        result = discounted(np.append(rewards, 0)[branch.round :], stage.discount)[0]
+        branch_advantages[branch] = result - expected[branch]
+    return aligned_by_branches(ours, theirs, branch_advantages, stage.discount, stage.alignment)
 
 
 def explained_variance(
     stage: GRPO, returns: Array, values: Array, places: Sequence[tuple[int, int, int]]
 ) -> float | None:
-    """The share of the returns' variance that the values remove, of what is left to the critic."""
+    """Return the fraction of the returns' variance that the critic's values explain.
+
+    With the aligned estimator, only the variance that remains after the leave-one-out baseline
+    counts. The result is None if there are no `places`, or if their returns are all equal.
+    """
     errors = returns - values
     if stage.estimator == "aligned":
-        returns, errors = (_against_other_matches(stage, each) for each in (returns, errors))
+        returns, errors = (_against_other_matches(stage, table) for table in (returns, errors))
     valued = tuple(np.transpose(places))
     if not places or flat_groups(returns[valued][None])[0]:
         return None
@@ -174,28 +196,33 @@ def _against_other_matches(stage: GRPO, values: Array) -> Array:
 def _against_seat_baselines(
     returns: Array, learners: Sequence[Sequence[int]], baselines: Sequence[float]
 ) -> tuple[Array, list[float]]:
-    """Every turn gets its match's whole result, as a zero-sum game is won or lost as a whole."""
+    """Subtract each seat's moving-average baseline, and return the updated baselines too.
+
+    Every turn gets its match's whole result, because a zero-sum game is won or lost as a whole.
+    """
     results, seats = returns[..., 0], range(returns.shape[1])
     baselines = [*baselines, *[0.0] * len(seats)][: len(seats)]
-    # Where all results are equal, scaling would blow what is left of the baseline up into noise.
-    leads = (results - baselines) * ~flat_groups(results.T)
-    advantages = np.broadcast_to(leads[..., None], returns.shape)
+    # If all of a seat's results are equal, its advantage is zero. Otherwise, scaling would amplify
+    # the baseline's small remaining error into noise.
+    differences = (results - baselines) * ~flat_groups(results.T)
+    advantages = np.broadcast_to(differences[..., None], returns.shape)
     return advantages, [
-        moved_baseline(baselines[seat], results[[seat in own for own in learners], seat])
+        moved_baseline(baselines[seat], results[[seat in learning for learning in learners], seat])
         for seat in seats
     ]
 
 
 def flat_groups(rewards: Array) -> Mask:
-    """Which rows of a groups x answers table differ by no more than rounding, or are all NaN."""
+    """Mark the rows of a groups x answers table that are equal up to rounding, or are all NaN."""
     tolerance = 1e-9 * np.abs(rewards).max(axis=1)
     return np.asarray(~(np.ptp(rewards, axis=1) > tolerance))
 
 
 def group_advantages(rewards: Array, scale: AdvantageScale) -> Array:
-    """Rewards less their group's mean, over the standard deviation of the batch or the group.
+    """Subtract each group's mean from its rewards, and scale the result as `scale` says.
 
-    A flat group gets exactly zero: scaling would blow its rounding error up into a gradient.
+    A flat group (one with equal rewards) gets exactly zero, because scaling would amplify its
+    rounding error into a gradient.
     """
     centred: Array = rewards - rewards.mean(axis=1, keepdims=True)
     centred[flat_groups(rewards)] = 0
@@ -203,10 +230,11 @@ def group_advantages(rewards: Array, scale: AdvantageScale) -> Array:
 
 
 def scaled(advantages: Array, scale: AdvantageScale, judged: Mask | None = None) -> Array:
-    """Groups x answers, or groups x answers x rounds, over their root mean square.
+    """Scale advantages as `scale` says, usually by dividing them by their root mean square.
 
-    Ranks keep a small gain from being drowned by a blunder elsewhere in its group. An answer that
-    no reward has `judged` gets zero.
+    The array is groups x answers, or groups x answers x rounds. The `rank` scale first replaces
+    advantages with ranks, so that one blunder does not hide a small gain elsewhere in its group. An
+    answer that no reward has `judged` gets zero.
     """
     judged = np.ones(advantages.shape[:2], dtype=bool) if judged is None else judged
     kept = np.broadcast_to(
@@ -225,14 +253,17 @@ def scaled(advantages: Array, scale: AdvantageScale, judged: Mask | None = None)
 
 
 def _centred_ranks(advantages: Array, kept: Mask) -> Array:
-    """How many of its group an answer beats, less how many beat it. Rounding is a tie."""
+    """Return how many answers of its group each answer beats, minus how many beat it.
+
+    A difference within rounding error counts as a tie.
+    """
     gaps = advantages[:, :, None] - advantages[:, None]
     is_clear = (np.abs(gaps) > 1e-9 * np.abs(advantages).max()) & kept[:, :, None] & kept[:, None]
     return np.asarray((np.sign(gaps) * is_clear).sum(axis=2))
 
 
 def with_cut_off_last(advantages: Array, is_cut: Mask, margin: float) -> Array:
-    """Lowers a group's cut-off answers below all its finished ones, keeping the group's mean."""
+    """Lower a group's cut-off answers below all its finished ones, and keep the group's mean."""
     if is_cut.all() or not is_cut.any():
         return advantages
     drop = max(advantages[is_cut].max() - advantages[~is_cut].min() + margin, 0)
@@ -240,7 +271,7 @@ def with_cut_off_last(advantages: Array, is_cut: Mask, margin: float) -> Array:
 
 
 def discounted(values: Array, discount: float) -> Array:
-    """At each round, the discounted sum of it and the later ones."""
+    """Return, for each round, the discounted sum of its value and all later values."""
     sums = values.astype(float)
     for now in reversed(range(values.shape[-1] - 1)):
         sums[..., now] += discount * sums[..., now + 1]
@@ -248,37 +279,47 @@ def discounted(values: Array, discount: float) -> Array:
 
 
 def centred(returns: Array) -> Array:
-    """Less the mean over the first axis, which is a group's matches. Exactly zero where flat."""
+    """Subtract the mean over a group's matches (the first axis).
+
+    Equal returns give exactly zero.
+    """
     by_place = returns.reshape(len(returns), -1).T
     return group_advantages(by_place, "none").T.reshape(returns.shape)
 
 
 def leave_one_out(returns: Array) -> Array:
-    """Less the mean of the group's other matches."""
+    """Subtract from each match's returns the mean of the group's other matches."""
     return centred(returns) * len(returns) / (len(returns) - 1)
 
 
 def gae(rewards: Array, values: Array, discount: float, decay: float) -> Array:
-    """GAE. Nothing follows the last round, and `values` must be zero past a match's end."""
+    """Return the generalised advantage estimates (GAE), where `decay` is lambda.
+
+    The value after the last round is taken as zero. `values` must be zero past a match's end.
+    """
     following = np.concatenate([values[..., 1:], np.zeros_like(values[..., :1])], axis=-1)
     return discounted(rewards + discount * following - values, discount * decay)
 
 
-def aligned(own: Array, theirs: Array, discount: float, weight: float) -> Array:
-    """Adds the opponent's advantage, in proportion to how well the past has gone for us."""
-    past = _up_to_now(own, discount) - own  # a round's own advantage would undo reciprocity
-    return own + weight * discount * past * theirs
+def aligned(ours: Array, theirs: Array, discount: float, weight: float) -> Array:
+    """Add the opponent's advantage to ours, weighted by our discounted past advantages."""
+    # The current round is left out, since its own advantage would undo reciprocity.
+    past = _up_to_now(ours, discount) - ours
+    return ours + weight * discount * past * theirs
 
 
 def aligned_by_branches(
-    own: Array, theirs: Array, branches: Array, discount: float, weight: float
+    ours: Array, theirs: Array, branches: Array, discount: float, weight: float
 ) -> Array:
-    """The past is that of alternative moves, each of which was tried in a copy of the match."""
-    return own + weight * _up_to_now(branches, discount) * theirs
+    """Align as `aligned` does, but take our advantages up to this round from `branches`.
+
+    Those are the advantages of alternative moves, each of which was tried in a copy of the match.
+    """
+    return ours + weight * _up_to_now(branches, discount) * theirs
 
 
 def moved_baseline(baseline: float, results: Array) -> float:
-    """As after a moving average's update for each result, but blind to their order."""
+    """Update a moving average with `results`, giving each the same weight whatever its order."""
     kept = BASELINE_DECAY ** len(results)
     return kept * baseline + (1 - kept) * float(results.mean()) if len(results) else baseline
 
@@ -288,15 +329,17 @@ def _up_to_now(values: Array, discount: float) -> Array:
 
 
 def entropy_bonuses(turns: list[Turn]) -> Array:
-    """As advantages, these give the gradient of the entropy. Answers to one prompt are compared
-    with each other, and one that is alone with all the rest.
+    """Return bonuses that give the gradient of the entropy when they are used as advantages.
+
+    A bonus is an answer's negative log-probability minus a baseline. The baseline is the mean over
+    the answers to the same prompt, or over all answers if the prompt has only one.
     """
     surprises = np.array([-sum(turn.sampler_logprobs) for turn in turns], dtype=float)
-    alike = defaultdict(list)
+    by_prompt = defaultdict(list)
     for index, turn in enumerate(turns):
-        alike[turn.prompt_ids].append(index)
+        by_prompt[turn.prompt_ids].append(index)
     bonuses: Array = surprises - (surprises.mean() if turns else 0)
-    for indices in alike.values():
+    for indices in by_prompt.values():
         if len(indices) > 1:
             bonuses[indices] = group_advantages(surprises[None, indices], "none")[0]
     return bonuses

@@ -1,4 +1,4 @@
-"""Whatever a stage keeps beside the live adapter: other adapters, snapshots, baselines, tasks."""
+"""What a GRPO stage keeps besides the live adapter: other adapters, baselines, tasks to replay."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,19 +12,22 @@ from playtune.models.weights import Seats, Weights
 from playtune.training.critic import Critic
 from playtune.utils.seeds import derive_seed
 
-MOST_REPLAYS = 4  # so that a task whose reward is mere noise cannot keep its place
+MOST_REPLAYS = 4  # The limit stops a task whose reward is only noise from being replayed for ever.
 _REMEMBERED_STEPS = 8
 
 
 class AuxiliaryAdapters:
-    """The other adapters stay outside PEFT, and take turns in the live one's place."""
+    """Holds a stage's other adapters outside PEFT.
+
+    Each is swapped in for the live one when used.
+    """
 
     def __init__(
         self, backend: Backend, stage: GRPO, seats: int = 2, earlier: Seats | None = None
     ) -> None:
         self._backend, self._stage = backend, stage
         self.trained: dict[str, Weights] = {}
-        """Parameters for the optimizer."""
+        """The other adapters and the value head that the optimizer trains, by name."""
         self.pool = [backend.snapshot()] if POOL in stage.opponents else []
         self.baselines: list[float] = []
         self.replay = Replay()
@@ -41,13 +44,17 @@ class AuxiliaryAdapters:
     def _add(self, name: str, weights: Weights) -> Weights:
         device = self._backend.model.device
         self.trained[name] = {
-            key: torch.nn.Parameter(each.detach().to(device, copy=True))
-            for key, each in weights.items()
+            key: torch.nn.Parameter(weight.detach().to(device, copy=True))
+            for key, weight in weights.items()
         }
         return self.trained[name]
 
     def snapshot_for(self, number: int) -> Weights:
-        """One for a whole rollout, since each further adapter costs a sampler call a turn."""
+        """Return the snapshot from the opponent pool that rollout `number` plays against.
+
+        A whole rollout uses one snapshot, because each further adapter costs one more sampler call
+        in every turn.
+        """
         seed = derive_seed(self._backend.spec.seed, self._stage.name, POOL, number)
         return self.pool[seed % len(self.pool)]
 
@@ -61,8 +68,8 @@ class AuxiliaryAdapters:
 
     def state_dict(self) -> dict[str, Any]:
         trained = {
-            name: {key: each.detach() for key, each in own.items()}
-            for name, own in self.trained.items()
+            name: {key: parameter.detach() for key, parameter in weights.items()}
+            for name, weights in self.trained.items()
         }
         return {
             "trained": trained,
@@ -75,35 +82,47 @@ class AuxiliaryAdapters:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.pool, self.baselines = state["pool"], state["baselines"]
         self.replay = Replay(**state["replay"])
-        for name, own in self.trained.items():
-            for key, each in own.items():
-                each.copy_(state["trained"][name][key])
+        for name, weights in self.trained.items():
+            for key, parameter in weights.items():
+                parameter.copy_(state["trained"][name][key])
 
 
 @dataclass(frozen=True)
 class Replay:
-    """Deals a stage's tasks, and gives the places of flat groups to tasks that had more to teach.
+    """Chooses each rollout's tasks, and replays tasks that gave a learning signal.
 
-    Dynamic sampling would draw again until a batch is full, at several times the cost.
+    When groups have equal rewards, the next rollout fills as large a share of its batch with
+    replayed tasks, up to `replay_share`. DAPO's dynamic sampling would instead sample again until
+    the batch is full, at several times the cost.
     """
 
     due: tuple[tuple[int, int], ...] = ()
-    """The seeds that the next rollout repeats, each with the times it has been played."""
+    """The seeds that the next rollout replays, each with the number of times it has been played."""
     waiting: tuple[tuple[int, int], ...] = ()
     replayed: int = 0
 
     def seeds(self, first: int, number: int, groups: int) -> list[int]:
-        """New ones are consecutive, so that kinds of match, seats and opponents come evenly."""
+        """Return the seeds of rollout `number`: new seeds first, then the replayed ones.
+
+        New seeds are consecutive, so that kinds of match, seats and opponents come up evenly.
+        """
         start = first + number * groups - self.replayed
         return [*range(start, start + groups - len(self.due)), *(seed for seed, _ in self.due)]
 
     def after(self, stage: GRPO, teaches: Mapping[int, bool]) -> "Replay":
-        """`teaches` has each seed of a rollout, and whether its answers differed in rank."""
+        """Return the replay state after a rollout.
+
+        `teaches` maps each seed of the rollout to whether its answers differed in rank.
+        """
         if not (stage.replay_share and stage.learns_within_groups):
             return self
         played = {seed: dict(self.due).get(seed, 0) + 1 for seed in teaches}
-        again = [each for each in played.items() if teaches[each[0]] and each[1] <= MOST_REPLAYS]
+        again = [
+            (seed, times)
+            for seed, times in played.items()
+            if teaches[seed] and times <= MOST_REPLAYS
+        ]
         waiting = (*self.waiting, *again)[-_REMEMBERED_STEPS * stage.groups :]
         new = [teaches[seed] for seed, times in played.items() if times == 1]
-        places = int(min(new.count(False) / len(new), stage.replay_share) * stage.groups)
-        return Replay(waiting[:places], waiting[places:], self.replayed + len(self.due))
+        slots = int(min(new.count(False) / len(new), stage.replay_share) * stage.groups)
+        return Replay(waiting[:slots], waiting[slots:], self.replayed + len(self.due))

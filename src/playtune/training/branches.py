@@ -1,4 +1,4 @@
-"""Alternative moves: copies of a match in which one seat chooses afresh at one round."""
+"""Plays branches: copies of a match in which one seat samples a new move at one round."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,22 +21,28 @@ def play_branches(
     learners: Sequence[Sequence[int]],
     sampling_seed: int,
 ) -> dict[Branch, Episode]:
-    """A copy is made by dealing the same seed and repeating the moves, which suits any game."""
+    """Play a branch for every round in which a learning seat moved.
+
+    A match is copied by starting from the same seed and repeating its moves, which works for any
+    game.
+    """
     branches = [
         Branch(match, seat, number)
         for match, seats in enumerate(learners)
         for seat in seats
         for number in sorted({turn.round for turn in played[match][seat].turns})
     ]
-    players = {id(each): _Forking(each, played, branches) for own in seating for each in own}
+    players = {
+        id(player): _Forking(player, played, branches) for seated in seating for player in seated
+    }
     copies = play_seated(
         game,
         "train",
-        [played[each.match][0].seed for each in branches],
-        [[players[id(player)] for player in seating[each.match]] for each in branches],
+        [played[branch.match][0].seed for branch in branches],
+        [[players[id(player)] for player in seating[branch.match]] for branch in branches],
         sampling_seed,
     )
-    return {each: copy[each.seat] for each, copy in zip(branches, copies, strict=True)}
+    return {branch: copy[branch.seat] for branch, copy in zip(branches, copies, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -46,13 +52,18 @@ class _Forking:
     branches: Sequence[Branch]
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn | None]:
-        kept = [self._kept(each) for each in decisions]
-        open_ones = [each for each, turn in zip(decisions, kept, strict=True) if turn is None]
-        fresh = iter(self.player.answer(open_ones) if open_ones else ())
+        kept = [self._kept(decision) for decision in decisions]
+        undecided = [
+            decision for decision, turn in zip(decisions, kept, strict=True) if turn is None
+        ]
+        fresh = iter(self.player.answer(undecided) if undecided else ())
         return [turn or next(fresh) for turn in kept]
 
     def _kept(self, decision: Decision) -> Turn | None:
-        """Within the fork's round, the other seat keeps a move unless it has seen something new."""
+        """Return the original turn to repeat, or None if the player must answer again.
+
+        In the round of the fork, the other seat repeats its move unless its prompt has changed.
+        """
         table = decision.table
         assert table
         branch, number = self.branches[table.index], len(table.turns[decision.seat])

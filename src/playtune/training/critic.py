@@ -14,10 +14,11 @@ from playtune.models.samples import Ids, Sample
 from playtune.models.weights import Weights
 from playtune.training.advantages import Array
 
-HEAD_GAIN = 30  # the head starts at zero, and shares a learning rate that is meant for LoRA
+# The head's output is amplified, because it starts at zero and has LoRA's learning rate.
+HEAD_GAIN = 30
 
 TurnIndex = tuple[int, int, int]
-"""A match, a seat and a round."""
+"""The indices of a match, a seat and a round."""
 
 
 class Critic:
@@ -32,56 +33,71 @@ class Critic:
     def estimate(
         self, matches: Sequence[Sequence[Episode]], returns: Array
     ) -> tuple[Array, dict[TurnIndex, Ids]]:
-        """Values in the shape of `returns`, and the prompts that they were read from."""
-        prompts = {  # a round's first; a script's observations are valued too
-            (match, each.seat, turn.round): turn.prompt_ids
+        """Return values in the shape of `returns`, and the prompts that they came from."""
+        # Each round is valued at its first prompt. A scripted player's prompts are valued too.
+        prompts = {
+            (match, episode.seat, turn.round): turn.prompt_ids
             or self._backend.chat.prompt_ids(turn.messages)
             for match, episodes in enumerate(matches)
-            for each in episodes
-            for turn in reversed(each.turns)
+            for episode in episodes
+            for turn in reversed(episode.turns)
         }
         self.start_at(fmean(returns[place] for place in prompts))
-        known = self.values(list(prompts.values()))
-        prompts = {place: prompt for place, prompt in prompts.items() if prompt in known}
-        # A round in which a seat sees nothing has the value of its next one, or 0 after the last.
+        by_prompt = self.values(list(prompts.values()))
+        prompts = {place: prompt for place, prompt in prompts.items() if prompt in by_prompt}
+        # A round in which a seat has no prompt takes the value of the seat's next round that has
+        # one, or 0 if there is none.
         values = np.zeros(returns.shape)
         for (match, seat, number), prompt in sorted(prompts.items(), reverse=True):
-            values[match, seat, : number + 1] = known[prompt]
+            values[match, seat, : number + 1] = by_prompt[prompt]
         return values, prompts
 
     @torch.no_grad()
     def start_at(self, value: float) -> None:
-        """A fresh head would take many steps to reach even the mean return."""
-        if not any(each.any() for each in self.head.values()):
+        """Make an untrained head predict `value`.
+
+        Starting from zero, the head would take many steps to reach even the mean return.
+        """
+        if not any(weight.any() for weight in self.head.values()):
             self.head["bias"].fill_(value / HEAD_GAIN)
 
     @torch.no_grad()
     def values(self, prompts: Sequence[Ids]) -> dict[Ids, float]:
-        """Only a script's prompt can be longer than the context. It gets no value."""
-        fitting = {each for each in prompts if len(each) <= self._backend.spec.context}
+        """Return the value of each prompt that fits the context.
+
+        Only a scripted player's prompt can be longer than the context.
+        """
+        fitting = {prompt for prompt in prompts if len(prompt) <= self._backend.spec.context}
         with self._backend.using(self.adapter):
             return {
                 prompt: value
-                for own, values in self._passes(sorted(fitting))
-                for prompt, value in zip(own, values.tolist(), strict=True)
+                for batch, values in self._passes(sorted(fitting))
+                for prompt, value in zip(batch, values.tolist(), strict=True)
             }
 
     def losses(self, targets: Sequence[tuple[Ids, float]]) -> Iterator[torch.Tensor]:
-        """Parts of the mean Huber loss. The critic's adapter must be the live one."""
+        """Yield each pass's part of the mean Huber loss.
+
+        The critic's adapter must be swapped in.
+        """
         by_prompt = defaultdict(list)
         for prompt, target in targets:
             by_prompt[prompt].append(target)
         for prompts, values in self._passes(sorted(by_prompt)):
-            counts = torch.tensor([len(by_prompt[each]) for each in prompts], device=values.device)
-            wanted = values.new_tensor([target for each in prompts for target in by_prompt[each]])
+            counts = torch.tensor(
+                [len(by_prompt[prompt]) for prompt in prompts], device=values.device
+            )
+            wanted = values.new_tensor(
+                [target for prompt in prompts for target in by_prompt[prompt]]
+            )
             loss = huber_loss(values.repeat_interleave(counts), wanted, reduction="sum")
             yield loss / len(targets)
 
     def _passes(self, prompts: list[Ids]) -> Iterator[tuple[list[Ids], torch.Tensor]]:
         self._backend.train_mode()
-        samples = [Sample(each, (0,)) for each in prompts]
+        samples = [Sample(prompt, (0,)) for prompt in prompts]
         for indices, states in self._backend.plain_scorer.answer_states(samples):
-            # Of unit length, so that one learning rate suits the head of any model.
+            # The features have unit length, so that one learning rate suits the head of any model.
             features = torch.nn.functional.normalize(states.float(), dim=-1)
             values = HEAD_GAIN * (features @ self.head["weight"] + self.head["bias"])
             yield [prompts[index] for index in indices], values

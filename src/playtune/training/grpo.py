@@ -34,7 +34,7 @@ from playtune.training.rollout import Rollout
 from playtune.training.trainer import NO_HOOKS, Hooks, StepMixin, training_arguments
 from playtune.utils.seeds import derive_seed
 
-_CAP_FOR_VLLM = 2.0  # as in verl
+_CAP_FOR_VLLM = 2.0  # verl uses the same cap on importance weights.
 
 
 def collect(
@@ -45,7 +45,7 @@ def collect(
     auxiliary: AuxiliaryAdapters,
     number: int,
 ) -> Rollout:
-    """The stage's rollout with this number."""
+    """Play and reward the stage's rollout with this `number`, and compute its advantages."""
     timed, cap = backend.stopwatch.part, backend.spec.max_answer_tokens
     matches = play_matches(backend, game, stage, auxiliary, number)
     with timed("rewards"):
@@ -71,8 +71,8 @@ def collect(
 
     with timed("games"):
         seed = derive_seed(backend.spec.seed, stage.name, number, "playouts")
-        found = value_moves(game, stage, matches.episodes, matches.learners, reward, seed)
-    return replace(rollout, move_values=found)
+        move_values = value_moves(game, stage, matches.episodes, matches.learners, reward, seed)
+    return replace(rollout, move_values=move_values)
 
 
 class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
@@ -101,11 +101,13 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         self.auxiliary = auxiliary or AuxiliaryAdapters(backend, stage)
         self._batches: dict[str | None, list[Batch]] = {}
         self._value_targets: list[tuple[Ids, float]] = []
-        self.at("on_pre_optimizer_step", self._clip_others)  # fp16's scale is gone by then
+        # Clip at this event, because fp16's loss scale is gone from the gradients by then.
+        self.at("on_pre_optimizer_step", self._clip_others)
 
     def chunk_losses(self, step: int) -> Iterator[torch.Tensor]:
         number, reuse = divmod(step, self._stage.updates_per_rollout)
-        is_first_use = not reuse or not self._batches  # an extended stage may have kept none
+        # A stage that was resumed with more steps may have no saved batches.
+        is_first_use = not reuse or not self._batches
         if (every := self._stage.kl_renew_every) and step and not step % every:
             self._reference.renew()
         if is_first_use:
@@ -114,20 +116,22 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
             self._prepare(rollout)
             self.auxiliary.after_rollout(number, rollout.baselines, rollout.teaching_seeds())
         self.backend.train_mode()
-        # The live adapter comes last, since the others borrow its gradient's place.
+        # The live adapter comes last, since the others use its `grad` tensors while they train.
         if self.auxiliary.critic:
             yield from self._critic_losses(self.auxiliary.critic)
         for name, batches in self._batches.items():
             with self._training(self.auxiliary.trained[name] if name else None):
                 for batch in batches:
                     scored = yield from self.batch_losses(batch)
-                    found = [scored[index] for index in range(len(batch.samples))]
-                    self.scalars |= policy_scalars(self._stage, batch.tokens, batch.samples, found)
+                    logprobs = [scored[index] for index in range(len(batch.samples))]
+                    self.scalars |= policy_scalars(
+                        self._stage, batch.tokens, batch.samples, logprobs
+                    )
                     if is_first_use and self._stage.updates_per_rollout > 1:
                         batch.record_old_logprobs(scored)
 
     def batch_losses(self, batch: Batch) -> Generator[torch.Tensor, None, BySample]:
-        """A loss for each forward pass. Returns all their log-probabilities."""
+        """Yield a loss for each forward pass, and then return the samples' log-probabilities."""
         scored: BySample = {}
         if self.unsloth_loss:
             yield from self.unsloth_loss.policy_losses(batch, self._stage, scored)
@@ -146,35 +150,39 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         self.scalars["rollout/useful_rows"] = sum(map(bool, useful))
 
     def _batches_of(self, rollout: Rollout, adapter: str | None) -> list[Batch]:
-        """One has the legal moves, and one what was decoded. A position counts as one token."""
+        """Return an adapter's batches: one for legal moves, and one for freely decoded answers.
+
+        In the loss's token count, each visit to a position counts as one token.
+        """
         samples, positions = rollout.samples(adapter), rollout.positions(adapter)
         tokens = sum(len(sample.answer) for sample in samples)
         tokens = max(tokens + sum(position.visits for position in positions), 1)
         samples = needed_samples(self._stage, samples)
         if self._stage.kl_weight:
             pairs = zip(samples, self._reference.logprobs(samples), strict=True)
-            samples = [replace(each, reference_logprobs=found) for each, found in pairs]
-        both = self._moves(positions, rollout.number), samples
-        # A zero gradient is still a gradient: the optimizer and the fp16 scaler expect one.
+            samples = [replace(sample, reference_logprobs=logprobs) for sample, logprobs in pairs]
+        both = self._move_samples(positions, rollout.number), samples
+        # If there is nothing to learn, use a sample with zero advantage, because the optimizer and
+        # the fp16 scaler still expect a gradient.
         ids = self.backend.chat.answer_ids("a")[:1]
         idle = Batch([Sample(ids, ids, advantage=0.0)], tokens)
-        return [Batch(own, tokens) for own in both if own] or [idle]
+        return [Batch(part, tokens) for part in both if part] or [idle]
 
-    def _moves(self, positions: list[Position], number: int) -> list[Sample]:
+    def _move_samples(self, positions: list[Position], number: int) -> list[Sample]:
         stage = self._stage
         if positions and stage.kl_weight:
             moves = [move for position in positions for move in position.moves]
-            found = iter(self._read_by_the_reference(moves, number))
-            positions = [each.with_reference(found) for each in positions]
+            logprobs = iter(self._reference_logprobs(moves, number))
+            positions = [position.with_reference(logprobs) for position in positions]
             self.scalars["train/kl"] = fmean(position.kl for position in positions)
         weights = stage.entropy_weight_at(number), stage.kl_weight
         return [sample for position in positions for sample in position.samples(*weights)]
 
-    def _read_by_the_reference(self, moves: list[Sample], number: int) -> list[float]:
+    def _reference_logprobs(self, moves: list[Sample], number: int) -> list[float]:
         stage, step = self._stage, number * self._stage.updates_per_rollout
         if stage.kl_reference == "uniform" and not 0 < stage.kl_renew_every <= step:
             return [0.0] * len(moves)
-        return [sum(each) for each in self._reference.logprobs(moves)]
+        return [sum(logprobs) for logprobs in self._reference.logprobs(moves)]
 
     def _logprobs(self, samples: Sequence[Sample]) -> BySample:
         self.backend.train_mode()
@@ -182,8 +190,8 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
 
     def _critic_losses(self, critic: Critic) -> Iterator[torch.Tensor]:
         losses = []
-        for each in critic.head.values():
-            each.grad = None
+        for parameter in critic.head.values():
+            parameter.grad = None
         with self._training(critic.adapter):
             for loss in critic.losses(self._value_targets):
                 losses.append(float(loss.detach()))
@@ -192,30 +200,30 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
 
     @contextmanager
     def _training(self, adapter: Weights | None) -> Iterator[None]:
-        """Another adapter stands in for the live one, and takes the gradient away with it."""
+        """Swap `adapter` in for the block, and then move the accumulated gradient onto it."""
         with self.backend.using(adapter):
             yield
-        for name, each in (adapter or {}).items():
-            each.grad, self.backend.live[name].grad = self.backend.live[name].grad, None
+        for name, parameter in (adapter or {}).items():
+            parameter.grad, self.backend.live[name].grad = self.backend.live[name].grad, None
 
     def create_optimizer(self, *arguments: Any) -> Any:
         if self._stage.optimizer == "muon" and self.optimizer is None:
             weights = list(self.backend.live.values())
             self.optimizer = Muon(weights, self._stage.learning_rate, self.args.adam_beta1)
         optimizer = super().create_optimizer(*arguments)
-        for own in self.auxiliary.trained.values():
-            optimizer.add_param_group({"params": list(own.values()), "weight_decay": 0.0})
+        for adapter in self.auxiliary.trained.values():
+            optimizer.add_param_group({"params": list(adapter.values()), "weight_decay": 0.0})
         return optimizer
 
     def _clip_others(self) -> None:
-        """TRL clips only the live adapter. Each of the others has a norm of its own."""
-        for own in self.auxiliary.trained.values():
-            torch.nn.utils.clip_grad_norm_(own.values(), self._stage.max_grad_norm)
+        """Clip each other adapter's gradient by its own norm. TRL clips only the live adapter."""
+        for adapter in self.auxiliary.trained.values():
+            torch.nn.utils.clip_grad_norm_(adapter.values(), self._stage.max_grad_norm)
 
     def seat_adapters(self) -> Seats:
         return {
-            seat: {name: each.detach().to("cpu", copy=True) for name, each in own.items()}
-            for seat, own in self.auxiliary.seats.items()
+            seat: {name: weight.detach().to("cpu", copy=True) for name, weight in adapter.items()}
+            for seat, adapter in self.auxiliary.seats.items()
         }
 
     def answer_logprobs(self, samples: Sequence[Sample]) -> list[float]:
@@ -223,18 +231,18 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
         return [value for index in sorted(scored) for value in scored[index].tolist()]
 
     def state_dict(self) -> dict[str, Any]:
-        own: dict[str, Any] = {"auxiliary": self.auxiliary.state_dict()}
+        state: dict[str, Any] = {"auxiliary": self.auxiliary.state_dict()}
         if self._stage.kl_weight:
-            own["reference"] = self._reference.weights
-            own["read_by_reference"] = dict(self._reference.known)
+            state["reference"] = self._reference.weights
+            state["read_by_reference"] = dict(self._reference.known)
         if self.state.global_step % self._stage.updates_per_rollout:
             batches = [
-                (name, [vars(sample) for sample in each.samples], each.tokens)
-                for name, own in self._batches.items()
-                for each in own
+                (name, [vars(sample) for sample in batch.samples], batch.tokens)
+                for name, of_adapter in self._batches.items()
+                for batch in of_adapter
             ]
-            own["rollout"] = batches, self._value_targets, dict(self.scalars), self.step_size
-        return super().state_dict() | own
+            state["rollout"] = batches, self._value_targets, dict(self.scalars), self.step_size
+        return super().state_dict() | state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -251,7 +259,7 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
 
 
 def _trl_config(backend: Backend, stage: GRPO, folder: Path) -> GRPOConfig:
-    """Its loss settings matter only to Unsloth's loss."""
+    """Return TRL's configuration for the stage. Its loss settings affect only Unsloth's loss."""
     return GRPOConfig(
         **training_arguments(backend.spec, backend.model, stage, folder),
         gradient_accumulation_steps=1,
@@ -261,12 +269,14 @@ def _trl_config(backend: Backend, stage: GRPO, folder: Path) -> GRPOConfig:
         epsilon_high=stage.clip_high,
         temperature=stage.temperature,
         max_completion_length=backend.spec.max_answer_tokens,
-        mask_truncated_completions=False,  # such samples never reach the loss
+        mask_truncated_completions=False,  # playtune drops masked samples before the loss.
         importance_sampling_level="token",
         use_bias_correction_kl=False,
-        vllm_importance_sampling_correction=False,  # it costs a pass, and ours does not
-        beta=0.0,  # otherwise TRL adds a reference adapter, and fails on it in the next stage
-        # The smallest batch that TRL accepts; it sizes only the placeholder.
+        # TRL's correction costs an extra forward pass, and playtune's does not.
+        vllm_importance_sampling_correction=False,
+        # With any other beta, TRL adds a reference adapter and fails on it in the next stage.
+        beta=0.0,
+        # This is the smallest batch that TRL accepts. It applies only to the placeholder dataset.
         per_device_train_batch_size=2,
         num_generations=2,
         steps_per_generation=1,
@@ -274,4 +284,6 @@ def _trl_config(backend: Backend, stage: GRPO, folder: Path) -> GRPOConfig:
 
 
 def _never_called(**_: Any) -> list[float]:
-    raise AssertionError("TRL insists on a reward function, but rollouts are judged outside it")
+    raise AssertionError(
+        "TRL requires a reward function, but playtune computes rewards outside TRL"
+    )

@@ -1,4 +1,4 @@
-"""The losses of SFT and GRPO, for both backends, and what GRPO logs about them."""
+"""The SFT and GRPO losses for both backends, and the metrics that GRPO logs about its loss."""
 
 import math
 from collections import defaultdict
@@ -16,11 +16,11 @@ _RUNAWAY_RATIO = 3
 
 
 class Batch(NamedTuple):
-    """What one adapter learns from in a step."""
+    """The samples that one adapter trains on in a step."""
 
     samples: list[Sample]
     tokens: int
-    """The answer tokens of the whole step, counted before samples were merged or left out."""
+    """The number of answer tokens in the whole step, before samples were merged or left out."""
 
     def record_old_logprobs(self, logprobs: BySample) -> None:
         for index, values in logprobs.items():
@@ -28,13 +28,13 @@ class Batch(NamedTuple):
 
 
 def sft_loss(batch: Batch, logprobs: BySample) -> torch.Tensor:
-    """These samples' part of the batch's cross-entropy."""
+    """Return the part of the batch's cross-entropy that comes from the samples in `logprobs`."""
     tokens = _Tokens([batch.samples[index] for index in logprobs], torch.cat([*logprobs.values()]))
     return -tokens.total(tokens.new) / batch.tokens
 
 
 def policy_loss(batch: Batch, logprobs: BySample, stage: GRPO) -> torch.Tensor:
-    """These samples' part of the batch's DAPO loss."""
+    """Return the part of the batch's DAPO loss that comes from the samples in `logprobs`."""
     tokens = _Tokens([batch.samples[index] for index in logprobs], torch.cat([*logprobs.values()]))
     terms = torch.maximum(*tokens.surrogates(stage))
     if tokens.has_reference:
@@ -45,18 +45,18 @@ def policy_loss(batch: Batch, logprobs: BySample, stage: GRPO) -> torch.Tensor:
 def weighted_advantages(
     samples: Sequence[Sample], logprobs: torch.Tensor, stage: GRPO
 ) -> torch.Tensor:
-    """For each token, end to end, with its importance weight."""
+    """Return each answer token's advantage times its importance weight, as one flat tensor."""
     return _Tokens(samples, logprobs).weighted_advantages(stage)
 
 
 def policy_scalars(
     stage: GRPO, step_tokens: int, samples: Sequence[Sample], logprobs: Sequence[torch.Tensor]
 ) -> dict[str, float]:
-    """As docs/runs.md defines them."""
+    """Return the metrics of the policy loss, which docs/runs.md defines."""
     tokens = _Tokens(samples, torch.cat(list(logprobs)).cpu().double())
     unclipped, clipped = tokens.surrogates(stage)
     runaway = (tokens.advantages < 0) & (tokens.ratio() > _RUNAWAY_RATIO)
-    # A sample that was left out would have added nothing to these.
+    # These divide by the whole step's tokens, since a sample that was left out would add nothing.
     values = {
         "pg": tokens.total(torch.maximum(unclipped, clipped)) / step_tokens,
         "actor/pg_clipfrac": tokens.total(clipped > unclipped) / step_tokens,
@@ -87,7 +87,7 @@ def mismatch_scalars(
 
 
 class _Tokens:
-    """The answer tokens of some samples, end to end."""
+    """The answer tokens of several samples, concatenated."""
 
     def __init__(self, samples: Sequence[Sample], new: torch.Tensor) -> None:
         self._samples, self.new = samples, new
@@ -116,41 +116,52 @@ class _Tokens:
         return (self.old - self.joined("sampler_logprobs")).clamp(-20, 20)
 
     def weighted_advantages(self, stage: GRPO) -> torch.Tensor:
-        """Truncated importance sampling: the answers came from the sampler, not from the policy."""
+        """Return the advantages, weighted by truncated importance sampling if that is on.
+
+        The weights correct for the difference between the sampler's probabilities and the
+        trainer's.
+        """
         if not (stage.importance_cap and self._samples[0].sampler_logprobs):
             return self.advantages
         return self.advantages * self.sampler_gap().exp().clamp(max=stage.importance_cap)
 
     def surrogates(self, stage: GRPO) -> tuple[torch.Tensor, torch.Tensor]:
-        """The unclipped and the clipped one. The loss is the larger."""
+        """Return the unclipped and the clipped surrogate loss.
+
+        The loss is the larger of the two.
+        """
         ratio, advantages = self.ratio(), self.weighted_advantages(stage)
         clipped = ratio.clamp(1 - stage.clip_low, 1 + stage.clip_high)
         return -advantages * ratio, -advantages * clipped
 
     def reference_kl(self) -> torch.Tensor:
-        """The k3 estimator, with the bounds that Unsloth uses."""
+        """Return the k3 estimate of each token's KL from the reference, bounded as in Unsloth."""
         gap = (self.joined("reference_logprobs") - self.new).clamp(-20, 20)
         return (gap.exp() - gap - 1).clamp(max=10)
 
 
 def needed_samples(stage: GRPO, samples: Sequence[Sample]) -> list[Sample]:
-    """Fewer, with the same gradient: identical ones merge, and idle ones are left out."""
+    """Return fewer samples that give the same gradient.
+
+    Identical samples are merged. Samples with zero advantage are left out, unless there is a KL
+    term.
+    """
     # The loss is linear in the advantage, except that clipping treats its two signs differently.
     can_clip = stage.updates_per_rollout > 1
-    alike: dict[tuple[Ids, Ids, int], list[Sample]] = defaultdict(list)
+    identical: dict[tuple[Ids, Ids, int], list[Sample]] = defaultdict(list)
     for sample in samples:
         sign = (sample.advantage > 0) - (sample.advantage < 0)
-        alike[sample.prompt, sample.answer, sign if can_clip else 0].append(sample)
+        identical[sample.prompt, sample.answer, sign if can_clip else 0].append(sample)
     merged = [
         replace(
             copies[0], advantage=_mean([sample.advantage for sample in copies]), copies=len(copies)
         )
-        for copies in alike.values()
+        for copies in identical.values()
     ]
     return merged if stage.kl_weight else [sample for sample in merged if sample.advantage]
 
 
 def _mean(advantages: Sequence[float]) -> float:
-    """Exactly zero where they cancel but for rounding."""
+    """Return the mean advantage, or exactly zero if the advantages cancel up to rounding."""
     total = math.fsum(advantages)
     return total / len(advantages) if abs(total) > 1e-12 * max(map(abs, advantages)) else 0.0

@@ -27,10 +27,13 @@ from playtune.utils.seeds import derive_seed, seed_globals
 
 
 class Matches(NamedTuple):
-    """A group is one deal and opponent, played many times. Its matches are next to each other."""
+    """A rollout's matches.
+
+    A group is one seed and opponent, played several times. A group's matches are consecutive.
+    """
 
     episodes: list[list[Episode]]
-    """By match, then seat."""
+    """The episodes, indexed by match and then by seat."""
     learners: list[list[int]]
     """The seats that learn in each match."""
     branches: dict[Branch, Episode]
@@ -38,13 +41,13 @@ class Matches(NamedTuple):
 
 class Rewards(NamedTuple):
     places: list[tuple[int, int]]
-    """The match and seat of each episode that was judged."""
+    """The match and seat of each episode that was given to the rewards."""
     parts: dict[str, Array]
-    """Places x rounds, unweighted."""
+    """Each reward's unweighted values, with a row for each of `places` and a column per round."""
     weights: dict[str, float]
     """The weight of each of the stage's rewards. The length penalty is not one of them."""
     total: Array
-    """Matches x seats x rounds."""
+    """The weighted sum of the rewards, as matches x seats x rounds."""
     of_branches: dict[Branch, Array]
     log: RewardLog
 
@@ -66,7 +69,7 @@ def play_matches(
         adapters[POOL] = auxiliary.snapshot_for(number)
     if backend.frozen and FROZEN in stage.opponents:
         adapters[FROZEN] = backend.frozen
-    adapters |= {seat_name(seat): own for seat, own in auxiliary.seats.items()}
+    adapters |= {seat_name(seat): adapter for seat, adapter in auxiliary.seats.items()}
     scripted = [name for name in stage.opponents if name not in adapters]
     with (
         timed("sampling"),
@@ -75,8 +78,8 @@ def play_matches(
     ):
         choosers = _choosing(models, game, stage, backend.spec.max_answer_tokens)
         players = scripted_players(game, scripted) | dict(zip(adapters, choosers, strict=True))
-        seated = [_seat(game, players, *each) for each in matchups]
-        seating, learners = [own for own, _ in seated], [seats for _, seats in seated]
+        seated = [_seat(game, players, *pairing) for pairing in matchups]
+        seating, learners = [lineup for lineup, _ in seated], [seats for _, seats in seated]
         seed = derive_seed(run_seed, stage.name, number)
         played = play_seated(game, "train", seeds, seating, seed)
         branches = (
@@ -112,7 +115,8 @@ def reward_matches(
 ) -> Rewards:
     played, learners, branches = matches
     seats = range(len(played[0]))
-    # By group, then seat, as rewards in TRL's style expect. Alignment judges the opponent too.
+    # Order the episodes by group and then by seat, as TRL-style rewards expect. Advantage Alignment
+    # needs the opponent's rewards too.
     places = [
         (match, seat)
         for first in range(0, len(played), stage.group_size)
@@ -122,11 +126,11 @@ def reward_matches(
     log = log or RewardLog()
     episodes = [played[match][seat] for match, seat in places]
     parts, totals = rewards_by_round(rewards, stage, cap, episodes, log)
-    # An answer that no reward applies to leaves its group's baseline as it is.
-    judged = is_judged(own[:, 0] for own in parts.values()).reshape(-1, stage.group_size)
-    for group, own in zip(np.split(totals, len(judged)), judged, strict=True):
-        if own.any() and not own.all():
-            group[~own] = group[own].mean(axis=0)
+    # An answer that no reward applies to gets its group's mean, so it does not move the baseline.
+    judged = is_judged(table[:, 0] for table in parts.values()).reshape(-1, stage.group_size)
+    for group, has_reward in zip(np.split(totals, len(judged)), judged, strict=True):
+        if has_reward.any() and not has_reward.all():
+            group[~has_reward] = group[has_reward].mean(axis=0)
     total = np.zeros((len(played), len(seats), totals.shape[1]))
     total[tuple(np.transpose(places))] = totals
     others, unlogged = [*branches.values()], RewardLog(log.step, log.steps)
@@ -141,21 +145,24 @@ def is_judged(tables: Iterable[Array]) -> Mask:
 
 
 def score_matches(game: Game, matches: Matches, log: RewardLog) -> Matches:
-    """A dataset's are scored together, and before the rewards, which may read the score."""
+    """Score the episodes of a single-seat game, such as a dataset, all together.
+
+    This must come before the rewards, which may read the score.
+    """
     if game.seats > 1:
         return matches
-    scored = with_scores(game, [own for [own] in matches.episodes], log)
-    return matches._replace(episodes=[[each] for each in scored])
+    scored = with_scores(game, [episode for [episode] in matches.episodes], log)
+    return matches._replace(episodes=[[episode] for episode in scored])
 
 
 def rewards_by_round(
     rewards: Sequence[Reward], stage: GRPO, cap: int, episodes: list[Episode], log: RewardLog
 ) -> tuple[dict[str, Array], Array]:
-    """Episodes x rounds: each reward unweighted, and their weighted sum."""
+    """Return each reward unweighted, and the rewards' weighted sum, as episodes x rounds."""
     computed = zip(rewards, compute_rewards(rewards, episodes, log), strict=True)
     judged = {reward.name: (reward.weight, values) for reward, values in computed}
     if stage.overlong_tokens:
-        penalties = [overlong_by_round(each, cap, stage.overlong_tokens) for each in episodes]
+        penalties = [overlong_by_round(episode, cap, stage.overlong_tokens) for episode in episodes]
         judged[OVERLONG] = stage.overlong_penalty, penalties
     parts = {}
     for name, (_, by_round) in judged.items():

@@ -1,7 +1,7 @@
-"""Muon (Jordan et al., 2024), with all matrices of one shape in one product.
+"""The Muon optimizer (Jordan et al., 2024), with all matrices of one shape updated as a batch.
 
-torch's own takes them one by one in bf16. LoRA has hundreds of small ones, which then cost half a
-second a step on a processor without bf16 instructions.
+torch's Muon updates matrices one by one in bf16. LoRA has hundreds of small matrices, which would
+take half a second per step on a processor without bf16 instructions.
 """
 
 from collections import defaultdict
@@ -22,16 +22,18 @@ class Muon(torch.optim.Muon):
                 if weight.grad is not None:
                     by_shape[weight.shape].append(weight)
             for shape, weights in by_shape.items():
-                updates = torch.stack([self._nesterov(each, group["momentum"]) for each in weights])
-                # This gives an update the root mean square of AdamW's (Liu et al., 2025).
+                updates = torch.stack(
+                    [self._nesterov(weight, group["momentum"]) for weight in weights]
+                )
+                # This matches the update's root mean square to AdamW's (Liu et al., 2025).
                 rate = group["lr"] * 0.2 * max(shape) ** 0.5
                 torch._foreach_sub_(weights, _orthogonal(updates, group).unbind(), alpha=rate)
 
     def _nesterov(self, weight: Any, momentum: float) -> torch.Tensor:
-        own = self.state[weight]
-        if not own:
-            own["momentum_buffer"] = torch.zeros_like(weight)
-        mean = own["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
+        state = self.state[weight]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(weight)
+        mean = state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
         return torch.lerp(weight.grad, mean, momentum)
 
 

@@ -1,7 +1,8 @@
 """Turns each position at which the model chose among legal moves into a sample for every move.
 
 The gradient of any function of the moves' log-probabilities is a weighted sum of their gradients.
-So the renormalised policy needs no loss of its own: the weights are the samples' advantages.
+So the policy that is renormalised over legal moves needs no loss of its own. The weights of that
+sum are passed to the usual loss as the samples' advantages.
 """
 
 import math
@@ -20,10 +21,13 @@ from playtune.models.samples import Sample
 from playtune.training.advantages import Array
 from playtune.training.playouts import PositionKey, position_of
 
-_KEPT_ALIVE = 0.02
-"""The least pull towards equal moves. A move of no probability has no gradient to come back by."""
+_MIN_UNIFORM_WEIGHT = 0.02
+"""The smallest weight of the pull towards a uniform policy.
+
+Without it, a move whose probability has fallen to zero would have no gradient to recover by.
+"""
 _WORTH_OF_PLAYOUTS = 16
-"""So many further visits to a position count as much as its playouts do."""
+"""A position's playouts get the same weight as this many further visits to it."""
 
 
 @dataclass(frozen=True)
@@ -33,18 +37,18 @@ class Position:
     played: Array
     """For each move, the advantages of the visits that chose it, summed and divided by `visits`."""
     values: Array
-    """What playouts found each move to be worth."""
+    """Each move's advantage, as estimated by playouts."""
     playout_share: float
-    """How far the position goes by its playouts, and not by its visits."""
+    """The weight of the playouts in the position's gradient. Its visits have the rest."""
     reference: Array | None = None
-    """The log-probabilities of the KL's reference, renormalised."""
+    """The KL reference's log-probabilities, renormalised over the legal moves."""
 
     @property
     def moves(self) -> list[Sample]:
         return [Sample(self.legal.context_ids, ids) for ids in self.legal.answer_ids]
 
     def with_reference(self, logprobs: Iterator[float]) -> Self:
-        """Take one of these for each move."""
+        """Return the position with reference log-probabilities, taking one for each move."""
         return replace(self, reference=log_softmax(list(islice(logprobs, len(self.played)))))
 
     @property
@@ -57,11 +61,12 @@ class Position:
         policy, bonuses = np.exp(logs), -entropy_weight * logs
         if self.reference is not None:
             bonuses -= kl_weight * (logs - self.reference)
-        by_visits = self.played - policy * self.played.sum() + _pull(bonuses, policy)
-        by_playouts = _pull(self.values + bonuses, policy)
-        # The policy is the gradient of the log of the legal moves' total probability. While that is
-        # small the policy is an accident of wording, so all moves are taught alike.
-        mass = min(sum(map(math.exp, self.legal.logprobs)), 1 - _KEPT_ALIVE)
+        by_visits = self.played - policy * self.played.sum() + _value_gradient(bonuses, policy)
+        by_playouts = _value_gradient(self.values + bonuses, policy)
+        # As weights, the policy gives the gradient of the log of the legal moves' total
+        # probability, which teaches the model to answer legally. While that total is small, the
+        # policy is an accident of wording, so all moves get nearly equal weight.
+        mass = min(sum(map(math.exp, self.legal.logprobs)), 1 - _MIN_UNIFORM_WEIGHT)
         toward_legal = mass * policy + (1 - mass) / len(policy)
         weights = by_visits + self.playout_share * (by_playouts - by_visits) + toward_legal
         return [
@@ -70,7 +75,7 @@ class Position:
         ]
 
 
-def _pull(values: Array, policy: Array) -> Array:
+def _value_gradient(values: Array, policy: Array) -> Array:
     """Return the gradient of the expected value, as a weight for each move."""
     return np.asarray(policy * (values - policy @ values))
 
@@ -78,22 +83,29 @@ def _pull(values: Array, policy: Array) -> Array:
 def positions_in(
     turns: Sequence[tuple[Turn, float]], values: Mapping[PositionKey, Array]
 ) -> list[Position]:
-    """Each turn comes with its advantage. Turns that reasoned differently stay apart."""
-    met = Counter(position_of(turn) for turn, _ in turns)
+    """Group turns, each paired with its advantage, into positions.
+
+    Turns with the same prompt but different reasoning form separate positions.
+    """
+    visit_counts = Counter(position_of(turn) for turn, _ in turns)
     visits = defaultdict(list)
     for turn, advantage in turns:
         if legal := turn.legal:
             visits[position_of(turn), replace(legal, chosen=0)].append((legal.chosen, advantage))
     positions = []
-    for (key, legal), own in visits.items():
-        chosen, advantages = zip(*own, strict=True)
-        played = np.bincount(chosen, advantages, len(legal.texts)) / len(own)
-        share = _WORTH_OF_PLAYOUTS / (_WORTH_OF_PLAYOUTS + met[key] - 1) if key in values else 0.0
-        positions.append(Position(legal, len(own), played, values.get(key, 0 * played), share))
+    for (key, legal), choices in visits.items():
+        chosen, advantages = zip(*choices, strict=True)
+        played = np.bincount(chosen, advantages, len(legal.texts)) / len(choices)
+        share = (
+            _WORTH_OF_PLAYOUTS / (_WORTH_OF_PLAYOUTS + visit_counts[key] - 1)
+            if key in values
+            else 0.0
+        )
+        positions.append(Position(legal, len(choices), played, values.get(key, 0 * played), share))
     return positions
 
 
 def legal_mass(turns: Iterable[Turn]) -> float:
-    """Return how likely a free answer is to be a legal one, in the turns that list any."""
+    """Return the mean probability that a freely decoded answer is legal, over turns with moves."""
     masses = [sum(map(math.exp, turn.legal.logprobs)) for turn in turns if turn.legal]
     return fmean(masses or [1.0])

@@ -1,4 +1,4 @@
-"""The policy that a KL term pulls towards. It is frozen, so it reads each answer only once."""
+"""The KL's reference policy. It is frozen, so each answer's log-probabilities are cached."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -16,21 +16,28 @@ class KlReference:
     ) -> None:
         self._backend, self.weights, self._read = backend, weights, read
         self.known: OrderedDict[int, Logprobs] = OrderedDict()
-        """By a hash of prompt and answer, with the latest used last. Checkpoints hold it, since
-        an answer that is read in another batch rounds otherwise."""
+        """Cached log-probabilities by a hash of prompt and answer, least recently used first.
+
+        Checkpoints save this cache, because an answer that is scored again in a different batch
+        gets different rounding.
+        """
 
     def renew(self) -> None:
-        """Make the present weights the reference."""
+        """Make the current weights the reference."""
         self.weights = self._backend.snapshot()
         self.known.clear()
 
     def logprobs(self, samples: Sequence[Sample]) -> list[Logprobs]:
         keys = [hash((sample.prompt, sample.answer)) for sample in samples]
-        new = {key: each for key, each in zip(keys, samples, strict=True) if key not in self.known}
-        if new:
+        uncached = {
+            key: sample for key, sample in zip(keys, samples, strict=True) if key not in self.known
+        }
+        if uncached:
             with self._backend.stopwatch.part("reference"), self._backend.using(self.weights):
-                found = self._read(list(new.values()))
-            self.known |= {key: tuple(found[index].tolist()) for index, key in enumerate(new)}
+                logprobs = self._read(list(uncached.values()))
+            self.known |= {
+                key: tuple(logprobs[index].tolist()) for index, key in enumerate(uncached)
+            }
         for key in keys:
             self.known.move_to_end(key)
         wanted, kept = [self.known[key] for key in keys], sum(map(len, self.known.values()))

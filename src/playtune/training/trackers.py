@@ -1,4 +1,4 @@
-"""Sets up TRL's `report_to`, so that nothing leaves the machine unasked, and ends its runs."""
+"""Sets up the trackers in `report_to`, and ends their runs. Nothing is uploaded by default."""
 
 import importlib.util
 import os
@@ -23,12 +23,13 @@ def require_trackers(settings: Settings) -> None:
 
 @contextmanager
 def tracking(settings: Settings, run: Path) -> Iterator[None]:
-    """Gives the trackers their defaults, and finishes the runs that they open, however it ends.
+    """Set the trackers' defaults, and finish the runs that they open, even after an error.
 
-    The trackers' own variables win, so Weights & Biases uploads only with WANDB_MODE=online.
-    A tracker's run that the caller had opened before is the caller's to finish.
+    Environment variables that are already set take priority, so Weights & Biases uploads only with
+    WANDB_MODE=online. A tracker run that the caller opened earlier is left for the caller to
+    finish.
     """
-    callers = {name: _open_run(name) for name in settings.report_to}
+    earlier_runs = {name: _open_run(name) for name in settings.report_to}
     defaults = {
         "TENSORBOARD_LOGGING_DIR": str(run / "tensorboard"),
         "WANDB_DIR": str(run),
@@ -38,8 +39,8 @@ def tracking(settings: Settings, run: Path) -> Iterator[None]:
     }
     wanted = tuple(name.upper() for name in settings.report_to)
     unset = {
-        key: each
-        for key, each in defaults.items()
+        key: value
+        for key, value in defaults.items()
         if key.startswith(wanted) and key not in os.environ
     }
     os.environ.update(unset)
@@ -50,20 +51,20 @@ def tracking(settings: Settings, run: Path) -> Iterator[None]:
     finally:
         for name in unset:
             os.environ.pop(name, None)
-        for name, earlier in callers.items():
+        for name, earlier in earlier_runs.items():
             if _open_run(name) not in (None, earlier):
                 _finish(name, has_failed)
 
 
 def close_writers(callbacks: Iterable[object]) -> None:
-    """TensorBoard has a writer for each trainer, which transformers leaves open after an error."""
+    """Close each trainer's TensorBoard writer, which transformers leaves open after an error."""
     for callback in callbacks:
         if writer := getattr(callback, "tb_writer", None):
             writer.close()
 
 
 def _open_run(name: str) -> object:
-    """wandb and trackio each hold one current run for the whole process."""
+    """Return the tracker's current run, or None. wandb and trackio have one for each process."""
     if not (tracker := sys.modules.get(name)):
         return None
     if name == "trackio":
@@ -75,8 +76,9 @@ def _finish(name: str, has_failed: bool) -> None:
     try:
         if name == "wandb":
             sys.modules[name].finish(exit_code=int(has_failed))
-            sys.modules[name].teardown()  # or wandb would keep this run's WANDB_DIR for the next
+            # Without this, wandb would reuse this run's WANDB_DIR for the next run.
+            sys.modules[name].teardown()
         else:
             sys.modules[name].finish()
-    except Exception as error:  # it must not hide how the run ended
+    except Exception as error:  # A tracker's failure must not hide how the run ended.
         show(f"Warning: {name} could not finish its run ({error!r}).", sys.stderr)

@@ -1,7 +1,8 @@
-"""Where playtune joins TRL: `training_step` is ours; the optimizer and schedule are not.
+"""Connects playtune to TRL. playtune supplies `training_step`, and TRL runs the optimizer.
 
-TRL's data path wants one row per prompt and shuffles the rows, which would break up prefix trees.
-So its dataset is a placeholder, and each step builds its own samples.
+TRL also runs the learning-rate schedule. Its data loading expects one row per prompt and shuffles
+the rows, which would break up prefix trees. So TRL gets a placeholder dataset, and each step builds
+its own samples.
 """
 
 from collections import Counter
@@ -39,13 +40,16 @@ def _ignore(*_: object) -> None:
 
 @dataclass(frozen=True)
 class Hooks:
-    """How logging, checks and checkpoints listen to a stage. One may stop it by raising."""
+    """The callbacks by which logging, checks and checkpoints follow a stage.
+
+    A callback can stop the stage by raising an exception.
+    """
 
     on_rollout: Callable[[Rollout], None] = _ignore
     on_episodes: Callable[[int, list[Episode]], None] = _ignore
-    """A distillation step's own answers, with the number of steps taken."""
+    """Called with the number of steps taken and the answers sampled in a distillation step."""
     before_update: Callable[[], None] = _ignore
-    """The gradient is whole, and the optimizer has yet to use it."""
+    """Called when the gradient is complete, before the optimizer uses it."""
     after_update: Callable[[int, Scalars], None] = _ignore
 
 
@@ -53,7 +57,10 @@ NO_HOOKS = Hooks()
 
 
 class StepMixin:
-    """Goes before a TRL trainer in a class's bases. Subclasses write `chunk_losses`."""
+    """Replaces a TRL trainer's training step.
+
+    List it before the TRL trainer in a class's bases, and implement `chunk_losses`.
+    """
 
     accelerator: Any
     args: Any
@@ -76,15 +83,14 @@ class StepMixin:
         backend.stopwatch.lap()
 
     def chunk_losses(self, step: int) -> Iterable[torch.Tensor]:
-        """The parts of this step's loss. Lazily, so that one chunk is in memory at a time."""
+        """Yield the parts of this step's loss lazily, so that one chunk is in memory at a time."""
         raise NotImplementedError
 
     def take_steps(self, state: dict[str, Any] | None = None) -> None:
-        """All of the stage's, or those left when `state` was taken."""
+        """Run all of the stage's steps, or only those that remained when `state` was saved."""
         if state:
-            self.at(
-                "on_train_begin", partial(self.load_state_dict, state)
-            )  # the optimizer exists then
+            # The state is loaded at this event because the optimizer does not exist before it.
+            self.at("on_train_begin", partial(self.load_state_dict, state))
         try:
             self.train()  # type: ignore[attr-defined]
         finally:
@@ -105,22 +111,25 @@ class StepMixin:
         self.callback_handler.callbacks.append(callback)  # type: ignore[attr-defined]
 
     def answer_logprobs(self, samples: Sequence[Sample]) -> list[float]:
-        """End to end, as this stage's loss would see them. For trying the sampler."""
+        """Return all the answers' token log-probabilities in one list, as the loss computes them.
+
+        Checks compare these with the sampler's log-probabilities.
+        """
         raise NotImplementedError
 
     def seat_adapters(self) -> Seats:
-        """Copies of them."""
+        """Return copies of the adapters of the seats that have their own."""
         return {}
 
     def track(self, run: Path, earlier_steps: int, report_to: Sequence[str]) -> None:
-        """Turns on `report_to`, which the preflight's trial steps must leave off."""
+        """Turn on the trackers in `report_to`. The preflight's trial steps must not call this."""
         self._earlier_steps, self.args.report_to = earlier_steps, list(report_to)
         self.args.project, self.args.run_name = "playtune", "/".join(run.resolve().parts[-2:])
         for callback in get_reporting_integration_callbacks(self.args.report_to):
             self.add_callback(callback)  # type: ignore[attr-defined]
 
     def state_dict(self) -> dict[str, Any]:
-        """What one step hands to the next. The tensors are the live ones, not copies."""
+        """Return the state that the next step needs. The tensors are the live ones, not copies."""
         return {"step": self.state.global_step, "trees": self.scorer.state_dict()} | {
             name: part.state_dict() for name, part in self._stateful_parts().items()
         }
@@ -129,7 +138,8 @@ class StepMixin:
         self.state.global_step = state["step"]
         self.scorer.load_state_dict(state.get("trees"))
         for name, part in self._stateful_parts().items():
-            if name in state:  # bf16 leaves no scaler, and a rolled-back stage nothing at all
+            # A bf16 run saves no scaler, and a rolled-back stage saves none of these parts.
+            if name in state:
                 part.load_state_dict(state[name])
         # The stage may have been given more steps, which stretches its schedule.
         schedule = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
@@ -159,7 +169,7 @@ class StepMixin:
         return total
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
-        if "grad_norm" not in logs:  # the closing summary of `train`
+        if "grad_norm" not in logs:  # This call is the summary that `train` logs at its end.
             return
         self._calls["log"] += 1
         scalars = self.scalars | {
@@ -171,15 +181,17 @@ class StepMixin:
             **self._times(),
         }
         self.hooks.after_update(self.state.global_step, scalars)
-        # A tracker puts `train/` before every name, and should count on through the stages.
+        # Trackers add `train/` to every name. Their step count should continue across stages.
         named = {name.removeprefix("train/"): value for name, value in scalars.items()}
         with patch.object(self.state, "global_step", self.state.global_step + self._earlier_steps):
             super().log(named, start_time)  # type: ignore[misc]
-        self.backend.stopwatch.lap()  # a validation is no part of the next step
+        # Restart the clock, so that a validation is not timed as part of the next step.
+        self.backend.stopwatch.lap()
 
     def _times(self) -> Scalars:
         seconds = self.backend.stopwatch.lap()
-        seconds["optimizer"] = seconds.pop("other")  # all that TRL does after `training_step`
+        # The remaining time is all that TRL does after `training_step`.
+        seconds["optimizer"] = seconds.pop("other")
         rollout = _ROLLOUT_PARTS + _ENGINE_PARTS * (self.backend.spec.backend == "gpu")
         parts = (*rollout, "reference", "gradient", "optimizer")
         return {
@@ -191,7 +203,7 @@ class StepMixin:
 
 
 def training_arguments(spec: ModelSpec, model: Any, stage: Stage, folder: Path) -> dict[str, Any]:
-    """All explicit, since Unsloth changes TRL's defaults."""
+    """Return TRL's training arguments. All are explicit, since Unsloth changes TRL's defaults."""
     return {
         "output_dir": str(folder),
         "seed": spec.seed,

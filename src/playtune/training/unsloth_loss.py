@@ -1,4 +1,4 @@
-"""Unsloth's own losses on padded rows, in place of ours. Its GRPO loss is checked in each pass."""
+"""Unsloth's losses on padded rows, in place of ours. Its GRPO loss is checked in every pass."""
 
 import inspect
 import itertools
@@ -27,41 +27,44 @@ class UnslothLoss:
 
     def sft_losses(self, batch: Batch) -> Iterator[torch.Tensor]:
         for indices in split_padded(batch.samples, self._budget):
-            own = [batch.samples[index] for index in indices]
-            share = sum(len(sample.answer) for sample in own) / batch.tokens
-            yield self._loss(sft_inputs(own, self._pad)) * share
+            chunk = [batch.samples[index] for index in indices]
+            share = sum(len(sample.answer) for sample in chunk) / batch.tokens
+            yield self._loss(sft_inputs(chunk, self._pad)) * share
 
-    def policy_losses(self, batch: Batch, stage: GRPO, found: BySample) -> Iterator[torch.Tensor]:
-        """Adds the log-probabilities to `found`."""
+    def policy_losses(
+        self, batch: Batch, stage: GRPO, logprobs: BySample
+    ) -> Iterator[torch.Tensor]:
+        """Yield the GRPO loss of each pass, and add its log-probabilities to `logprobs`."""
         for indices in split_padded(batch.samples, self._budget):
-            own = Batch([batch.samples[index] for index in indices], batch.tokens)
-            # Unsloth fails on a KL weight without a reference.
-            self._trainer.beta = stage.kl_weight if own.samples[0].reference_logprobs else 0.0
-            loss, table = self._policy_loss(own, stage)
-            found |= _by_sample(indices, own.samples, table)
+            chunk = Batch([batch.samples[index] for index in indices], batch.tokens)
+            # Unsloth fails if it has a KL weight but no reference log-probabilities.
+            self._trainer.beta = stage.kl_weight if chunk.samples[0].reference_logprobs else 0.0
+            loss, table = self._policy_loss(chunk, stage)
+            logprobs |= _by_sample(indices, chunk.samples, table)
             yield loss
 
     @torch.no_grad()
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> BySample:
         assert temperature == self._trainer.temperature
-        found: BySample = {}
+        logprobs: BySample = {}
         for indices in split_padded(samples, self._budget):
-            own = [samples[index] for index in indices]
-            with self._unused_pad(own) as pad:
-                inputs = self._on_device(policy_inputs(own, pad))
+            chunk = [samples[index] for index in indices]
+            with self._unused_pad(chunk) as pad:
+                inputs = self._on_device(policy_inputs(chunk, pad))
                 table, *_ = self._trainer._get_per_token_logps_and_entropies(
                     self._trainer.model,
                     torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
                     torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1),
                     inputs["completion_ids"].shape[1],
                 )
-            found |= _by_sample(indices, own, table)
-        return found
+            logprobs |= _by_sample(indices, chunk, table)
+        return logprobs
 
     def _policy_loss(self, batch: Batch, stage: GRPO) -> tuple[torch.Tensor, torch.Tensor]:
-        """The loss, and the table of log-probabilities that it was taken from."""
+        """Return Unsloth's loss, and the table of log-probabilities that it was computed from."""
         samples = batch.samples
-        # The normaliser goes inside: Unsloth's backward pass can ignore a later scaling.
+        # The normaliser is passed in as sample weights, because Unsloth's backward pass can ignore
+        # a scaling that is applied afterwards.
         weights = torch.tensor([sample.copies / batch.tokens for sample in samples])
         function = inspect.unwrap(self._trainer.compute_loss).__globals__.get(_LOSS)
         require(function, "unsloth", f"its GRPO trainer takes its loss with {_LOSS}")
@@ -70,8 +73,9 @@ class UnslothLoss:
         )
         signature, apply, tables = inspect.signature(function.forward), function.apply, []
 
-        # Unsloth does not return the table, and a second forward pass for it would cost a third.
-        # The importance weights come from it too, so the advantages are put in here.
+        # Unsloth does not return the table, and a second forward pass to get it would add a third
+        # to the cost. So this wrapper captures it. The importance weights depend on the table, so
+        # the wrapper also supplies the weighted advantages.
         def watched(*arguments: Any) -> Any:
             call = signature.bind(None, *arguments)
             tables.append(table := call.arguments["_new_logps"].detach())
@@ -94,13 +98,18 @@ class UnslothLoss:
 
     @contextmanager
     def _unused_pad(self, samples: Sequence[Sample]) -> Iterator[int]:
-        """Unsloth drops every token with the pad's id, even one that the model has sampled."""
+        """Yield a pad token id that no sample contains, and make the tokenizer use it meanwhile.
+
+        Unsloth drops every token that has the pad id, even one that the model sampled.
+        """
         used = {token for sample in samples for token in sample.ids}
         if self._pad not in used:
             yield self._pad
             return
         tokenizer = self._trainer.processing_class
-        tokenizer.pad_token_id = pad = next(each for each in itertools.count() if each not in used)
+        tokenizer.pad_token_id = pad = next(
+            token for token in itertools.count() if token not in used
+        )
         try:
             yield pad
         finally:
@@ -127,12 +136,13 @@ def _answer_mask(samples: Sequence[Sample], table: torch.Tensor) -> torch.Tensor
 def _require_our_loss(loss: torch.Tensor, batch: Batch, stage: GRPO, table: torch.Tensor) -> None:
     samples = batch.samples
     ours = policy_loss(batch, _by_sample(range(len(samples)), samples, table.float()), stage)
-    # Advantages cancel, so the scale is that of the terms and not of their sum.
+    # Advantages cancel in the sum, so the tolerance is relative to the size of the terms.
     terms = sum(
         (1 + abs(sample.advantage)) * sample.copies * len(sample.answer) for sample in samples
     )
     scale = ours.abs() + terms / batch.tokens
-    is_off = (loss.detach() - ours).abs() > _LOSS_TOLERANCE * scale  # NaN is the watchdog's affair
+    # A NaN passes this check, because the watchdog handles it.
+    is_off = (loss.detach() - ours).abs() > _LOSS_TOLERANCE * scale
     require(not is_off, "unsloth_zoo", "its DAPO loss equals ours, given unsloth_sample_weight")
 
 
@@ -172,9 +182,10 @@ def policy_inputs(samples: Sequence[Sample], pad: int) -> dict[str, torch.Tensor
 
 
 def answer_columns(samples: Sequence[Sample]) -> list[slice]:
-    """Where each answer lies in Unsloth's per-token tables.
+    """Return the columns that each answer occupies in Unsloth's per-token tables.
 
-    It moves all padding to the right, then keeps the columns from the end of the shortest prompt.
+    Unsloth moves all padding to the right, and then keeps the columns from the end of the shortest
+    prompt on.
     """
     shortest = min(len(sample.prompt) for sample in samples)
     return [slice(len(sample.prompt) - shortest, len(sample.ids) - shortest) for sample in samples]
