@@ -1,4 +1,4 @@
-"""Training from Python, and what a run has stored."""
+"""The Python API: train a recipe, and read the results that a run has stored."""
 
 import os
 import sys
@@ -29,13 +29,16 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class RunResult:
-    """A run directory. It is read when asked, so it follows a run that goes on."""
+    """The results in a run directory.
+
+    The files are read on each access, so a run that is still training shows its latest state.
+    """
 
     path: Path
 
     @property
     def summary(self) -> dict[str, Any]:
-        """Its summary.json. Empty while the run is going, or after a kill."""
+        """Return the run's summary.json. It is empty during training, or if the run was killed."""
         return read_summary(self.path)
 
     @property
@@ -43,29 +46,32 @@ class RunResult:
         return str(self.summary.get("verdict", "no_evidence"))
 
     def metrics(self) -> "DataFrame":
-        """A row for each step, with its `stage` and a column for each scalar."""
+        """Return a table with a row per step: its `stage`, and a column for each logged scalar."""
         from pandas import DataFrame
 
         lines = list(read_lines(self.path / "metrics.jsonl"))
-        rows = [{"stage": each["stage"], **each["scalars"]} for each in lines]
-        return DataFrame(rows, index=[each["step"] for each in lines]).rename_axis("step")
+        rows = [{"stage": line["stage"], **line["scalars"]} for line in lines]
+        return DataFrame(rows, index=[line["step"] for line in lines]).rename_axis("step")
 
     def episodes(self, name: str = "final_model") -> "DataFrame":
-        """A row for each episode of a file in episodes/, with its last answer as `text`."""
+        """Return a file of episodes/ as a table with a row per episode.
+
+        The column `text` holds the episode's last answer.
+        """
         from pandas import DataFrame
 
-        files = {each.stem: each for each in self.path.glob("episodes/*.jsonl")}
+        files = {file.stem: file for file in self.path.glob("episodes/*.jsonl")}
         if name not in files:
             raise unknown("file of episodes", name, files)
         return DataFrame(
-            {"text": each["turns"][-1]["text"] if each["turns"] else "", **each}
-            for each in read_lines(files[name])
+            {"text": episode["turns"][-1]["text"] if episode["turns"] else "", **episode}
+            for episode in read_lines(files[name])
         )
 
     def load(self) -> tuple[Any, Any]:
-        """Return the model that the verdict is about and its tokenizer, in transformers and PEFT.
+        """Load the evaluated model and its tokenizer with transformers and PEFT, and return both.
 
-        They have the template, the end tokens and the decoding that the model was judged with.
+        They have the chat template, end tokens and decoding settings of the final evaluation.
         """
         _require_fresh_process("load a model")
         run = stored_settings(self.path)
@@ -97,18 +103,22 @@ def train(
     settings: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> RunResult:
-    """Runs a recipe in this process, as the command line does. `settings` has the keys of `--set`.
+    """Run a recipe in this process, as the command line does, and return its result.
 
-    Raises `ConfigError` for bad input, and `TrainingStopped` when training cannot work.
+    `settings` takes the same keys as `--set`. Bad input raises `ConfigError`, and training that
+    cannot work raises `TrainingStopped`.
     """
     _require_fresh_process("train again")
     name = "recipe"
     if not isinstance(recipe, Recipe):
         name, recipe = Path(recipe).stem, load_recipe(os.fspath(recipe))
     shorthands = {"model": model, "adapter": adapter, "seed": seed, "steps": steps}
-    asked = [*(e for e in shorthands.items() if e[1] is not None), *(settings or {}).items()]
+    overrides = [
+        *(pair for pair in shorthands.items() if pair[1] is not None),
+        *(settings or {}).items(),
+    ]
     given: Given = {}
-    flags = [(key, _storable(key, value, given)) for key, value in asked]
+    flags = [(key, _storable(key, value, given)) for key, value in overrides]
     folder = None if out is None else Path(out).expanduser()
     with explaining(), guarding_run_code([folder] if resume else [], trust_code):
         return load_run(launch(make_request(recipe, name, flags, profile, folder, resume, given)))
@@ -125,7 +135,8 @@ def _storable(key: str, value: Any, given: Given) -> Any:
 def _require_fresh_process(in_order_to: str) -> None:
     if "unsloth" in sys.modules and "playtune.models.backends.gpu" in sys.modules:
         raise ConfigError(
-            "This process has loaded a model on the GPU: Unsloth has rewritten its classes, and "
-            f"vLLM's engine holds the card. Restart Python to {in_order_to}; load_run opens the "
-            "earlier run. run_live gives each run a process of its own."
+            "This process has already loaded a model on the GPU. Unsloth has patched the model's "
+            f"classes, and vLLM holds the GPU's memory. Restart Python to {in_order_to}, and open "
+            "the earlier run with load_run. To avoid restarts, use run_live, which starts a new "
+            "process for each run."
         )

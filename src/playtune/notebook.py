@@ -1,4 +1,7 @@
-"""For Jupyter and Colab. Commands get a process of their own, which frees the GPU when it ends."""
+"""Helpers for Jupyter and Colab.
+
+Each command runs in a separate process, so the GPU is freed when the command ends.
+"""
 
 import html
 import subprocess
@@ -12,18 +15,18 @@ from playtune.report.page import write_report
 from playtune.utils.processes import start_python
 from playtune.utils.terminal import as_text
 
-_SECONDS_BETWEEN_LOOKS = 5
+_REFRESH_SECONDS = 5
 _SHOWN_LINES = 40
 
 
 class CommandFailed(Exception):
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of a traceback."""
+        """Return the message, which IPython shows in place of a traceback."""
         return [str(self)]
 
 
 def run_live(*arguments: object) -> None:
-    """Runs a playtune command, showing its last lines and, with `--out`, the curves so far."""
+    """Run a playtune command and show its latest output. With `--out`, also show live curves."""
     from IPython.display import HTML, DisplayHandle
 
     words = list(map(str, arguments))
@@ -42,15 +45,17 @@ def run_live(*arguments: object) -> None:
         reader.start()
         try:
             while reader.is_alive():
-                reader.join(_SECONDS_BETWEEN_LOOKS)
+                reader.join(_REFRESH_SECONDS)
                 view.update(HTML(_progress(out, "".join(lines.copy()))))
         except BaseException:
-            process.terminate()  # it saves a checkpoint first
+            process.terminate()  # The run saves a checkpoint before it exits.
             reader.join()
             raise
     view.update(HTML(_progress(out, "".join(lines))))
     if process.returncode:
-        raise CommandFailed(f"playtune ended with status {process.returncode}. It says why above.")
+        raise CommandFailed(
+            f"playtune exited with status {process.returncode}. See its output above."
+        )
 
 
 def _read(process: "subprocess.Popen[str]", lines: deque[str]) -> None:
@@ -60,9 +65,12 @@ def _read(process: "subprocess.Popen[str]", lines: deque[str]) -> None:
 
 def _progress(out: Path | None, text: str) -> str:
     charts = []
-    with suppress(Exception):  # Drive can fail for a moment, and a picture must not end the run
+    # Google Drive can fail briefly, and a failed chart must not end the run.
+    with suppress(Exception):
         charts = Curves(out).learning() if out else []
-    boxes = "".join(f'<div style="display:inline-block;width:340px">{c}</div>' for c in charts)
+    boxes = "".join(
+        f'<div style="display:inline-block;width:340px">{chart}</div>' for chart in charts
+    )
     return f"{boxes}<pre>{html.escape(as_text(text))}</pre>"
 
 

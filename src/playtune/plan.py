@@ -1,4 +1,4 @@
-"""All of a run that can be loaded and checked without the model, so that errors come at once."""
+"""Loads and checks the parts of a run that need no model, so that errors appear at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -42,16 +42,16 @@ class PlannedStage:
     rewards: list[Reward] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)
     source: Source | None = None
-    """The rows that the traces were read from, unless the game's teacher wrote them."""
+    """The rows that the traces were read from. It is None if a scripted teacher wrote them."""
     leaked: dict[str, Split] = field(default_factory=dict)
-    """The origins of traces that hold a question of these splits."""
+    """The traces that contain a held-out question: each trace's origin, and that split."""
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
     game: LoadedGame
-    """As it is evaluated, whatever the stages change for training."""
+    """The game as it is evaluated, without the options that stages change for training."""
     stages: list[PlannedStage]
     remarks: Sequence[str] = ()
 
@@ -60,30 +60,38 @@ class Plan:
         for planned in self.stages:
             files |= {*planned.game.files()}
             files |= {path.resolve() for path in getattr(planned.source, "files", ())}
-        given = {
+        given_objects = {
             text: self.settings.given[text] for text in self._sources() if objects.is_given(text)
         }
-        files = files.union(*map(files_used_by, given.values()))
-        found = {str(path): plugins.fingerprint(path) for path in sorted(files)}
-        found |= {text: object_fingerprint(value) for text, value in given.items()}
-        for stage, game in [(None, self.game), *((e.stage.name, e.game) for e in self.stages)]:
+        files = files.union(*map(files_used_by, given_objects.values()))
+        hashes = {str(path): plugins.fingerprint(path) for path in sorted(files)}
+        hashes |= {text: object_fingerprint(value) for text, value in given_objects.items()}
+        for stage, game in [
+            (None, self.game),
+            *((planned.stage.name, planned.game) for planned in self.stages),
+        ]:
             for member, rows in game.fingerprints().items():
-                if rows not in found.values():
-                    found[" of ".join(filter(None, ["the dataset", member, stage]))] = rows
+                if rows not in hashes.values():
+                    hashes[" of ".join(filter(None, ["the dataset", member, stage]))] = rows
         for planned in self.stages:
             if planned.source is not None and not planned.source.files:
-                found[f"the traces of {planned.stage.name}"] = planned.source.fingerprint
+                hashes[f"the traces of {planned.stage.name}"] = planned.source.fingerprint
         taught = [
-            name for each in self.settings.distillations for name in (each.teacher, each.gold)
+            name
+            for distillation in self.settings.distillations
+            for name in (distillation.teacher, distillation.gold)
         ]
         for name in (self.settings.model, self.settings.adapter, self.settings.frozen, *taught):
             if with_weights and name and Path(name).is_dir():
-                found[str(Path(name).resolve())] = plugins.weights_fingerprint(Path(name))
-        return found
+                hashes[str(Path(name).resolve())] = plugins.weights_fingerprint(Path(name))
+        return hashes
 
     def _sources(self) -> dict[str, plugins.Kind]:
-        """Of the game and the rewards: a name, a path, or the text for an object."""
-        stages = (each.stage for each in self.stages if isinstance(each.stage, GRPO))
+        """Return the sources of the game and the rewards, each with its kind.
+
+        A source is a bundled name, a path, or the text that stands for a Python object.
+        """
+        stages = (planned.stage for planned in self.stages if isinstance(planned.stage, GRPO))
         specs = [spec for stage in stages for spec in stage.rewards]
         specs += self.settings.scoring_rewards if self.game.is_scored_by_rewards else ()
         rewards = (spec.object or spec.source for spec in specs)
@@ -93,28 +101,40 @@ class Plan:
 
     @property
     def trained_games(self) -> set[str | None]:
-        """The members that are trained on. Without stages, they are those that would be."""
-        games = [each.game for each in self.stages if each.stage.steps] or [self.game]
+        """Return the names of the mixture's games that are trained on.
+
+        If no stage has steps, return the games that training would use.
+        """
+        games = [planned.game for planned in self.stages if planned.stage.steps] or [self.game]
         return {name for game in games for name in game.weights}
 
     def code_files(self) -> set[Path]:
         sources = self._sources().items()
-        return {plugins.locate(kind, each) for each, kind in sources if not objects.is_given(each)}
+        return {
+            plugins.locate(kind, source) for source, kind in sources if not objects.is_given(source)
+        }
 
     def imported_files(self) -> set[Path]:
-        return {each for path in self.code_files() for each in plugins.imported_by(path)}
+        return {file for path in self.code_files() for file in plugins.imported_by(path)}
 
     def max_num_seqs(self) -> int | None:
-        """Enough for all of a step's requests at once, which Unsloth's own choice may not be."""
-        stages = [e.stage for e in self.stages if e.stage.steps and not isinstance(e.stage, SFT)]
+        """Return how many sequences vLLM should hold at once.
+
+        Unless it is set, the number is chosen to fit a whole step. Unsloth's default may be lower.
+        """
+        stages = [
+            planned.stage
+            for planned in self.stages
+            if planned.stage.steps and not isinstance(planned.stage, SFT)
+        ]
         if self.settings.max_num_seqs or not stages:
             return self.settings.max_num_seqs
-        requests = max(each.groups * each.group_size for each in stages) * self.game.seats
+        requests = max(stage.groups * stage.group_size for stage in stages) * self.game.seats
         for_evaluation = 32 if self.settings.profile == "t4" else 128
         return min(max(requests, for_evaluation), MOST_SEQUENCES)
 
     def sample_conversations(self, count: int) -> list[Messages]:
-        """Of training matches, with the scripted teacher's answers if there is one."""
+        """Return conversations of training matches, with any scripted teacher's answers."""
         return [
             self.game.demonstration(seed)
             or self.game.match("train", seed).begin().observations.get(0, [])
@@ -122,8 +142,12 @@ class Plan:
         ]
 
     def sample_texts(self) -> list[str]:
-        """To train a tokenizer on."""
-        return [each["content"] for own in self.sample_conversations(256) for each in own]
+        """Return texts of the game on which to train a tokenizer."""
+        return [
+            message["content"]
+            for conversation in self.sample_conversations(256)
+            for message in conversation
+        ]
 
 
 def make_plan(settings: Settings) -> Plan:
@@ -135,10 +159,11 @@ def make_plan(settings: Settings) -> Plan:
         return load_guarded_game(source, options, timeout, given, rewards, settings.group_rows)
 
     game = load(settings.game)
-    for member in (each for each in game.members.values() if each.seats > 1):
+    for member in (member for member in game.members.values() if member.seats > 1):
         try:
             member.evaluation_opponents()
-        except FaultInUserCode as fault:  # most often a setting that names no opponent
+        # The usual cause is a setting that names an unknown opponent.
+        except FaultInUserCode as fault:
             raise ConfigError(str(fault)) from None
     require_trackers(settings)
     if settings.final_adapter == "best" and not settings.validation_games:
@@ -150,8 +175,10 @@ def make_plan(settings: Settings) -> Plan:
             f"There is no model at {settings.model}. Pass its folder or name to --model."
         )
     if settings.frozen:
-        if any(each.seats == 1 for each in game.members.values()):
-            raise ConfigError("frozen is an opponent, and needs a game of two seats or more.")
+        if any(member.seats == 1 for member in game.members.values()):
+            raise ConfigError(
+                "The setting frozen names an opponent, so it needs a game of two seats or more."
+            )
         require_frozen_to_fit(settings)
     stages, remarks = [], []
     final_games = choose_final_games(settings, game.members.values())
@@ -159,29 +186,32 @@ def make_plan(settings: Settings) -> Plan:
     counts: dict[Split, int] = {"validation": settings.validation_games, "final": final_games}
     # A teacher's traces can take long to write, so the other stages are checked first.
     for stage in sorted(settings.stages, key=lambda stage: isinstance(stage, SFT)):
-        seed_globals(settings.seed, stage.name)  # for the teacher
-        own_game = load(settings.game | stage.game)
-        # A stage's data, or another game of a mixture, may hold what the run is judged on.
-        if rows := own_game.training_rows():
-            own_game = own_game.without(game.held_out(counts))
-        if (left_out := rows - own_game.training_rows()) and stage.steps:
-            remarks.append(f"{stage.name} leaves out {left_out:,} rows that the run holds out.")
+        # The scripted teacher may use the global random generators.
+        seed_globals(settings.seed, stage.name)
+        stage_game = load(settings.game | stage.game)
+        # A stage's data, or another game of a mixture, may contain the run's held-out rows.
+        if rows := stage_game.training_rows():
+            stage_game = stage_game.without(game.held_out(counts))
+        if (left_out := rows - stage_game.training_rows()) and stage.steps:
+            remarks.append(
+                f"{stage.name} leaves out {left_out:,} rows that are held out for evaluation."
+            )
         if isinstance(stage, GRPO):
-            _check_players(stage, own_game, bool(settings.frozen))
-            rewards = _with_the_games_own(load_rewards(stage.rewards, timeout, given), own_game)
+            _check_players(stage, stage_game, bool(settings.frozen))
+            rewards = _with_game_rewards(load_rewards(stage.rewards, timeout, given), stage_game)
             if not rewards:
                 raise ConfigError(f"{stage.name}.rewards is empty. Name at least 1 reward.")
-            _check_legal_moves(stage, own_game, rewards)
+            _check_legal_moves(stage, stage_game, rewards)
             _check_overlong(stage, rewards, settings.max_answer_tokens)
-            stages.append(PlannedStage(stage, own_game, rewards=rewards))
+            stages.append(PlannedStage(stage, stage_game, rewards=rewards))
         elif isinstance(stage, Distill):
-            stages.append(PlannedStage(stage, own_game))
+            stages.append(PlannedStage(stage, stage_game))
         else:
             held_out = partial(held_out_questions, game, counts)
             source = _trace_source(stage, given)
-            traces, leaked = stage_traces(stage, source, own_game, settings.seed, held_out)
-            stages.append(PlannedStage(stage, own_game, [], traces, source, leaked))
-            if unused := listed(sorted({name for each in traces for name in each.unused})):
+            traces, leaked = stage_traces(stage, source, stage_game, settings.seed, held_out)
+            stages.append(PlannedStage(stage, stage_game, [], traces, source, leaked))
+            if unused := listed(sorted({name for trace in traces for name in trace.unused})):
                 remarks.append(f"{stage.name} does not use these keys of its traces: {unused}.")
     stages.sort(key=lambda planned: settings.stages.index(planned.stage))
     plan = Plan(settings, game, stages, remarks)
@@ -195,13 +225,13 @@ def _trace_source(stage: SFT, given: objects.Given) -> Source | None:
     return open_traces(objects.find(given, name) if objects.is_given(name) else name)
 
 
-def _with_the_games_own(rewards: list[Reward], game: LoadedGame) -> list[Reward]:
+def _with_game_rewards(rewards: list[Reward], game: LoadedGame) -> list[Reward]:
     if (columns := game.columns()) is not None:
         require_columns(rewards, columns)
-    own = {reward.name: reward for member in game.trained for reward in member.own_rewards}
-    for name in own.keys() & {each.name for each in rewards}:
+    game_rewards = {reward.name: reward for member in game.trained for reward in member.own_rewards}
+    for name in game_rewards.keys() & {reward.name for reward in rewards}:
         raise ConfigError(f"A reward and an environment are both called {name}. Rename one.")
-    return [*rewards, *own.values()]
+    return [*rewards, *game_rewards.values()]
 
 
 def _check_imports(files: set[Path]) -> None:
@@ -214,11 +244,14 @@ def _check_imports(files: set[Path]) -> None:
 def _check_overlong(stage: GRPO, rewards: list[Reward], cap: int) -> None:
     if stage.overlong_tokens > cap:
         raise ConfigError(
-            f"{stage.name}.overlong_tokens is more than max_answer_tokens ({cap}). "
-            "A fifth of it is usual."
+            f"{stage.name}.overlong_tokens is more than max_answer_tokens ({cap}). Lower it: a "
+            "fifth of max_answer_tokens is usual."
         )
-    if stage.overlong_tokens and any(each.name == OVERLONG for each in rewards):
-        raise ConfigError(f"{stage.name}.overlong_tokens is logged as `{OVERLONG}`. Rename yours.")
+    if stage.overlong_tokens and any(reward.name == OVERLONG for reward in rewards):
+        raise ConfigError(
+            f"{stage.name}.overlong_tokens is logged as the reward `{OVERLONG}`. Rename your "
+            "reward of that name."
+        )
 
 
 def _check_legal_moves(stage: GRPO, game: LoadedGame, rewards: list[Reward]) -> None:
@@ -234,12 +267,13 @@ def _check_legal_moves(stage: GRPO, game: LoadedGame, rewards: list[Reward]) -> 
         raise ConfigError(f"{stage.name}: {what} cannot use playouts. Set {stage.name}.playouts=0.")
     if stage.legal_moves == "listed" and not lists_moves(game):
         raise ConfigError(
-            f"{stage.name}: playouts value legal moves, and the game lists no `choices`. List "
-            f"them, or set {stage.name}.legal_moves=drawn for the moves of its opponent `random`."
+            f"{stage.name}: playouts evaluate legal moves, but the game lists no `choices`. List "
+            f"them, or set {stage.name}.legal_moves=drawn to use the moves of the opponent "
+            "`random`."
         )
     if judges := [reward.name for reward in rewards if reward.is_judge]:
         raise ConfigError(
-            f"{stage.name}: the judge {judges[0]} would be asked about thousands of playouts in "
+            f"{stage.name}: the judge {judges[0]} would have to score thousands of playouts in "
             f"each step. Set {stage.name}.playouts=0."
         )
 
@@ -257,20 +291,24 @@ def _check_players(stage: GRPO, game: LoadedGame, has_frozen: bool) -> None:
     for name in stage.opponents:
         if name not in (known := [SELF, POOL, SECOND, *[FROZEN] * has_frozen, *game.opponents()]):
             if name == FROZEN:
-                raise ConfigError("Name that opponent's adapter, with --set frozen=FOLDER.")
+                raise ConfigError(
+                    "The opponent `frozen` needs an adapter. Pass --set frozen=FOLDER."
+                )
             raise unknown("opponent", name, known)
     if SECOND in stage.opponents and len(set(stage.opponents)) > 1:
         raise ConfigError(
-            f"{stage.name}: with `second` each seat has its own adapter. Name it alone."
+            f"{stage.name}: the opponent `second` gives each seat its own adapter, so it cannot be "
+            "mixed with other opponents. Name it alone."
         )
     if stage.estimator == "seat" and len(game.trained) > 1:
         raise ConfigError(
-            f"{stage.name}: estimator=seat would give all of a mixture's games one baseline. Use "
-            "estimator=group, which holds each seat against its own group."
+            f"{stage.name}: estimator=seat would give all games of a mixture one baseline. Use "
+            "estimator=group, which compares each seat with its own group."
         )
     if stage.branches and stage.estimator != "aligned":
         raise ConfigError(f"{stage.name}.branches needs estimator=aligned.")
     if stage.critic and stage.estimator not in ("group", "aligned"):
         raise ConfigError(
-            f"{stage.name}.critic is a baseline, as is estimator={stage.estimator}. Choose one."
+            f"{stage.name}.critic and estimator={stage.estimator} both provide a baseline. Choose "
+            "one."
         )

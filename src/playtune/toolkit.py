@@ -1,4 +1,4 @@
-"""The parts of the library that the bundled games and rewards build on, and yours may too."""
+"""Utilities that the bundled games and rewards use. Your games and rewards may use them too."""
 
 from playtune.games.answers import form_of, is_right
 from playtune.games.prompts import Prompt, build_prompt

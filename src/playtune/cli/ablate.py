@@ -40,18 +40,21 @@ def ablate(arguments: list[str]) -> None:
     if not 1 <= seed_count <= MOST_SEEDS or (options.jobs is not None and options.jobs < 1):
         raise ConfigError(f"--seeds must be 1 to {MOST_SEEDS}, and --jobs at least 1.")
     if options.slurm and options.profile == "auto":
-        raise ConfigError("With --slurm, name the --profile: this machine may be unlike the nodes.")
+        raise ConfigError(
+            "With --slurm, name the --profile, because this machine may differ from the nodes."
+        )
     if options.sbatch and not options.slurm:
         raise ConfigError("--sbatch needs --slurm PARTITION.")
-    options.resume = False  # an ablation always does
+    options.resume = False  # An ablation always resumes, so the flag is ignored.
     common = request_from(recipe, name, options)
     flags = [*OWN_FLAGS, *common.flags]
     resolved = partial(resolve, recipe, name, common.settings.profile)
     arms = make_arms(options.arm, options.leave_one_out, flags, resolved)
     for names in filter(None, (list(arm.settings.given) for arm in arms)):
         raise ConfigError(
-            f"Each run is a process, and none could load {names[0].partition('::')[2]}. Put it in "
-            "a file of its own, or at the top level of the recipe's file under that name."
+            f"Each run has a separate process, which cannot load {names[0].partition('::')[2]}. "
+            "Define it in a separate file, or under that name at the top level of the recipe's "
+            "file."
         )
     begun = begun_runs(out := common.out or find_folder(arms, show))
     arms, remarks = as_begun(arms, begun, resolved)
@@ -63,28 +66,30 @@ def ablate(arguments: list[str]) -> None:
         is_scored_alike = arm.settings.scoring_rewards == arms[0].settings.scoring_rewards
         if plan.game.is_scored_by_rewards and not is_scored_alike:
             raise ConfigError(
-                "This dataset has no score, so each arm would be judged by its own rewards. Give "
-                "it one, as with --set game.score=FILE.py::FUNCTION."
+                "This dataset has no score, so each arm would be judged by its own rewards. Set a "
+                "score, for example with --set game.score=FILE.py::FUNCTION."
             )
-    same_games = {"final_games": final_games}  # an arm with more steps would choose more
+    # All arms play the same final games. Otherwise an arm with more steps would choose more.
+    same_games = {"final_games": final_games}
     arms = [replace(arm, settings=arm.settings.model_copy(update=same_games)) for arm in arms]
-    is_older = any(config["rescored"] for config in begun.values())  # it can take no new runs
+    # An ablation that an older version of a game or reward has scored cannot take new runs.
+    is_older = any(config["rescored"] for config in begun.values())
     seed_count = options.seeds or fewest_seeds(2 if is_older else len(arms))
     seeds = range(common.settings.seed, common.settings.seed + seed_count)
-    orders = plan_runs(arms, seeds, out)
-    require_one_version(orders)
+    requests = plan_runs(arms, seeds, out)
+    require_one_version(requests)
     scheduler = _scheduler(options, common.settings.backend == "gpu")
     with held(out, marker=JOBS):
         show(f"playtune ablate {name}, seeds {', '.join(map(str, seeds))}, in {out}")
         show(f"Profile: {common.settings.profile} ({common.why_profile})")
         for arm in arms:
-            own = "; ".join(f"{key}={value}" for key, value in arm.flags[len(flags) :])
-            show(f"  {arm.name}: {own or 'the recipe as it is'}")
+            changes = "; ".join(f"{key}={value}" for key, value in arm.flags[len(flags) :])
+            show(f"  {arm.name}: {changes or 'the unchanged recipe'}")
         show("\n".join([*remarks, ""]))
-        for run, reason in outdated_runs(orders).items():
-            show(f"{reason} {run} starts again; the old one is now {set_aside(run)}")
-        failures = run_all(orders, out, scheduler, show)
-        outdated = outdated_runs(orders)  # a file may have been edited meanwhile
+        for run, reason in outdated_runs(requests).items():
+            show(f"{reason} {run} starts again. The old run was moved to {set_aside(run)}")
+        failures = run_all(requests, out, scheduler, show)
+        outdated = outdated_runs(requests)  # A file may have been edited during the runs.
         failures |= {str(run.relative_to(out)): reason for run, reason in outdated.items()}
         results = compare_arms(
             {arm.name: _finished(out, arm.name, seeds, outdated) for arm in arms}
@@ -93,8 +98,8 @@ def ablate(arguments: list[str]) -> None:
     show(f"\n{table(results)}\n\nSee ablation.json, .csv and .svg in {out}, and each run's report.")
     if failures:
         raise TrainingStopped(
-            f"These runs failed, and the table leaves them out: {', '.join(failures)}. "
-            "The same command tries them again."
+            f"These runs failed, and the table leaves them out: {', '.join(failures)}. Repeat the "
+            "command to retry them."
         )
 
 
@@ -108,44 +113,49 @@ def _scheduler(options: argparse.Namespace, on_gpus: bool) -> Scheduler:
 def _finished(
     out: Path, arm: str, seeds: Sequence[int], outdated: Container[Path]
 ) -> dict[int, Scores]:
-    found = {}
+    scores = {}
     for seed in seeds:
         if is_finished(run := run_folder(out, arm, seed)) and run not in outdated:
             final = read_summary(run)["final"]
             shares = {name: final[name] for name in ("valid_rate", "cut_off") if name in final}
             metrics = shares | final["metrics"]
-            found[seed] = Scores(final_scores(run, final["n"]), metrics)
-    return found
+            scores[seed] = Scores(final_scores(run, final["n"]), metrics)
+    return scores
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = recipe_parser("ablate RECIPE")
     parser.description = (
-        "Trains each arm on each seed, and compares each with the first. "
-        "The same command again does only what is missing."
+        "Trains each arm (a variant of the recipe) on several seeds, and compares each arm with "
+        "the first. Repeating the command runs only what is missing."
     )
     parser.add_argument(
         "--arm",
         action="append",
         default=[],
         metavar="NAME=LIST",
-        help="rewards as for --rewards, and settings as KEY=VALUE; a name alone changes nothing",
+        help="add an arm. LIST holds rewards as for --rewards, and settings as KEY=VALUE. "
+        "NAME alone is the unchanged recipe.",
     )
     parser.add_argument(
-        "--leave-one-out", action="store_true", help="the recipe, and an arm without each reward"
+        "--leave-one-out",
+        action="store_true",
+        help="train the full recipe, and for each reward an arm without it",
     )
     parser.add_argument(
         "--seeds",
         type=int,
         metavar="N",
-        help="from --seed (default: the fewest that allow a verdict)",
+        help="how many seeds, counting up from --seed (default: the fewest that allow a verdict)",
     )
     parser.add_argument(
         "--jobs",
         type=int,
         metavar="N",
-        help="runs at once (default: one a GPU, one on a CPU, all on Slurm)",
+        help="how many runs train at once (default: one per GPU, one on a CPU, all on Slurm)",
     )
-    parser.add_argument("--slurm", metavar="PARTITION", help="send the runs to a cluster")
+    parser.add_argument(
+        "--slurm", metavar="PARTITION", help="submit the runs to this Slurm partition"
+    )
     add_assignments(parser, "--sbatch", "an option of sbatch, such as account=lab or time=600")
     return parser

@@ -48,7 +48,10 @@ def bench(arguments: list[str]) -> None:
     against = "alone" if options.scaling else f"against {peer}"
     show(f"playtune {against}, with {settings.model}{precision}")
     if options.quick:
-        show("A quarter of the rollouts share less, so the speedups are below the full ones.")
+        show(
+            "With a quarter of the rollouts, fewer tokens are shared, so the speedups are lower "
+            "than at full size."
+        )
     document: dict[str, Any] = {
         "format": FORMAT,
         "settings": settings.model_dump(include={"profile", "backend", *_SETTINGS}),
@@ -64,7 +67,8 @@ def bench(arguments: list[str]) -> None:
             workload = WORKLOADS[name].quarter() if options.quick else WORKLOADS[name]
             document[key][name] = measure(settings, workload, rounds, Path(scratch))
             show(table(document[key][name]))
-            if options.json:  # after each, so that an interruption loses one workload at most
+            # Write after each workload, so that an interruption loses at most one.
+            if options.json:
                 options.json.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
@@ -77,7 +81,7 @@ def _settings(options: argparse.Namespace) -> Settings:
     profile = choose_profile()[0] if options.profile == "auto" else options.profile
     recipe = Recipe(game="bench", stages=[GRPO(name="bench", rewards=["varied"])])
     settings = resolve(recipe, "bench", profile, flags)
-    if settings.sampler == "vllm_or_model":  # both contenders must sample alike
+    if settings.sampler == "vllm_or_model":  # Both trainers must use the same sampler.
         return settings.model_copy(update={"sampler": "vllm"})
     return settings
 
@@ -85,30 +89,47 @@ def _settings(options: argparse.Namespace) -> Settings:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="playtune bench",
-        description="Times whole GRPO steps of playtune and of the stock trainer, in alternation. "
-        "A round of all four workloads takes a quarter of an hour on two cores.",
+        description="Times whole GRPO steps of playtune and of the stock GRPOTrainer, which take "
+        "turns. One round of all four workloads takes about 15 minutes on two cores.",
         allow_abbrev=False,
     )
     parser.add_argument(
-        "--workload", action="append", choices=list(WORKLOADS), help="this one only; default all"
+        "--workload",
+        action="append",
+        choices=list(WORKLOADS),
+        help="run only this workload; may be repeated (default: all)",
     )
     add_json(parser)
-    parser.add_argument("--rounds", type=int, metavar="N", help="turns each (default 3)")
     parser.add_argument(
-        "--quick", action="store_true", help="one round with a quarter of the rollouts, in minutes"
+        "--rounds", type=int, metavar="N", help="how many times each trainer is timed (default 3)"
     )
     parser.add_argument(
-        "--scaling", action="store_true", help="time playtune alone, and at ten times the rollouts"
+        "--quick",
+        action="store_true",
+        help="run one round with a quarter of the rollouts, which takes minutes",
     )
     parser.add_argument(
-        "--profile", choices=["auto", *PROFILES], default="auto", help="the backend and the model"
+        "--scaling",
+        action="store_true",
+        help="time only playtune, at the usual size and with ten times the rollouts",
+    )
+    parser.add_argument(
+        "--profile",
+        choices=["auto", *PROFILES],
+        default="auto",
+        help="the profile that sets the backend and the model",
     )
     parser.add_argument(
         "--model",
         metavar="NAME_OR_PATH",
-        help=f"in place of the profile's; {' and '.join(RANDOM_MODELS)} need no download",
+        help=f"use this model in place of the profile's; {' and '.join(RANDOM_MODELS)} need no "
+        "download",
     )
     parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help=", ".join(_SETTINGS)
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help=f"change one of these settings: {', '.join(_SETTINGS)}",
     )
     return parser

@@ -33,7 +33,7 @@ def doctor(arguments: list[str]) -> None:
         raise ConfigError("--minutes must be above zero.")
     if options.json:
         require_writable(options.json)
-    names = tuple(each for each in names if each in (options.only or names))
+    names = tuple(name for name in names if name in (options.only or names))
     versions = {"python": platform.python_version(), **package_versions()}
     for package, version in versions.items():
         show(f"{package:14}{version or 'not installed'}")
@@ -48,7 +48,7 @@ def doctor(arguments: list[str]) -> None:
             write_checks(options.json, checks, **context)
 
     if profile == "cpu" and not options.profile:
-        show(reason := "No self-test without a GPU; --cpu runs it on the CPU backend.")
+        show(reason := "No self-test without a GPU. Pass --cpu to test the CPU backend.")
         checks = dict.fromkeys(names, Check(None, reason))
         store()
         return
@@ -66,8 +66,9 @@ def doctor(arguments: list[str]) -> None:
 def require_passed(checks: Mapping[str, Check]) -> None:
     if failed := [name for name, check in checks.items() if check.passed is False]:
         raise ConfigError(
-            f"These checks failed: {', '.join(failed)}. If the lines above name no cure, reinstall "
-            "the packages of requirements.txt, or paste all of this into a bug report."
+            f"These checks failed: {', '.join(failed)}. If the lines above suggest no fix, "
+            "reinstall the packages in requirements.txt, or paste all of this output into a bug "
+            "report."
         )
 
 
@@ -80,41 +81,54 @@ def doctor_settings(
     sizes = _SMALL if flags["model"] == TINY_MODEL else {}
     recipe = load_recipe("v2_phase_all")
     settings = resolve(recipe, "doctor", profile, [*flags.items(), *sizes.items()])
-    requests = max(e.groups * e.group_size for e in settings.stages if isinstance(e, GRPO))
+    requests = max(
+        stage.groups * stage.group_size for stage in settings.stages if isinstance(stage, GRPO)
+    )
     return settings.model_copy(update={"max_num_seqs": requests})
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="playtune doctor",
-        description="Reports versions and, on a GPU, tests the stack on a tiny random model. "
-        "It downloads nothing.",
+        description="Prints the package versions. On a GPU, it also tests those packages on a tiny "
+        "random model. It downloads nothing.",
     )
     parser.add_argument(
         "--full",
         action="store_true",
-        help="at the size of Qwen3-4B, and also memory, speed, resuming and learning",
+        help="also test memory, speed, resuming and learning; on a GPU, use a model of the "
+        "size of Qwen3-4B",
     )
     add_json(parser)
     parser.add_argument(
-        "--sampler", choices=["vllm", "model"], help="test this one, in place of the profile's"
+        "--sampler", choices=["vllm", "model"], help="test this sampler in place of the profile's"
     )
-    place = parser.add_mutually_exclusive_group()
-    place.add_argument(
+    profile_options = parser.add_mutually_exclusive_group()
+    profile_options.add_argument(
         "--cpu", dest="profile", action="store_const", const="cpu", help="test the CPU backend"
     )
-    place.add_argument("--profile", choices=list(PROFILES), help="default: by the GPU")
-    parser.add_argument(
-        "--model", metavar="NAME_OR_PATH", help=f"{', '.join(RANDOM_MODELS)} or a model of your own"
+    profile_options.add_argument(
+        "--profile",
+        choices=list(PROFILES),
+        help="the profile to test (default: chosen to fit the GPU)",
     )
     parser.add_argument(
-        "--only", action="append", default=[], metavar="CHECK", help="this one; may be repeated"
+        "--model",
+        metavar="NAME_OR_PATH",
+        help=f"the model to test: {', '.join(RANDOM_MODELS)} or your own",
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="CHECK",
+        help="run only this check; may be repeated",
     )
     parser.add_argument(
         "--minutes",
         type=float,
         default=9.5,
         metavar="N",
-        help="then the rest is skipped (default 9.5)",
+        help="the time limit; checks that remain after it are skipped (default 9.5)",
     )
     return parser

@@ -31,9 +31,17 @@ _MOST_CHARACTERS = 100_000
 
 
 def evaluate(arguments: list[str]) -> None:
-    parser = target_parser("eval", "Plays the final games, and writes a summary and a report.")
+    parser = target_parser(
+        "eval",
+        "Evaluates a model on the final (held-out) games, and writes a summary and a report.",
+    )
     parser.add_argument("target", metavar="RUN_OR_MODEL", help=TARGET)
-    parser.add_argument("--out", type=user_path, metavar="DIR", help="default runs/eval_run<N>")
+    parser.add_argument(
+        "--out",
+        type=user_path,
+        metavar="DIR",
+        help="where to write the results (default runs/eval_run<N>)",
+    )
     options = parser.parse_args(arguments)
     target = find_target(options.target)
     request = request_to_play(target, [target], options, options.out)
@@ -42,25 +50,35 @@ def evaluate(arguments: list[str]) -> None:
 
 
 def compare(arguments: list[str]) -> None:
-    parser = target_parser("compare", "Compares each with the first, game by game.")
+    parser = target_parser(
+        "compare", "Compares each run or model with the first, on the same final games."
+    )
     parser.add_argument("targets", nargs="+", metavar="RUN_OR_MODEL", help=TARGET)
-    parser.add_argument("--out", type=user_path, metavar="DIR", help="default runs/compare_run<N>")
+    parser.add_argument(
+        "--out",
+        type=user_path,
+        metavar="DIR",
+        help="where to write the results (default runs/compare_run<N>)",
+    )
     options = parser.parse_args(arguments)
     if len(targets := list(map(find_target, options.targets))) < 2:
-        raise ConfigError("compare needs two or more. For one, use eval.")
-    requests = [request_to_play(each, targets, options, None) for each in targets]
-    whose_games = next((each.run for each in targets if each.run), None)
-    with guarding_run_code([whose_games], options.trust_code):
+        raise ConfigError("compare needs two or more runs or models. To evaluate one, use eval.")
+    requests = [request_to_play(target, targets, options, None) for target in targets]
+    first_run = next((target.run for target in targets if target.run), None)
+    with guarding_run_code([first_run], options.trust_code):
         runs, out = with_final_games(targets, requests, options.out)
     names, results = [target.name for target in targets], standings(runs)
-    for game, found in results.items():
+    for game, standing in results.items():
         rows = [("", "score [95% interval]", "against the first", "verdict")]
-        for name, model in zip(names, found.models, strict=True):
+        for name, model in zip(names, standing.models, strict=True):
             lead = show_interval(model.lead) if model.lead else ""
             rows.append((name, show_interval(model.score), lead, model.verdict))
-        show(f"== {game}\n" * bool(game) + f"{found.description}:\n")
+        show(f"== {game}\n" * bool(game) + f"{standing.description}:\n")
         show("\n".join([*aligned(rows), ""]))
-    show("This compares these models. Training on other seeds would give others: see ablate.")
+    show(
+        "This result holds for these models only. Training on other seeds gives other models, so "
+        "use ablate to compare methods."
+    )
     with writable():
         (out := out or next_free("compare")).mkdir(parents=True, exist_ok=True)
         show(f"See {write_comparison(out, names, [target.run for target in targets], results)}")
@@ -69,17 +87,24 @@ def compare(arguments: list[str]) -> None:
 def request_to_play(
     target: EvalTarget, among: list[EvalTarget], options: argparse.Namespace, out: Path | None
 ) -> RunRequest:
-    """On the games of --recipe, or else of the first that belongs to a run."""
-    run = None if options.recipe else next((each.run for each in among if each.run), None)
+    """Return a request to evaluate `target`.
+
+    The games are those of --recipe, or else those of the first run that `among` refers to. Without
+    either, they are those of v2_phase_all.
+    """
+    run = None if options.recipe else next((other.run for other in among if other.run), None)
     if run:
-        like = stored_settings(run)
-        profile, why = options.profile or like.profile, f"on the games of {run}"
+        game_settings = stored_settings(run)
+        profile, why = options.profile or game_settings.profile, f"on the games of {run}"
     else:
         recipe = options.recipe or "v2_phase_all"
         profile = options.profile or choose_profile()[0]
-        like, why = resolve(load_recipe(recipe), recipe, profile), f"on the games of {recipe}"
+        game_settings, why = (
+            resolve(load_recipe(recipe), recipe, profile),
+            f"on the games of {recipe}",
+        )
     flags = data_and_set(options)
-    settings = settings_to_play(target, like, profile, flags)
+    settings = settings_to_play(target, game_settings, profile, flags)
     return RunRequest(
         settings,
         flags,
@@ -95,25 +120,33 @@ def request_to_play(
 def target_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"playtune {command}", description=description)
     parser.add_argument(
-        "--recipe", metavar="NAME", help="whose game to play (default: the run's, or v2_phase_all)"
+        "--recipe",
+        metavar="NAME",
+        help="play this recipe's game (default: the run's game, or that of v2_phase_all)",
     )
     parser.add_argument(
-        "--profile", choices=list(PROFILES), help="default: the run's, or by the GPU"
+        "--profile",
+        choices=list(PROFILES),
+        help="the profile to play with (default: the run's, or one chosen to fit the GPU)",
     )
-    add_data_and_set(parser, "a setting, such as final_games=1000 or game.quarters=4")
+    add_data_and_set(parser, "change a setting, such as final_games=1000 or game.quarters=4")
     add_trust_code(parser)
     return parser
 
 
 def ask(arguments: list[str]) -> None:
-    parser = target_parser("ask", "Prints a model's answer, and the action that the game reads.")
+    parser = target_parser(
+        "ask", "Prints a model's answer to a text, and the action that the game parses from it."
+    )
     parser.add_argument("target", metavar="RUN_OR_MODEL", help=TARGET)
-    parser.add_argument("texts", nargs="+", metavar="TEXT", help="a headline or a question, quoted")
+    parser.add_argument(
+        "texts", nargs="+", metavar="TEXT", help="a headline or a question, in quotes"
+    )
     options = parser.parse_args(arguments)
     if not all(0 < len(text.strip()) <= _MOST_CHARACTERS for text in options.texts):
         raise ConfigError(f"Give a text of 1 to {_MOST_CHARACTERS:,} characters, in quotes.")
     target = find_target(options.target)
-    # vLLM would take minutes to start, for one answer.
+    # vLLM takes minutes to start, which is too long for one answer.
     options.set.insert(0, "sampler=model")
     settings = request_to_play(target, [target], options, None).settings
     with guarding_run_code([target.run], options.trust_code):
@@ -133,7 +166,7 @@ def ask(arguments: list[str]) -> None:
 
 
 def report(arguments: list[str]) -> None:
-    description = "Writes a run's report.html again, also while it is running."
+    description = "Regenerates a run's report.html. This also works while the run is training."
     parser = argparse.ArgumentParser(prog="playtune report", description=description)
     parser.add_argument("run", type=user_path, metavar="RUN", help="the run directory")
     run = parser.parse_args(arguments).run

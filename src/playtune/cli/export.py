@@ -21,30 +21,39 @@ from playtune.utils.errors import ConfigError, unknown
 def export_run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="playtune export",
-        description="Writes and verifies a run's final_merged/ again, or merges another adapter.",
+        description="Writes and verifies a run's final_merged/, or merges another of its adapters.",
     )
     parser.add_argument("run", type=user_path, metavar="RUN", help="the run directory")
     parser.add_argument(
-        "--precision", choices=["auto", "16bit", "fp32"], help="default: the run's own"
+        "--precision",
+        choices=["auto", "16bit", "fp32"],
+        help="the precision of the weights (default: the run's export_precision)",
     )
-    parser.add_argument("--stage", metavar="NAME", help="the adapter after this stage, or `best`")
+    parser.add_argument(
+        "--stage", metavar="NAME", help="export the adapter of this stage, or `best`"
+    )
     parser.add_argument(
         "--seat",
         type=int,
         choices=range(MOST_SEATS),
         default=0,
         metavar="N",
-        help="where each has its own (default 0)",
+        help="export this seat's adapter, if each seat has one (default 0)",
     )
     parser.add_argument(
         "--format",
         choices=["merged", "gguf"],
         default="merged",
-        help="gguf also writes a Modelfile",
+        help="gguf converts the merged model, and writes a Modelfile for Ollama (default merged)",
     )
-    parser.add_argument("--gguf-type", choices=list(TOLERANCES), help="default f16")
     parser.add_argument(
-        "--llama-cpp", type=user_path, metavar="DIR", help="its checkout (default: $LLAMA_CPP)"
+        "--gguf-type", choices=list(TOLERANCES), help="the type of the GGUF weights (default f16)"
+    )
+    parser.add_argument(
+        "--llama-cpp",
+        type=user_path,
+        metavar="DIR",
+        help="the folder of a llama.cpp checkout (default: $LLAMA_CPP)",
     )
     add_trust_code(parser)
     options = parser.parse_args(arguments)
@@ -58,10 +67,11 @@ def export_run(arguments: list[str]) -> None:
     llama = LlamaCpp.find(options.llama_cpp) if options.format == "gguf" else None
     selection = Selection(options.stage, options.seat)
     merged, summary = options.run / selection.folder, read_summary(options.run)
-    is_at_hand = merged.is_dir() and summary.get("export") and not (selection.name or precision)
-    # A merge that is at hand needs no game, which may have been an object in a notebook.
+    is_merged = merged.is_dir() and summary.get("export") and not (selection.name or precision)
+    # Converting an existing merged model needs no game. That matters if the game was an object in a
+    # notebook, which cannot be loaded here.
     with guarding_run_code([options.run], options.trust_code):
-        plan = None if llama and is_at_hand else Plan(settings, _game(settings), [])
+        plan = None if llama and is_merged else Plan(settings, _game(settings), [])
     with RunDirectory.claim(options.run, settings.recipe, resume=True) as directory:
         if plan:
             export_stored(plan, directory, selection)
@@ -75,8 +85,10 @@ def _game(settings: Settings) -> LoadedGame:
 
 
 def _require_adapter(run: Path, stage: str, settings: Settings) -> None:
-    saved = [each.name for each in run.glob("adapters/*")]
+    saved = [folder.name for folder in run.glob("adapters/*")]
     if stage not in saved:
         raise unknown("stage with an adapter", stage, saved)
     if not settings.has_lora:
-        raise ConfigError(f"{run / 'adapters' / stage} is a whole model already. Use it as it is.")
+        raise ConfigError(
+            f"{run / 'adapters' / stage} is already a full model, so it needs no export."
+        )

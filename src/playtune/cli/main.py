@@ -1,4 +1,4 @@
-"""Chooses the command."""
+"""The entry point of the command line, which dispatches to a command."""
 
 import argparse
 import sys
@@ -24,7 +24,7 @@ from playtune.utils.terminal import show
 
 
 def main(recipe: Recipe | None = None, arguments: Sequence[str] | None = None) -> NoReturn:
-    """The command line. Given a recipe, it takes that recipe's options alone."""
+    """Run the command line. If `recipe` is given, train it and accept only a recipe's options."""
     command = _dispatch if recipe is None else partial(train, recipe, Path(sys.argv[0]).stem)
     if arguments is not None:
         sys.exit(status_of(partial(command, list(arguments))))
@@ -48,7 +48,7 @@ def _dispatch(arguments: list[str]) -> None:
         "survey": survey,
     }
     if not arguments or arguments[0] in ("-h", "--help", "help"):
-        # A file, so that run.sh can show it before anything is installed.
+        # The text is in a file, so that run.sh can show it before anything is installed.
         show(Path(__file__).with_name("usage.txt").read_text(encoding="utf-8").rstrip())
         return
     name, *options = arguments

@@ -1,4 +1,4 @@
-"""Options that several commands have."""
+"""Options that several commands share."""
 
 import argparse
 import os
@@ -29,18 +29,20 @@ def data_and_set(options: argparse.Namespace) -> list[tuple[str, Any]]:
 
 def add_trust_code(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--trust-code", action="store_true", help="run a game or reward that came with the run"
+        "--trust-code",
+        action="store_true",
+        help="allow loading a game or reward file that came with the run, which runs its code",
     )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--json", type=user_path, metavar="FILE", help="write the results there too"
+        "--json", type=user_path, metavar="FILE", help="also write the results to this file"
     )
 
 
 def require_writable(path: Path) -> None:
-    """Now, and not after minutes of measuring."""
-    is_placed = os.path.isdir(path.parent) and not os.path.isdir(path)
-    if not is_placed or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+    """Raise ConfigError if `path` cannot be written, before minutes are spent on measuring."""
+    has_folder = os.path.isdir(path.parent) and not os.path.isdir(path)
+    if not has_folder or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
         raise ConfigError(f"{path} cannot be written. Give --json a file in a folder that exists.")

@@ -17,18 +17,24 @@ from playtune.utils.terminal import show
 def play_game(arguments: list[str]) -> None:
     parser = _parser("play", "Plays one match in the terminal. You see what a model would see.")
     parser.add_argument("--against", metavar="NAME", help="a scripted opponent (default: random)")
-    parser.add_argument("--seat", type=int, default=0, metavar="N", help="yours (default 0)")
-    parser.add_argument("--seed", type=int, metavar="N", help="the match (default: any)")
+    parser.add_argument("--seat", type=int, default=0, metavar="N", help="your seat (default 0)")
+    parser.add_argument(
+        "--seed", type=int, metavar="N", help="the seed of the match (default: random)"
+    )
     options = parser.parse_args(arguments)
     game = _game(options)
     seed = random.SystemRandom().randrange(10**6) if options.seed is None else options.seed
     if options.seat not in range(game.seats) or seed < 0:
-        raise ConfigError(f"--seat must be under {game.seats}, and neither it nor --seed negative.")
+        raise ConfigError(
+            f"--seat must be under {game.seats}, and --seat and --seed must not be negative."
+        )
     players: list[Player] = [_Person()] * game.seats
     if game.seats > 1:
         names = list(game.opponents())
         if not names:
-            raise ConfigError(f"{options.game} has no scripted opponent. Give it `opponents`.")
+            raise ConfigError(
+                f"{options.game} has no scripted opponent. Define `opponents` in the game."
+            )
         name = options.against or (RANDOM if RANDOM in names else names[0])
         players = [scripted_players(game, [name])[name]] * game.seats
         players[options.seat] = _Person()
@@ -43,7 +49,7 @@ def play_game(arguments: list[str]) -> None:
 
 
 def check_game(arguments: list[str]) -> None:
-    options = _parser("check", "Checks that a game is fit to train on.").parse_args(arguments)
+    options = _parser("check", "Checks that a game is suitable for training.").parse_args(arguments)
     game = _game(options)
     for remark in game.remarks():
         show(remark)
@@ -53,7 +59,9 @@ def check_game(arguments: list[str]) -> None:
 
 def _parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"playtune {command}", description=description)
-    parser.add_argument("game", metavar="GAME", help="a name from `list`, or a path")
+    parser.add_argument(
+        "game", metavar="GAME", help="a game's name from `playtune list`, or the path of its file"
+    )
     add_data_and_set(parser, "an option of the game, such as game.rounds=5")
     return parser
 
@@ -71,7 +79,11 @@ class _Person:
     def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
         [decision] = decisions
         *earlier, latest = decision.messages
-        new = [each for each in earlier if each["role"] != "assistant" and each not in self._seen]
+        new = [
+            message
+            for message in earlier
+            if message["role"] != "assistant" and message not in self._seen
+        ]
         for message in (*new, latest):
             show(f"\n{message['content']}")
         self._seen = decision.messages

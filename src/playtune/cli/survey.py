@@ -34,7 +34,7 @@ def survey(arguments: list[str]) -> None:
             "--profile cpu."
         )
     settings = doctor_settings(profile, is_full=True, model=options.model, sampler="model")
-    names = [each for each in CHECKS if each in (options.only or CHECKS)]
+    names = [name for name in CHECKS if name in (options.only or CHECKS)]
     record = Record.open(options.json, {"profile": profile, "model": settings.model}, names)
     if not record.done:
         show(f"Call {len(record.calls) + 1}: profile {profile} ({why}), with {settings.model}\n")
@@ -49,7 +49,10 @@ def survey(arguments: list[str]) -> None:
     show("\nAll results:")
     for name, check in record.checks.items():
         show(check.line(name, SHOWN_LOG_LINES))
-    show(f"\nThe survey is done. It took {duration(record.seconds)}, and is in {record.path}.")
+    show(
+        f"\nThe survey is done. It took {duration(record.seconds)}, and its results are in "
+        f"{record.path}."
+    )
     show("To try a check again, name it with --only, and give --json a new file.")
     require_passed(record.checks)
 
@@ -57,9 +60,10 @@ def survey(arguments: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="playtune survey",
-        description="Runs doctor --full, the benchmark's workloads and a cut-down v2_phase_all on "
-        "random models, without vLLM or a download. Repeat the command until it says that it is "
-        f"done, which takes at most {CALLS} calls unless one is interrupted.",
+        description="Runs doctor --full, the benchmark's workloads and a shortened v2_phase_all on "
+        "random models. It needs neither vLLM nor a download. Repeat the command until "
+        f"it says that the survey is done. That takes at most {CALLS} calls, unless one "
+        "is interrupted.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -67,22 +71,30 @@ def _parser() -> argparse.ArgumentParser:
         type=user_path,
         default=Path("survey.json"),
         metavar="FILE",
-        help="holds the results, and each call goes on from it (default survey.json)",
+        help="the file of results, from which each call continues (default survey.json)",
     )
-    parser.add_argument("--profile", choices=list(PROFILES), help="default: by the GPU")
+    parser.add_argument(
+        "--profile",
+        choices=list(PROFILES),
+        help="the profile to test (default: chosen to fit the GPU)",
+    )
     parser.add_argument(
         "--model",
         metavar="NAME_OR_PATH",
-        help=f"for the checks on a loaded model: {', '.join(RANDOM_MODELS)} or one of your own",
+        help=f"the model for the checks that load one: {', '.join(RANDOM_MODELS)} or your own",
     )
     parser.add_argument(
-        "--only", action="append", default=[], metavar="CHECK", help="this one; may be repeated"
+        "--only",
+        action="append",
+        default=[],
+        metavar="CHECK",
+        help="run only this check; may be repeated",
     )
     parser.add_argument(
         "--minutes",
         type=float,
         default=MINUTES,
         metavar="N",
-        help=f"the length of each call (default {MINUTES})",
+        help=f"the time limit of each call (default {MINUTES})",
     )
     return parser

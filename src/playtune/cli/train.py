@@ -1,4 +1,4 @@
-"""The commands that take a recipe's options: the recipe itself, `check` and `gold`."""
+"""The commands that take a recipe's options: training, `check` and `gold`."""
 
 import argparse
 import shlex
@@ -21,25 +21,31 @@ from playtune.storage.resume import Flags
 from playtune.storage.trust import guarding_run_code
 from playtune.utils.errors import ConfigError
 
-# Each of these is short for one `--set`.
+# Each of these options is short for one `--set`.
 _SHORTHANDS = [
     ("--model", "model", "NAME_OR_PATH", "an instruct or base model, in place of the profile's"),
     ("--adapter", "adapter", "DIR", "start from this adapter, such as RUN/adapters/sft"),
     ("--data", "game.data", "FILE", "the game's data: a dataset, questions, or market prices"),
     ("--seed", "seed", "N", "the training seed (default 0)"),
-    ("--steps", "steps", "N", "steps of each GRPO or distillation stage"),
-    ("--teacher", "distill.teacher", "MODEL", "a model, a merged export or an adapter"),
+    ("--steps", "steps", "N", "the number of steps in each GRPO or distillation stage"),
+    (
+        "--teacher",
+        "distill.teacher",
+        "MODEL",
+        "the teacher for distillation: a model, a merged export or an adapter",
+    ),
     (
         "--traces",
         "sft.traces",
         "FILE",
-        "SFT traces as JSON or JSON Lines, in place of the teacher's",
+        "SFT conversations as JSON or JSON Lines, in place of the scripted teacher's",
     ),
     (
         "--rewards",
         "grpo.rewards",
         "LIST",
-        "a,b:0.5,c.py replaces the rewards of each GRPO stage; -a,+c.py edits them",
+        "the rewards of each GRPO stage: a,b:0.5,c.py replaces them (b has weight 0.5), and "
+        "-a,+c.py removes a and adds c.py",
     ),
 ]
 
@@ -53,7 +59,7 @@ def train(recipe: Recipe, name: str, arguments: list[str]) -> None:
 def named_recipe(
     command: str, arguments: list[str], parser: argparse.ArgumentParser
 ) -> tuple[Recipe, str, argparse.Namespace]:
-    """For a command that takes a recipe, and then options."""
+    """Parse `RECIPE [options]`, and return the recipe, its name and the options."""
     if not arguments or arguments[0].startswith("-"):
         if {"-h", "--help"} & set(arguments):
             parser.parse_args(["--help"])
@@ -63,16 +69,16 @@ def named_recipe(
 
 
 def check_recipe(arguments: list[str]) -> None:
-    has_profile = any(each.partition("=")[0] == "--profile" for each in arguments)
+    has_profile = any(argument.partition("=")[0] == "--profile" for argument in arguments)
     is_named = bool(arguments) and not arguments[0].startswith("-")
     if is_named and not has_profile and _is_game(arguments[0]):
         check_game(arguments)
         return
-    example = "check v2_phase_all --profile smoke\nOr name a game, to try its conformance."
+    example = "check v2_phase_all --profile smoke\nOr name a game, to run its conformance checks."
     recipe, name, options = named_recipe(example, arguments, recipe_parser("check RECIPE"))
     if options.resume:
         raise ConfigError(
-            "A resumed run has its own preflight. Leave out either check or --resume."
+            "A resumed run runs the preflight checks itself. Leave out either check or --resume."
         )
     check(request_from(recipe, name, options))
 
@@ -98,7 +104,7 @@ def _flags(options: argparse.Namespace) -> Flags:
         ("--data", "game.data"),
     ):
         if len(vars(options)[key]) > 1:
-            raise ConfigError(f"{flag} is given twice, and takes one path.")
+            raise ConfigError(f"{flag} is given twice, but takes only one path.")
     if options.skip_sft:
         flags.append(("sft.steps", 0))
     return [*flags, *map(parse_assignment, options.set)]
@@ -116,7 +122,8 @@ def recipe_parser(name: str) -> argparse.ArgumentParser:
         "--profile",
         choices=["auto", *PROFILES],
         default="auto",
-        help="the model and sizes; auto goes by the GPU, and smoke downloads nothing",
+        help="the model and batch sizes; auto chooses them to fit the GPU, and smoke is a "
+        "tiny test that downloads nothing",
     )
     for flag, key, metavar, meaning in _SHORTHANDS:
         parser.add_argument(
@@ -125,17 +132,17 @@ def recipe_parser(name: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--resume",
         action="store_true",
-        help="go on from the last checkpoint in --out, or with more --steps",
+        help="continue from the last checkpoint in --out; add --steps to train for longer",
     )
     add_trust_code(parser)
-    parser.add_argument("--skip-sft", action="store_true", help="go straight to GRPO")
+    parser.add_argument("--skip-sft", action="store_true", help="skip the SFT warm start")
     example = "grpo.learning_rate=1e-5 or phase1.game.quarters=6"
-    add_assignments(parser, "--set", f"any other setting, such as {example}")
+    add_assignments(parser, "--set", f"change any other setting, such as {example}")
     return parser
 
 
 def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
-    """argparse would take the value in `--rewards -carbon` for another option."""
+    """Parse a recipe's options. argparse alone would read `--rewards -carbon` as two options."""
     joined: list[str] = []
     for argument in arguments:
         if joined[-1:] == ["--rewards"] and not argument.startswith("--"):
@@ -148,21 +155,22 @@ def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Nam
 def write_gold(arguments: list[str]) -> None:
     parser = recipe_parser("gold RECIPE")
     parser.description = (
-        "Has the teacher play distill.gold_matches matches, and stores them in --out. "
-        "The same command again writes only what is missing."
+        "Lets the teacher play distill.gold_matches matches, and stores them in --out for "
+        "distillation. Repeating the command writes only what is missing."
     )
     recipe, name, options = named_recipe("gold distill_heal --out DIR", arguments, parser)
-    options.resume = False  # it always goes on, and takes no flags from a run
-    order = request_from(recipe, name, options)
-    if not order.out or len(order.settings.distillations) != 1:
+    # `gold` always continues its store, and reads no flags from an earlier run.
+    options.resume = False
+    request = request_from(recipe, name, options)
+    if not request.out or len(request.settings.distillations) != 1:
         raise ConfigError("gold needs --out DIR, and a recipe with one distillation stage.")
-    plan = make_plan(order.settings)
+    plan = make_plan(request.settings)
     with writable():
-        order.out.mkdir(parents=True, exist_ok=True)
-        if (order.out / "config.json").exists() or not (order.out / LOCK).exists():
-            require_empty(order.out)
-        directory = RunDirectory(order.out)
+        request.out.mkdir(parents=True, exist_ok=True)
+        if (request.out / "config.json").exists() or not (request.out / LOCK).exists():
+            require_empty(request.out)
+        directory = RunDirectory(request.out)
     with directory:
         write_gold_store(plan, directory)
-        setting = shlex.quote(f"distill.gold={order.out}")
-        directory.say(f"The store is whole. Train on it with --set {setting}")
+        setting = shlex.quote(f"distill.gold={request.out}")
+        directory.say(f"The gold store is complete. Train on it with --set {setting}")

@@ -1,4 +1,4 @@
-"""What an adapter or a teacher on disk says about the run that can use it."""
+"""Derives and checks settings from an adapter or a teacher on disk."""
 
 import json
 from collections.abc import Collection
@@ -13,8 +13,8 @@ MERGE_IT = (
     "Merge it into its model with PEFT's merge_and_unload(), save the result with its tokenizer, "
     "and pass that folder to --model in place of the adapter."
 )
-# Any other option of PEFT's that is switched on makes an adapter more than plain LoRA. These only
-# describe it, say which weights it has, or mattered while it was trained.
+# These PEFT options only describe an adapter, say which weights it has, or mattered during its
+# training. If any other option is switched on, the adapter is not plain LoRA.
 _PLAIN_OPTIONS = {
     *("base_model_name_or_path", "revision", "task_type", "peft_version", "auto_mapping"),
     *("r", "lora_alpha", "target_modules", "exclude_modules", "layers_to_transform"),
@@ -24,7 +24,7 @@ _PLAIN_OPTIONS = {
 _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "bias": ("none",),
-    # The other ways to start, such as PiSSA, take a part out of the model's own weights.
+    # Other initialisations, such as PiSSA, also change the base model's weights.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 _UNMERGEABLE = (
@@ -37,9 +37,10 @@ _UNMERGEABLE = (
 
 
 def adapter_settings(settings: Settings, asked: Collection[str]) -> dict[str, Any]:
-    """Return the adapter's model, chat template and shape, less those that were `asked` for.
+    """Return the settings that the adapter implies: its model, chat template, rank and alpha.
 
-    The model and the template may be asked for differently, but the shape may not.
+    `asked` holds the settings that the user has set. The user may override the model and the
+    template, and the result then leaves them out. A different rank or alpha raises ConfigError.
     """
     folder = Path(str(settings.adapter))
     try:
@@ -49,7 +50,9 @@ def adapter_settings(settings: Settings, asked: Collection[str]) -> dict[str, An
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         inside = ", ".join(map(str, sorted(folder.glob("adapters/*"))))
         fix = f"Pass one of {inside}." if inside else "Pass a folder such as RUN/adapters/sft."
-        raise ConfigError(f"{folder} has no readable adapter_config.json of LoRA. {fix}") from error
+        raise ConfigError(
+            f"{folder} has no readable adapter_config.json of a LoRA adapter. {fix}"
+        ) from error
     for key, value in shape.items():
         if key in asked and getattr(settings, key) != value:
             raise ConfigError(f"{folder} was trained with {key}={value}. Leave that setting out.")
@@ -60,11 +63,11 @@ def adapter_settings(settings: Settings, asked: Collection[str]) -> dict[str, An
 def _require_plain_lora(folder: Path, config: dict[str, Any]) -> None:
     for key in filter(config.get, _UNMERGEABLE):
         raise ConfigError(
-            f"{folder} is not plain LoRA, since it has {key}, and as a rule PEFT cannot merge such "
-            "an adapter. Start from the model itself, without it."
+            f"{folder} is not plain LoRA, since it has {key}. PEFT cannot merge most such "
+            "adapters. Start from the model without the adapter."
         )
     if config.get("lora_alpha", 0) % 1:
-        raise ConfigError(f"{folder} has a lora_alpha that is no whole number. {MERGE_IT}")
+        raise ConfigError(f"{folder} has a lora_alpha that is not an integer. {MERGE_IT}")
     for key, value in sorted(config.items(), key=lambda option: option[0] != "peft_type"):
         if value and key not in _PLAIN_OPTIONS and value not in _PLAIN_VALUES.get(key, ()):
             raise ConfigError(
@@ -73,35 +76,42 @@ def _require_plain_lora(folder: Path, config: dict[str, Any]) -> None:
 
 
 def require_frozen_to_fit(settings: Settings) -> None:
-    """It plays in the place of the learner's adapter."""
+    """Check that the `frozen` opponent's weights can be swapped into the learner's adapter."""
     if settings.distillations or not settings.has_lora:
-        raise ConfigError("frozen is an opponent for a run of SFT and GRPO. Leave it out.")
-    if not shares_the_model(settings, own := with_adapter(settings, settings.frozen)):
         raise ConfigError(
-            f"{settings.frozen} needs the learner's model and shape. Pass --model {own.model} "
-            f"--set lora_rank={own.lora_rank} --set lora_alpha={own.lora_alpha}."
+            "The setting frozen works only in a LoRA run of SFT and GRPO. Leave it out."
+        )
+    if not shares_the_model(settings, frozen := with_adapter(settings, settings.frozen)):
+        raise ConfigError(
+            f"{settings.frozen} must have the same model, rank and alpha as the learner. Pass "
+            f"--model {frozen.model} --set lora_rank={frozen.lora_rank} --set "
+            f"lora_alpha={frozen.lora_alpha}."
         )
 
 
 def is_missing_folder(name: str) -> bool:
-    """Rather than the name of a model on a hub."""
+    """Return whether `name` looks like a local path, not a hub name, but is not a folder."""
     path = Path(name).expanduser()
     return not path.is_dir() and (path.exists() or name.startswith((".", "/", "~", "runs/")))
 
 
 def adapter_warning(settings: Settings) -> str | None:
-    """An adapter from another profile has learned other prompts, and would seem to play badly."""
+    """Return a warning if the adapter was trained with other game options.
+
+    Such an adapter, as from another profile, has learned other prompts and would seem to play
+    badly.
+    """
     try:
         run = Path(str(settings.adapter)).resolve().parents[1]
         trained = _read(run / "config.json")["settings"]
         if trained["game"] == json.loads(json.dumps(settings.game)):
             return None
         return (
-            f"Warning: it was trained under the profile {trained['profile']} with the game options "
-            f"{trained['game']}, and this run has {settings.game}."
+            f"Warning: the adapter was trained under the profile {trained['profile']} with the "
+            f"game options {trained['game']}, but this run has {settings.game}."
         )
     except (OSError, ValueError, LookupError, TypeError):
-        return None  # it is not from a run directory
+        return None  # The adapter is not from a run directory.
 
 
 def _read(path: Path) -> Any:
@@ -109,13 +119,13 @@ def _read(path: Path) -> Any:
 
 
 def teacher_settings(student: Settings, stage: Distill) -> Settings:
-    """The settings that would load the teacher. A rank of 0 is a model without an adapter."""
+    """Return the settings that load the teacher. A rank of 0 means that it has no adapter."""
     assert stage.teacher
     if Path(stage.teacher, "adapter_config.json").is_file():
         if student.full_training and student.backend == "gpu":
             raise ConfigError(
-                "Unsloth cannot hold an adapter beside a model that trains in full. "
-                "Pass the teacher's merged export to --teacher."
+                "Unsloth cannot load a teacher's adapter during full_training. Pass the teacher's "
+                "merged export to --teacher."
             )
         return with_adapter(student, stage.teacher)
     if adapters := sorted(map(str, Path(stage.teacher).glob("adapters/*"))):
@@ -130,7 +140,7 @@ def teacher_settings(student: Settings, stage: Distill) -> Settings:
 
 
 def whole_model(settings: Settings, model: str) -> Settings:
-    """Return the settings that load another model as it is, with its own template."""
+    """Return the settings that load another model, with its own template and no adapter."""
     plain = {"model": model, "adapter": None, "lora_rank": 0, "chat_template": None}
     return settings.model_copy(update=plain)
 
@@ -138,12 +148,12 @@ def whole_model(settings: Settings, model: str) -> Settings:
 def with_adapter(settings: Settings, folder: str | None) -> Settings:
     """Return the settings that load another adapter, on its own model and with its own template."""
     changes = {"adapter": folder, "full_training": False, "chat_template": None}
-    own = settings.model_copy(update=changes)
-    return own.model_copy(update=adapter_settings(own, asked=()))
+    changed = settings.model_copy(update=changes)
+    return changed.model_copy(update=adapter_settings(changed, asked=()))
 
 
 def shares_the_model(student: Settings, teacher: Settings) -> bool:
-    """Whether the teacher is just other weights in the student's adapter."""
+    """Return whether the teacher can run on the student's model, by swapping adapter weights."""
     fits = (teacher.lora_rank, teacher.lora_alpha) == (student.lora_rank, student.lora_alpha)
     return (
         _is_same_model(student, teacher)
@@ -153,11 +163,14 @@ def shares_the_model(student: Settings, teacher: Settings) -> bool:
 
 
 def teachers_shape(student: Settings) -> dict[str, int]:
-    """The rank and alpha that spare a second copy of the model, if there are any."""
+    """Return the rank and alpha of a teacher's adapter on the student's model, if there is one.
+
+    A student with the same rank and alpha can share one copy of the model with that teacher.
+    """
     for stage in student.distillations:
-        own = teacher_settings(student, stage) if stage.teacher else None
-        if own and own.adapter and _is_same_model(student, own):
-            return {"lora_rank": own.lora_rank, "lora_alpha": own.lora_alpha}
+        teacher = teacher_settings(student, stage) if stage.teacher else None
+        if teacher and teacher.adapter and _is_same_model(student, teacher):
+            return {"lora_rank": teacher.lora_rank, "lora_alpha": teacher.lora_alpha}
     return {}
 
 

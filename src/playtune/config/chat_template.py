@@ -12,18 +12,19 @@ _MAX_BYTES = 16 * 2**20
 
 
 def template_text(setting: object) -> str | None:
-    """Return the Jinja text of the setting, which may be that text, its file, or a model's folder.
+    """Return the Jinja text of the setting `chat_template`.
 
-    A run stores the text, so it does not depend on the file afterwards.
+    The setting may be the text itself, a file, or a model's folder. A run stores the text, so it
+    does not depend on the file afterwards.
     """
     if setting is None:
         return None
-    if _is_jinja(given := str(setting)):
-        return given
-    path = Path(given).expanduser()
-    if not given or len(given) > 255 or not path.exists():
+    if _is_jinja(value := str(setting)):
+        return value
+    path = Path(value).expanduser()
+    if not value or len(value) > 255 or not path.exists():
         raise ConfigError(
-            f"chat_template is {given!r:.100}, which is neither a Jinja template nor a file. "
+            f"chat_template is {value!r:.100}, which is neither a Jinja template nor a file. "
             "Check the path."
         )
     if path.is_dir():
@@ -40,11 +41,12 @@ def template_text(setting: object) -> str | None:
 def template_in(folder: Path) -> str | None:
     """Return the template that was saved in this folder with a tokenizer, if there is one.
 
-    The tokenizer's start and end tokens go into it, since the model's own may be others.
+    That tokenizer's BOS and EOS tokens are written into the template, because the model's tokenizer
+    may have different ones.
     """
     config = _read_json(file) if (file := folder / TOKENIZER_FILE).is_file() else {}
-    is_apart = (folder / TEMPLATE_FILE).is_file()
-    text = read_text(folder / TEMPLATE_FILE, _MAX_BYTES) if is_apart else _default_of(config)
+    has_file = (folder / TEMPLATE_FILE).is_file()
+    text = read_text(folder / TEMPLATE_FILE, _MAX_BYTES) if has_file else _default_of(config)
     for name in ("bos_token", "eos_token"):
         token = config.get(name)
         token = token.get("content") if isinstance(token, dict) else token
@@ -62,7 +64,7 @@ def _default_of(config: dict[str, Any]) -> str | None:
         case str(text):
             return text
         case list(named):
-            return next((e["template"] for e in named if e["name"] == "default"), None)
+            return next((entry["template"] for entry in named if entry["name"] == "default"), None)
     return None
 
 

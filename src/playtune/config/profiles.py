@@ -1,4 +1,4 @@
-"""Models and sizes for each kind of machine, and the choice among them."""
+"""The profiles, which set the model and sizes for each kind of machine, and how one is chosen."""
 
 import os
 import re
@@ -10,7 +10,8 @@ from typing import Any
 from playtune.utils.errors import ConfigError
 
 TINY_MODEL = "tiny-qwen3"
-# Built on the spot. The large one has Qwen3-4B's shape, for a benchmark without a download.
+# These models are built locally, with random weights. The large one has the shape of Qwen3-4B, so
+# that a benchmark needs no download.
 RANDOM_MODELS: dict[str, dict[str, Any]] = {
     TINY_MODEL: {
         "hidden_size": 128,
@@ -92,7 +93,7 @@ class Gpu:
 
 
 def choose_profile() -> tuple[str, str]:
-    """The profile for this machine, and why."""
+    """Return the profile for this machine, and the reason for choosing it."""
     gpu = find_gpu()
     if gpu is None:
         return "cpu", "no GPU found"
@@ -105,14 +106,14 @@ def choose_profile() -> tuple[str, str]:
 
 
 def visible_device() -> str:
-    """The one card that playtune uses."""
+    """Return the ID of the one GPU that a run uses."""
     return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
 
 
 def visible_devices() -> list[str]:
-    """All cards, for runs side by side."""
+    """Return the IDs of all visible GPUs, for runs that train in parallel."""
     if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        return [each.strip() for each in listed.split(",")]
+        return [device.strip() for device in listed.split(",")]
     try:
         reply = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, timeout=60)
     except (OSError, subprocess.SubprocessError):
@@ -121,7 +122,10 @@ def visible_devices() -> list[str]:
 
 
 def find_gpu() -> Gpu | None:
-    """Asks the driver rather than torch, so that configuration errors come at once."""
+    """Return the GPU that a run would use, or None.
+
+    This asks the driver, because importing torch would delay any configuration error.
+    """
     visible = visible_device()
     if visible in ("", "-1"):
         return None
@@ -129,20 +133,24 @@ def find_gpu() -> Gpu | None:
     try:
         reply = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
         cards = [line.split(", ") for line in reply.stdout.splitlines()[1:]]
-        # Under a scheduler the driver may list only the job's own card, whatever its number.
-        own = [c for i, c in enumerate(cards) if visible == str(i) or c[0].startswith(visible)]
-        _, name, mebibytes, capability = (own or cards)[0]
+        # Under a scheduler, the driver may list only the job's GPU, whatever its number is.
+        matching = [
+            card
+            for index, card in enumerate(cards)
+            if visible == str(index) or card[0].startswith(visible)
+        ]
+        _, name, mebibytes, capability = (matching or cards)[0]
         return Gpu(name, float(mebibytes) / 1024, float(capability))
     except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
-        if not _nvidia_card_is_fitted():
+        if not _has_nvidia_card():
             return None
         raise ConfigError(
-            f"This machine has an NVIDIA GPU, but nvidia-smi cannot describe it ({error}). "
-            "Mend the driver or name a GPU profile; to do without the GPU, pass --profile cpu."
+            f"This machine has an NVIDIA GPU, but nvidia-smi cannot describe it ({error}). Fix the "
+            "driver, or name a GPU profile. To run without the GPU, pass --profile cpu."
         ) from error
 
 
-def _nvidia_card_is_fitted() -> bool:
+def _has_nvidia_card() -> bool:
     return any(
         vendor.read_text().strip() == _NVIDIA_VENDOR
         and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)

@@ -39,10 +39,12 @@ def resolve(
     flags: Sequence[tuple[str, Any]] = (),
     given: objects.Given | None = None,
 ) -> Settings:
-    """Layer the profile, the recipe, the recipe's part for that profile and the flags. Later wins.
+    """Return the settings of a run.
 
-    A recipe without stages begins from the settings that suit its game.
-    `given` has the objects that the flags name, and gets those of the recipe.
+    The layers are the profile, the recipe, the recipe's settings for that profile, and the flags. A
+    later layer overrides an earlier one. A recipe without stages starts from the settings that suit
+    its game. `given` holds the Python objects that the flags name, and the recipe's objects are
+    added to it.
     """
     for wanted in (profile, *recipe.profiles):
         if wanted not in PROFILES:
@@ -77,13 +79,15 @@ def _layered(
         if isinstance(written, GRPO):
             stage["rewards"] = parse_rewards(written.rewards, given)
     draft.apply([*suited.items(), *recipe.settings.items()])
-    if profile == "smoke":  # it must stay small, whatever sizes the recipe has
-        draft.apply_defaults({key: suited.get(key, own) for key, own in PROFILES[profile].items()})
+    if profile == "smoke":  # The smoke profile must stay small, whatever sizes the recipe sets.
+        draft.apply_defaults(
+            {key: suited.get(key, default) for key, default in PROFILES[profile].items()}
+        )
     draft.apply(recipe.profiles.get(profile, {}).items())
     draft.apply(flags)
     settings = draft.finish(name, profile)
     if settings.adapter:
-        # What an adapter knows about itself beats the profile and the recipe.
+        # The adapter's model, template, rank and alpha override the profile and the recipe.
         draft.apply(adapter_settings(settings, dict(flags)).items())
     else:
         shape = teachers_shape(settings).items()
@@ -93,7 +97,7 @@ def _layered(
 
 
 def with_flags(settings: Settings, flags: Sequence[tuple[str, Any]]) -> Settings:
-    """Return a copy of settings that were resolved before, with these flags applied."""
+    """Return a copy of resolved settings, with these flags applied."""
     top: dict[str, Any] = dict(settings)
     top |= {"game": dict(settings.game), "checks": dict(settings.checks)}
     name, profile, stages = top.pop("recipe"), top.pop("profile"), top.pop("stages")
@@ -103,7 +107,7 @@ def with_flags(settings: Settings, flags: Sequence[tuple[str, Any]]) -> Settings
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
-    """`KEY=VALUE`, where the value is JSON or else plain text."""
+    """Split `KEY=VALUE`. The value is parsed as JSON if possible, unless the setting is text."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise ConfigError(f"--set takes KEY=VALUE, not {text!r}.")
@@ -121,7 +125,7 @@ class _Draft:
     stages: list[dict[str, Any]]
 
     def apply_defaults(self, defaults: Mapping[str, Any]) -> None:
-        """They may be for a kind of stage that the recipe lacks."""
+        """Apply a profile's defaults, except those for a kind of stage that the recipe lacks."""
         absent = STAGE_TYPES.keys() - {stage["kind"] for stage in self.stages}
         self.apply(item for item in defaults.items() if item[0].split(".")[0] not in absent)
 
@@ -163,12 +167,15 @@ class _Draft:
 
     def _unknown(self, key: str, stages: list[dict[str, Any]]) -> ConfigError:
         if key == "game":
-            return ConfigError("A recipe names its game. Write another, or set game.NAME=VALUE.")
+            return ConfigError(
+                "A recipe names its game, which --set cannot replace. Write another recipe, or "
+                "change an option of the game with game.NAME=VALUE."
+            )
         prefix, dot, name = key.rpartition(".")
-        kinds = {f"{each['kind']}.": each["kind"] for each in self.stages}
+        kinds = {f"{stage['kind']}.": stage["kind"] for stage in self.stages}
         kinds = {prefix + dot: stages[0]["kind"]} if stages else kinds
-        is_ours = any(each.rpartition(".")[2] == name for each in self._keys())
-        if not is_ours and (hint := trl_names.pointer(name, kinds)):
+        is_known_name = any(known.rpartition(".")[2] == name for known in self._keys())
+        if not is_known_name and (hint := trl_names.pointer(name, kinds)):
             return ConfigError(f"Unknown setting {key!r}. {hint}")
         if stages and name in self._keys():
             return ConfigError(f"{name} is a setting of the whole run. Leave out {prefix + dot!r}.")
@@ -206,23 +213,29 @@ class _Draft:
 def _check_distillation(settings: Settings, flags: dict[str, Any]) -> None:
     if settings.prunes and not (settings.prune_channels or settings.prune_layers):
         raise ConfigError(
-            "Distillation needs a teacher. Pass --teacher with a model or an adapter, or heal a "
-            "pruned copy of the model with --set prune_channels=0.25."
+            "Distillation needs a teacher. Pass a model or an adapter to --teacher. Or, to distil "
+            "the model into a pruned copy of itself, pass --set prune_channels=0.25."
         )
     if settings.prunes and settings.adapter:
         raise ConfigError("An adapter does not fit a pruned copy of its model. Pass --teacher too.")
     if not settings.prunes and (flags.get("prune_channels") or flags.get("prune_layers")):
         raise ConfigError(
-            "Pruning needs a distillation stage without --teacher: the model then teaches its copy."
+            "Pruning needs a distillation stage without --teacher, in which the model teaches its "
+            "pruned copy."
         )
     if not settings.full_training:
         return
-    if others := [e.name for e in settings.stages if e.steps and not isinstance(e, Distill)]:
-        raise ConfigError(f"full_training is for distillation only, and {others[0]} is none.")
+    if others := [
+        stage.name for stage in settings.stages if stage.steps and not isinstance(stage, Distill)
+    ]:
+        raise ConfigError(
+            f"full_training is for distillation only, but {others[0]} is another kind of stage."
+        )
     if settings.adapter or settings.load_in_4bit or settings.cpu_precision == "bf16":
         raise ConfigError(
             "full_training needs weights in full precision, and no adapter. Leave out --adapter, "
-            "load_in_4bit and cpu_precision; a merged export can be the --model."
+            "load_in_4bit and cpu_precision. To start from an adapter, pass its merged export to "
+            "--model."
         )
 
 
@@ -232,7 +245,7 @@ def _as_list(value: Any) -> list[str]:
 
 
 def _check_removals(edits: list[RewardSpec], stages: list[dict[str, Any]]) -> None:
-    """A misspelt `-name` would otherwise make an ablation that removes nothing."""
+    """Refuse a misspelt `-name`, which would otherwise give an ablation that removes nothing."""
     used = {spec.name for stage in stages for spec in stage["rewards"]}
     for edit in edits:
         if edit.sign == "-" and edit.name not in used:

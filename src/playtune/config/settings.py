@@ -13,32 +13,33 @@ Count = Annotated[int, Field(ge=1, le=1_000_000)]
 CountOrZero = Annotated[int, Field(ge=0, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-MOST_SEQUENCES = 1024  # each costs vLLM a row of logits, and more CUDA graphs
-_COLDEST = 0.01  # vLLM raises a lower temperature to this
-# Never empty, as from an unset shell variable, which would pass for "not given".
+MOST_SEQUENCES = 1024  # Each sequence costs vLLM a row of logits, and more CUDA graphs.
+_MIN_TEMPERATURE = 0.01  # vLLM raises any lower temperature, except 0, to this value.
+# An empty location is refused. It may come from an unset shell variable, and would otherwise be
+# treated as not given.
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 Rewards = list[Annotated[Any, PlainSerializer(lambda r: str(r) if type(r) is RewardSpec else r)]]
 
-# Opponents that are models, besides `self`.
+# These opponents are models, as `self` is.
 POOL, SECOND, FROZEN = "pool", "second", "frozen"
-LOADED = "loaded"  # the adapter that a run was given, as a player
+LOADED = "loaded"  # The player name of the adapter that was passed to --adapter.
 Schedule = Literal["linear", "cosine", "constant_with_warmup"]
 AdvantageScale = Literal["batch", "group", "trl", "rank", "none"]
 StageName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 
 
 def seat_name(seat: int) -> str:
-    """What the adapter of a seat other than 0 is stored as."""
+    """Return the name under which the adapter of a seat other than 0 is stored."""
     return SECOND if seat == 1 else f"seat{seat}"
 
 
-def _greedy_or_warm(temperature: float) -> float:
-    if temperature and temperature < _COLDEST:
-        raise ValueError(f"give 0 for greedy decoding, or at least {_COLDEST}")
+def _check_eval_temperature(temperature: float) -> float:
+    if temperature and temperature < _MIN_TEMPERATURE:
+        raise ValueError(f"give 0 for greedy decoding, or at least {_MIN_TEMPERATURE}")
     return temperature
 
 
-def _off_or_a_cap(cap: float) -> float:
+def _check_importance_cap(cap: float) -> float:
     if cap and cap < 1:
         raise ValueError("give 0 for no correction, or at least 1")
     return cap
@@ -63,11 +64,11 @@ class _Stage(_Frozen):
 
     @model_validator(mode="before")
     @classmethod
-    def _in_our_names(cls, given: Any) -> Any:
-        for name in given.keys() - cls.model_fields.keys() if isinstance(given, dict) else ():
+    def _refuse_trl_names(cls, values: Any) -> Any:
+        for name in values.keys() - cls.model_fields.keys() if isinstance(values, dict) else ():
             if hint := trl_names.pointer(name, {"": cls.model_fields["kind"].default}):
                 raise ValueError(f"{cls.__name__} has no {name}. {hint}")
-        return given
+        return values
 
     def validates_at(self, step: int) -> bool:
         every = getattr(self, "eval_every", 0)
@@ -83,9 +84,9 @@ class SFT(_Stage):
     schedule: Schedule = "linear"
     batch_size: Count = 8
     traces: Annotated[Any, AfterValidator(_location_or_rows)] = None
-    """A path, a dataset's name, or rows such as a Dataset. `Settings` holds text."""
+    """A path, a dataset's name, or rows such as a Dataset. In `Settings` it is always text."""
     teacher: str | None = None
-    """The name of an opponent whose moves are the traces, in place of the game's own."""
+    """The name of an opponent whose moves are the traces, in place of the game's teacher."""
     keep_leaked: bool = False
     keep_reasoning: bool = True
 
@@ -95,16 +96,16 @@ class SFT(_Stage):
 
 
 class GRPO(_Stage):
-    """Reinforcement learning on groups of answers to one match, with the DAPO loss."""
+    """Reinforcement learning with the DAPO loss, on groups of episodes of the same match."""
 
     kind: Literal["grpo"] = "grpo"
     rewards: Rewards = []
-    """Names, paths, functions, or pairs of one and its weight. `Settings` holds RewardSpecs."""
+    """Names, paths, functions, or (reward, weight) pairs. In `Settings` they are RewardSpecs."""
     learning_rate: Positive = 2e-5
     schedule: Schedule = "constant_with_warmup"
     groups: Count = 8
     group_size: int = Field(default=8, ge=2, le=1024)
-    temperature: float = Field(default=1.0, ge=_COLDEST)
+    temperature: float = Field(default=1.0, ge=_MIN_TEMPERATURE)
     advantage_scale: AdvantageScale = "batch"
     mask_truncated: bool | None = None
     overlong_tokens: CountOrZero = 0
@@ -114,13 +115,13 @@ class GRPO(_Stage):
     updates_per_rollout: Count = 1
     clip_low: float = Field(default=0.2, gt=0, lt=1)
     clip_high: Positive = 0.28
-    importance_cap: Annotated[float, AfterValidator(_off_or_a_cap)] | None = None
+    importance_cap: Annotated[float, AfterValidator(_check_importance_cap)] | None = None
     kl_weight: NonNegative = 0.0
     kl_reference: Literal["stage", "start", "base", "uniform"] = "stage"
     kl_renew_every: CountOrZero = 0
     optimizer: Literal["adamw", "muon"] = "adamw"
     momentum: float | None = Field(default=None, ge=0, lt=1)
-    """For AdamW it is the first beta. None is 0 in self-play, and 0.9 otherwise."""
+    """The optimizer's momentum, or AdamW's first beta. None means 0 in self-play, else 0.9."""
     legal_moves: Literal["listed", "drawn", "off"] = "listed"
     playouts: int = Field(default=0, ge=0, le=4096)
     eval_every: CountOrZero = 0
@@ -139,11 +140,15 @@ class GRPO(_Stage):
     branches: bool = False
 
     def entropy_weight_at(self, rollout: int) -> float:
-        """Level for half of the stage, then a straight line to `final_entropy_weight`."""
+        """Return the weight of the entropy bonus for a rollout.
+
+        It is constant for the first half of the stage, and then moves linearly to
+        `final_entropy_weight`, if that is set.
+        """
         if self.final_entropy_weight is None:
             return self.entropy_weight
-        gone = max(2 * (rollout + 1) * self.updates_per_rollout / self.steps - 1, 0)
-        return self.entropy_weight + min(gone, 1) * (
+        progress = max(2 * (rollout + 1) * self.updates_per_rollout / self.steps - 1, 0)
+        return self.entropy_weight + min(progress, 1) * (
             self.final_entropy_weight - self.entropy_weight
         )
 
@@ -157,11 +162,18 @@ class GRPO(_Stage):
 
     @property
     def learns_within_groups(self) -> bool:
-        """Whether a group with equal rewards teaches nothing."""
+        """Return whether advantages come only from reward differences within a group.
+
+        If they do, a group with equal rewards gives no gradient.
+        """
         return self.estimator == "group" and not self.critic and not self.playouts
 
     def momentum_for(self, seats: int) -> float:
-        """With momentum, players who learn from each other circle and never settle."""
+        """Return the momentum for a game with this many seats.
+
+        The default in self-play is 0, because momentum makes players who learn from each other
+        cycle around an equilibrium.
+        """
         is_self_play = seats > 1 and not {SELF, POOL, SECOND}.isdisjoint(self.opponents)
         return (0.0 if is_self_play else 0.9) if self.momentum is None else self.momentum
 
@@ -171,7 +183,10 @@ class GRPO(_Stage):
 
 
 class Distill(_Stage):
-    """Learns a teacher's predictions, along its own answers and along the teacher's."""
+    """Distillation: the student learns a teacher's token distributions.
+
+    It trains on its own answers (on-policy) and on the teacher's answers (gold).
+    """
 
     kind: Literal["distill"] = "distill"
     name: StageName = "distill"
@@ -217,7 +232,7 @@ Level = Literal["stop", "warn", "off"]
 
 
 class Checks(_Frozen):
-    """What each check does with a finding. docs/troubleshooting.md describes them."""
+    """What each check does when it finds a problem. See docs/troubleshooting.md."""
 
     disk: Level = "stop"
     conformance: Level = "stop"
@@ -266,13 +281,13 @@ class ModelSpec(_Frozen):
     context: Count = 2048
     max_answer_tokens: Count = 400
     chat_template: str | None = None
-    """Its Jinja text. A file that was named has been read."""
+    """The template's Jinja text. If the user named a file, this is the file's content."""
     thinking: bool | None = None
     token_budget: Count
-    eval_temperature: Annotated[float, AfterValidator(_greedy_or_warm)] = 0.0
+    eval_temperature: Annotated[float, AfterValidator(_check_eval_temperature)] = 0.0
     validation_games: CountOrZero = 144
     final_games: int | None = Field(default=None, ge=2, le=1_000_000)
-    """None leaves the number to the run's plan."""
+    """The number of final games. If it is None, `make_plan` chooses the number."""
 
     def games_in(self, split: Literal["train", "validation", "final"]) -> int:
         """Return how many validation games or final games are played."""
@@ -290,7 +305,7 @@ class ModelSpec(_Frozen):
 
     @property
     def judged_precision(self) -> Literal["16bit", "fp32"]:
-        """The precision that the run's model computes in."""
+        """Return the precision in which the run's model is evaluated."""
         return "fp32" if self.backend == "cpu" and self.cpu_precision != "bf16" else "16bit"
 
 
@@ -301,7 +316,7 @@ class Settings(ModelSpec):
     game: dict[str, Any]
     stages: tuple[Annotated[Stage, Field(discriminator="kind"), AfterValidator(_with_specs)], ...]
     given: dict[str, Any] = Field(default_factory=dict, exclude=True)
-    """Games and rewards that are Python objects, by the text that stands for them."""
+    """Games and rewards that are Python objects, keyed by the text that stands for each."""
 
     prune_channels: float = Field(default=0, ge=0, lt=1)
     prune_layers: CountOrZero = 0
@@ -325,11 +340,14 @@ class Settings(ModelSpec):
 
     @property
     def scoring_rewards(self) -> list[RewardSpec]:
-        """For a dataset without a score."""
-        first = next((each.rewards for each in self.stages if isinstance(each, GRPO)), [])
+        """Return the rewards that serve as the score of a dataset that has none."""
+        first = next((stage.rewards for stage in self.stages if isinstance(stage, GRPO)), [])
         return first if self.score_rewards is None else self.score_rewards
 
     @property
     def prunes(self) -> bool:
-        """A stage without a teacher learns from the model, and the student is a pruned copy."""
+        """Return whether the student is a pruned copy of the model.
+
+        That is so if a distillation stage names no teacher. The unpruned model then teaches it.
+        """
         return any(stage.teacher is None for stage in self.distillations)

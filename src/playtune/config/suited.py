@@ -1,6 +1,6 @@
-"""The settings that suit a game, for a recipe that names no stages.
+"""Chooses settings that suit a game, for a recipe that names no stages.
 
-docs/algorithms.md gives the reason for each.
+docs/algorithms.md gives the reason for each setting.
 """
 
 from bisect import bisect_left
@@ -14,28 +14,32 @@ from playtune.games.types import EXPERT, RANDOM, SELF, Game
 
 SUITED = (SFT(), GRPO(name="play", rewards=["payoffs"]))
 
-_PLAYOUT_TURNS = 12_000  # in a step on a CPU
+_PLAYOUT_TURNS = 12_000  # The budget of playout turns in one step on a CPU.
 _FEWEST_PLAYOUTS, _MOST_PLAYOUTS = 2, 32
-_MUONS_RATE = 6  # as a multiple of AdamW's
-_FINAL_SHARE = 1 / 3  # of training's tokens. The model and its start each read the final games.
-_NOISE_LEFT = 1 / 50  # of one playout's variance
-# Playouts would value the moves against a random opponent, and momentum would circle.
+_MUON_RATE_FACTOR = 6  # Muon's learning rate is this many times AdamW's.
+# The final games are halved if they have more than this share of the training tokens. Both the
+# trained model and the starting model play them.
+_FINAL_SHARE = 1 / 3
+# Enough playouts are averaged to cut their noise to this share of one playout's variance.
+_NOISE_LEFT = 1 / 50
+# These settings are for games that need a mixed strategy. Playouts would value the moves against a
+# random opponent, and momentum would make the policy cycle.
 _FOR_MIXED_PLAY: dict[str, Any] = {"eval_temperature": 1, "grpo.playouts": 0, "grpo.momentum": None}
 _TO_SETTLE: dict[str, Any] = {
     "grpo.entropy_weight": 0.0,
-    "grpo.schedule": "cosine",  # its long, low end lets the circling die down
+    "grpo.schedule": "cosine",  # Its long tail of low learning rates lets the cycling die down.
     "grpo.kl_weight": 0.2,
     "grpo.kl_reference": "uniform",
     "grpo.kl_renew_every": 50,
 }
-# Logits in 16 bits move in steps of up to a quarter, which is too coarse to bluff with.
+# 16-bit logits move in steps of up to 0.25, which is too coarse to learn how often to bluff.
 _FINE_LOGITS = {"cpu_precision": "fp32", "export_precision": "fp32"}
 
 
 class _Size(NamedTuple):
     steps: int
     tokens: int
-    """How many a step's positions may have."""
+    """The budget of tokens for the positions of one step."""
     learning_rate: float
     final_games: int
 
@@ -49,7 +53,10 @@ _ON_A_LARGE_GPU = _Size(300, 8000, 5e-4, 1024)
 
 
 def suited_settings(settings: Settings) -> dict[str, Any]:
-    """Return the suited settings by their `--set` keys, fitted to any method already chosen."""
+    """Return the settings that suit the game, keyed as for `--set`.
+
+    They take account of any method that the user has already chosen, such as the optimizer.
+    """
     game = load_guarded_game(
         settings.game_file,
         settings.game,
@@ -61,31 +68,38 @@ def suited_settings(settings: Settings) -> dict[str, Any]:
     traits = traits_of(game)
     sft, play = settings.stages
     assert isinstance(sft, SFT) and isinstance(play, GRPO)
-    found: dict[str, Any] = {"grpo.estimator": "position"}
+    suited: dict[str, Any] = {"grpo.estimator": "position"}
     if traits and play.legal_moves != "off" and _chooses_among_moves(game, traits):
         size = _SIZES.get(settings.profile, _ON_A_LARGE_GPU)
-        found |= _for_legal_moves(traits, size, settings) | _optimizer(play, size)
-    needs_none = "grpo.legal_moves" in found or game.demonstration(0) is None
-    if needs_none and not (sft.teacher or sft.traces):
-        found["sft.steps"] = 0
+        suited |= _for_legal_moves(traits, size, settings) | _optimizer(play, size)
+    needs_no_sft = "grpo.legal_moves" in suited or game.demonstration(0) is None
+    if needs_no_sft and not (sft.teacher or sft.traces):
+        suited["sft.steps"] = 0
     if game.seats == 1:
-        return found
+        return suited
     if not (traits and traits.is_zero_sum):
-        # Self-play alone would learn to defect, so it trains against those that it is judged by.
-        judges = [name for name in game.evaluation_opponents() if name != EXPERT]
-        return found | _FOR_MIXED_PLAY | {"grpo.opponents": judges or [SELF]}
-    if not traits.hides_something:  # a blunder of `random` misleads nobody, and opens new positions
-        return found | {"grpo.opponents": [SELF, RANDOM]}
-    if "grpo.learning_rate" in found:  # large steps circle around an equilibrium
-        found["grpo.learning_rate"] /= 4
-    if traits.is_small and "final_games" in found:  # luck hides a small edge, and games are cheap
-        found["final_games"] *= 4
-    found |= _FOR_MIXED_PLAY | _TO_SETTLE
-    return found | _FINE_LOGITS if settings.backend == "cpu" else found
+        # Self-play alone would learn to defect, so the model trains against its evaluation
+        # opponents.
+        opponents = [name for name in game.evaluation_opponents() if name != EXPERT]
+        return suited | _FOR_MIXED_PLAY | {"grpo.opponents": opponents or [SELF]}
+    # With perfect information, a blunder by `random` misleads nobody, and leads to new positions.
+    if not traits.hides_something:
+        return suited | {"grpo.opponents": [SELF, RANDOM]}
+    if "grpo.learning_rate" in suited:  # Large updates cycle around an equilibrium.
+        suited["grpo.learning_rate"] /= 4
+    # Luck hides a small gain, and the matches of a small game are cheap to play.
+    if traits.is_small and "final_games" in suited:
+        suited["final_games"] *= 4
+    suited |= _FOR_MIXED_PLAY | _TO_SETTLE
+    return suited | _FINE_LOGITS if settings.backend == "cpu" else suited
 
 
 def _chooses_among_moves(game: Game, traits: Traits) -> bool:
-    """A teacher of the game's own may know answers that `random` never gives."""
+    """Return whether the model can be trained to choose among the game's legal moves.
+
+    Moves drawn from `random` are not enough if the game has its own teacher, which may know answers
+    that `random` never gives.
+    """
     if traits.legal_moves == "drawn":
         return game.demonstration(0) == scripted_demonstration(game, 0)
     return traits.legal_moves == "listed"
@@ -93,7 +107,7 @@ def _chooses_among_moves(game: Game, traits: Traits) -> bool:
 
 def _optimizer(play: GRPO, size: _Size) -> dict[str, Any]:
     if "optimizer" in play.model_fields_set and play.optimizer == "adamw":
-        return {"grpo.learning_rate": size.learning_rate / _MUONS_RATE}
+        return {"grpo.learning_rate": size.learning_rate / _MUON_RATE_FACTOR}
     return {
         "grpo.optimizer": "muon",
         "grpo.momentum": 0.8,
@@ -108,7 +122,7 @@ def _for_legal_moves(traits: Traits, size: _Size, settings: Settings) -> dict[st
     playouts = min(_PLAYOUT_TURNS / turns, traits.luck / _NOISE_LEFT, _MOST_PLAYOUTS)
     final_tokens = size.final_games * traits.tokens[-1] / len(traits.tokens)
     is_costly = final_tokens > _FINAL_SHARE * size.steps * size.tokens
-    found = {
+    suited = {
         "final_games": size.final_games // 2 if is_costly else size.final_games,
         "grpo.legal_moves": traits.legal_moves,
         "grpo.steps": size.steps,
@@ -120,5 +134,5 @@ def _for_legal_moves(traits: Traits, size: _Size, settings: Settings) -> dict[st
         "grpo.eval_every": size.steps // 6,
     }
     if not settings.thinking:
-        found["max_answer_tokens"] = traits.longest_move + 2
-    return found
+        suited["max_answer_tokens"] = traits.longest_move + 2
+    return suited

@@ -1,4 +1,4 @@
-"""What to write in place of an option of TRL, PEFT or Unsloth."""
+"""Maps options of TRL, PEFT and Unsloth to playtune's settings, for hints in error messages."""
 
 _OF_ANY_STAGE = {
     "max_steps": "steps",
@@ -58,11 +58,11 @@ WITHOUT_A_SETTING = {
     for names, reason in {
         "output_dir": "Name the run directory with --out, or out= in Python",
         "resume_from_checkpoint": "Pass --resume, or resume=True in Python",
-        "top_p top_k min_p repetition_penalty": "Sampling goes by the temperature alone",
-        "loss_type importance_sampling_level": "GRPO's loss is always DAPO's, token by token",
-        "weight_decay adam_beta2": "The optimizer has no weight decay, and AdamW's usual betas",
+        "top_p top_k min_p repetition_penalty": "Sampling is set by the temperature alone",
+        "loss_type importance_sampling_level": "GRPO always uses DAPO's token-level loss",
+        "weight_decay adam_beta2": "There is no weight decay, and AdamW uses its usual betas",
         "target_modules lora_dropout": "LoRA is on all seven projections, without dropout",
-        "max_tool_calling_iterations": "Give the DatasetGame max_tool_calls",
+        "max_tool_calling_iterations": "Set max_tool_calls on the DatasetGame",
         "logging_steps log_completions": "Every step is logged, with some of its completions",
     }.items()
     for name in names.split()
@@ -70,11 +70,14 @@ WITHOUT_A_SETTING = {
 
 
 def pointer(name: str, kinds: dict[str, str]) -> str | None:
-    """`kinds` are those of the stages that may be meant, by the prefix of their settings."""
+    """Return a hint on what to use in place of the option `name`, or None if there is none.
+
+    `kinds` maps the key prefix of each stage that may be meant, such as "grpo.", to its kind.
+    """
     if name in WITHOUT_A_SETTING:
         return f"{WITHOUT_A_SETTING[name]}."
     of_stages = (
         prefix + OF_STAGES[kind][name] for prefix, kind in kinds.items() if name in OF_STAGES[kind]
     )
-    ours = f"the run's {OF_THE_RUN[name]}" if name in OF_THE_RUN else " or ".join(of_stages)
-    return f"Use {ours} in its place." if ours else None
+    setting = f"the run's {OF_THE_RUN[name]}" if name in OF_THE_RUN else " or ".join(of_stages)
+    return f"Use {setting} in its place." if setting else None

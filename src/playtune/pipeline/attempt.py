@@ -1,4 +1,4 @@
-"""One process's part of a run: it checks, loads and prepares the run, and says how it ended."""
+"""One process's attempt at a run: it checks, loads and prepares the run, and records its end."""
 
 import time
 import traceback
@@ -53,7 +53,8 @@ class Attempt:
         self._checkpoints: CheckpointManager | None = None
 
     def store_request(self) -> None:
-        self.directory.forget_summary()  # first, or more steps would pass for finished ones
+        # Remove the summary first. Otherwise a run that was given more steps would look finished.
+        self.directory.forget_summary()
         self.directory.write_config(self.plan.settings, self.request.flags, self._fingerprints)
 
     def introduce(self, where: str, remarks: Sequence[str] = ()) -> None:
@@ -100,7 +101,7 @@ class Attempt:
             checkpoints = self._resume(stored, backend, preflight.model_revision)
         else:
             state = first_state(request, backend, directory, preflight.model_revision)
-            checkpoints = self._keep(state, backend, is_stored=False)
+            checkpoints = self._manage_checkpoints(state, backend, is_stored=False)
         return Run(
             self.plan,
             backend,
@@ -126,7 +127,7 @@ class Attempt:
     def _resume(
         self, stored: "State", backend: "Backend", revision: str | None
     ) -> "CheckpointManager":
-        """Go on from a checkpoint. Results that further steps would replace are kept first."""
+        """Resume from a checkpoint. First archive any results that further steps would replace."""
         from playtune.pipeline.first_state import with_given_adapter
         from playtune.storage.checkpoints import require_fit
 
@@ -136,18 +137,23 @@ class Attempt:
         require_fit(stored, backend, directory)
         state = reopened(stored, settings, directory.path)
         if state is not stored or (state.steps_left(settings) and exports_of(directory.path)):
-            directory.say(f"  The run as it had ended is kept in {keep_ending(directory)}")
+            directory.say(f"  The run's earlier result is kept in {keep_ending(directory)}")
         undone = [warning for warning in stored.warnings if warning not in state.warnings]
-        self.findings.warnings = [each for each in self.findings.warnings if each not in undone]
-        self.interrupts.hold()  # so that the settings, the checkpoint and the logs agree
+        self.findings.warnings = [
+            warning for warning in self.findings.warnings if warning not in undone
+        ]
+        # Delay interrupts, so that the stored settings, the checkpoint and the logs agree.
+        self.interrupts.hold()
         self.store_request()
         state = with_given_adapter(state, self.request, backend)
-        checkpoints = self._keep(state, backend, is_stored=state is stored)
+        checkpoints = self._manage_checkpoints(state, backend, is_stored=state is stored)
         checkpoints.save()
         directory.rewind(state.log_sizes)
         return checkpoints
 
-    def _keep(self, state: "State", backend: "Backend", is_stored: bool) -> "CheckpointManager":
+    def _manage_checkpoints(
+        self, state: "State", backend: "Backend", is_stored: bool
+    ) -> "CheckpointManager":
         from playtune.storage.checkpoints import CheckpointManager
 
         self._checkpoints = CheckpointManager(
@@ -163,7 +169,7 @@ class Attempt:
 
     @contextmanager
     def summarised(self, began: float) -> Iterator[None]:
-        """However it ends, there is a checkpoint if one can be had, and a summary."""
+        """Write a summary however the block ends. After an error, also try to save a checkpoint."""
         try:
             yield
             self.interrupts.hold()
@@ -173,21 +179,22 @@ class Attempt:
             self.interrupts.hold()
             # A library may have turned the signal into an error of its own.
             error = self.interrupts.received or explained(raised)
-            self._leave(began, error, raised)
+            self._record_stop(began, error, raised)
             raise error from (None if error is not raised else raised.__cause__)
-        for each in self.findings.warnings:
-            first_line = str(each["message"]).partition("\n")[0].rstrip(":")
-            self.directory.say(f"Warned in {each['stage'] or 'the run'}: {first_line}")
+        for warning in self.findings.warnings:
+            first_line = str(warning["message"]).partition("\n")[0].rstrip(":")
+            self.directory.say(f"Warned in {warning['stage'] or 'the run'}: {first_line}")
         seconds = duration(time.monotonic() - began)
         self.directory.say(f"Finished in {seconds}. See {self.directory.path}/report.html")
 
-    def _leave(self, began: float, error: BaseException, raised: BaseException) -> None:
-        is_ours = isinstance(error, PlaytuneError | Interrupted)
-        if is_ours:
-            traceback.clear_frames(raised.__traceback__)  # they hold a failed step's memory
+    def _record_stop(self, began: float, error: BaseException, raised: BaseException) -> None:
+        is_expected = isinstance(error, PlaytuneError | Interrupted)
+        if is_expected:
+            # The frames hold the memory of the failed step.
+            traceback.clear_frames(raised.__traceback__)
         if self._checkpoints:
             self._checkpoints.save_and_leave()
-        reason = str(error) if is_ours else without_secrets(repr(error))
+        reason = str(error) if is_expected else without_secrets(repr(error))
         diagnosis = self._diagnosis() if type(error) is TrainingStopped else {}
         is_untouched = self._had_result and (self.directory.path / "summary.json").exists()
         with suppress(OSError):
@@ -202,15 +209,15 @@ class Attempt:
             error.add_note(f"The run in {self.directory.path} is left as it was.")
         elif folders and not isinstance(error, UnusableCheckpoint):
             error.add_note(
-                f"The last checkpoint is {folders[-1]}. To go on from it, pass "
+                f"The last checkpoint is {folders[-1]}. To continue from it, pass "
                 f"--resume --out {self.directory.quoted}\n"
-                "To train on from it with other settings or code, pass it to --adapter, "
+                "To train further with other settings or code, pass the checkpoint to --adapter, "
                 "with --skip-sft."
             )
 
     def _diagnosis(self) -> dict[str, list[str]]:
-        """Return what the games of a stopped run add to the reason for stopping it."""
-        with suppress(Exception):  # it must not hide how the run ended
+        """Diagnose a stopped run from its stored games. The result may be empty."""
+        with suppress(Exception):  # A failed diagnosis must not hide how the run ended.
             evidence = read_evidence(self.directory.path, self.plan)
             if evidence.games and not evidence.start:
                 return as_entries(diagnose(evidence))
@@ -219,23 +226,24 @@ class Attempt:
     def _write_summary(
         self, began: float, reason: str | None, diagnosis: Mapping[str, Any] | None = None
     ) -> None:
-        self.directory.clear_scratch()  # first, since it may be all the room there is
+        # Clear the scratch folder first, since the disk may have no other room for the summary.
+        self.directory.clear_scratch()
         spent = self.findings.stopwatch.lap()
         results = self._checkpoints.state.results if self._checkpoints else self._results
-        why = results.get("final") or diagnosis or {}
+        explanation = results.get("final") or diagnosis or {}
         summary = {
             "status": "finished" if reason is None else "stopped",
             "reason": reason,
             "verdict": "no_evidence",
             "final": None,
             **results,
-            **{key: why.get(key, []) for key in ("causes", "diagnosis")},
+            **{key: explanation.get(key, []) for key in ("causes", "diagnosis")},
             "warnings": self.findings.warnings,
             "seconds": time.monotonic() - began,
-            "check_seconds": {name: each for name, each in spent.items() if name != "other"},
+            "check_seconds": {name: seconds for name, seconds in spent.items() if name != "other"},
         }
         self.directory.write("summary.json", summary)
         try:
             write_report(self.directory.path)
-        except Exception as error:  # it must not hide how the run ended
-            self.directory.say_if_possible(f"Warning: there is no report ({error!r}).")
+        except Exception as error:  # A failed report must not hide how the run ended.
+            self.directory.say_if_possible(f"Warning: the report could not be written ({error!r}).")

@@ -1,4 +1,4 @@
-"""What the terminal shows of a stage, the time that a run has left, and its goodput."""
+"""Prints the progress of a stage, estimates the time left, and measures a run's goodput."""
 
 import math
 import textwrap
@@ -36,9 +36,9 @@ class ConsoleLogger:
         when = ", before training" * is_before
         self._say(f"  Validation on {result['n']} games{when}: {describe(result)}")
         if example and example.turns:
-            asked = example.turns[0 if "tool_calls" in example.facts else -1].messages
+            prompt = example.turns[0 if "tool_calls" in example.facts else -1].messages
             for label, text in (
-                ("Prompt", asked[-1]["content"]),
+                ("Prompt", prompt[-1]["content"]),
                 ("Answer", example.text),
                 ("Action", f"{example.action} (score {example.score:+.3f})")
                 if example.action
@@ -55,24 +55,25 @@ class Eta:
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT_STEPS))
 
     def in_words(self, stage: Stage, step: int, seconds: float) -> str:
-        """Take the time of a step, and say how long the training goes on."""
+        """Record the duration of a step, and return the estimated time left as text."""
         self._recent[stage.kind].append(seconds / stage.answers_per_step)
-        later = [each for each in self._stages[self._stages.index(stage) + 1 :] if each.steps]
+        later = [other for other in self._stages[self._stages.index(stage) + 1 :] if other.steps]
         left = self._seconds(stage, stage.steps - step)
-        if not all(self._recent[each.kind] for each in later):
+        if not all(self._recent[other.kind] for other in later):
             return f"stage: about {duration(left)} left"
-        left += sum(self._seconds(each, each.steps) for each in later)
+        left += sum(self._seconds(other, other.steps) for other in later)
         return f"training: about {duration(left)} left"
 
     def _seconds(self, stage: Stage, steps: int) -> float:
-        # Only the first of a rollout's steps samples, and a stage's first step also warms up.
+        # Steps are averaged over a rollout, because only its first step samples. The median then
+        # discounts a stage's first step, which also warms up.
         recent, size = [*self._recent[stage.kind]], getattr(stage, "updates_per_rollout", 1)
         rollouts = [recent[first : first + size] for first in range(max(len(recent) - size, 0) + 1)]
         return median_low(map(fmean, rollouts)) * stage.answers_per_step * steps
 
 
 class Goodput:
-    """The share of a run's time that went into steps, from the start of its first stage."""
+    """Measures the share of a run's time that training steps take, from its first stage on."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -82,7 +83,7 @@ class Goodput:
 
     @contextmanager
     def after_step(self) -> Iterator[None]:
-        """Around the evaluation and saving that follow a step."""
+        """Time the evaluation and saving that follow a step, which do not count as training."""
         stopped = self._clock()
         if self._first_step is None:
             self._first_step = stopped - self._began

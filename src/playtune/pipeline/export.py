@@ -1,4 +1,4 @@
-"""Writes the merged model, and keeps it only if it is the model that was judged."""
+"""Writes the merged model, and checks that it matches the model that was evaluated."""
 
 import shutil
 from pathlib import Path
@@ -19,7 +19,9 @@ from playtune.storage.checkpoints import State
 from playtune.storage.directory import RunDirectory, Selection
 from playtune.utils.files import write_whole
 
-# An erased adapter leaves the export about as far away as the base, on either side by chance.
+# The export must be nearer to the adapter than this share of the base model's distance. If rounding
+# erases the adapter, the export is about as far away as the base model, and may be a little nearer
+# by chance.
 _LARGEST_SHARE = 0.5
 _LARGEST_ROUNDING = 0.1
 
@@ -32,7 +34,7 @@ def export(
     findings: Findings,
     selection: Selection,
 ) -> dict[str, Any]:
-    """Returns its entry in summary.json."""
+    """Write and verify the merged model, and return its entry for summary.json."""
     wanted_precision, timed = plan.settings.export_precision, findings.stopwatch.part
     prompts = judged_prompts(directory.path) or _validation_prompts(plan.game)
     has_tools = any(map(described_in, prompts))
@@ -48,20 +50,20 @@ def export(
             return check.compare(folder, precision) if check else ExportComparison()
 
     with directory.replacing(selection.folder) as draft:
-        found = write(draft, precision := wanted_precision.replace("auto", "16bit"))
-        if wanted_precision == "auto" and (loss := _lost_in_16_bits(found, backend)):
+        comparison = write(draft, precision := wanted_precision.replace("auto", "16bit"))
+        if wanted_precision == "auto" and (loss := _lost_in_16_bits(comparison, backend)):
             directory.say(f"{loss}, so the export is written in fp32, at twice the size.")
             shutil.rmtree(draft)
             draft.mkdir()
-            found = write(draft, precision := "fp32")
-        _judge(found, precision, directory, findings, selection)
+            comparison = write(draft, precision := "fp32")
+        _judge(comparison, precision, directory, findings, selection)
         result = {
             "precision": precision,
-            "distances": found.distances,
-            "answers": {name: found.answers[name] for name in ("same", "tied", "different")},
+            "distances": comparison.distances,
+            "answers": {name: comparison.answers[name] for name in ("same", "tied", "different")},
             "final": None,
         }
-        is_another_model = plan.settings.is_4bit or found.answers["different"]
+        is_another_model = plan.settings.is_4bit or comparison.answers["different"]
         if is_another_model and not selection.stage and state.results.get("final"):
             with timed("export"):
                 result["final"] = measure_export(
@@ -74,49 +76,55 @@ def export(
 
 
 def _validation_prompts(game: LoadedGame) -> list[Messages]:
-    """Return prompts for a run that has stored no games. The final ones stay unseen."""
+    """Return validation prompts for a run that has stored no games, so final games stay unseen."""
     members = game.members.values()
-    prompts = (prompt for own in members for prompt in own.openings("validation", MOST_PROMPTS))
+    prompts = (
+        prompt for member in members for prompt in member.openings("validation", MOST_PROMPTS)
+    )
     return list({repr(messages): messages for messages in prompts}.values())
 
 
-def _lost_in_16_bits(found: ExportComparison, backend: Backend) -> str | None:
-    """Say what a 16-bit export has lost that an fp32 one would keep."""
-    if found.fault or not found.distances:
+def _lost_in_16_bits(comparison: ExportComparison, backend: Backend) -> str | None:
+    """Describe what a 16-bit export has lost that an fp32 export would keep, or return None."""
+    if comparison.fault or not comparison.distances:
         return None
-    if found.loses_training:
-        return _rounding(found)
-    # A model that was judged in 16 bits has roundings of its own, which fp32 does not repeat.
-    changed = found.answers.total() - found.answers["same"]
+    if comparison.loses_training:
+        return _rounding(comparison)
+    # A model that was evaluated in 16 bits has its own rounding errors, which fp32 would not
+    # reproduce.
+    changed = comparison.answers.total() - comparison.answers["same"]
     if changed and backend.spec.judged_precision == "fp32":
-        return f"Rounding to 16 bits changed {changed} of {found.answers.total()} answers"
+        return f"Rounding to 16 bits changed {changed} of {comparison.answers.total()} answers"
     return None
 
 
-def _rounding(found: ExportComparison) -> str:
-    assert found.distances
+def _rounding(comparison: ExportComparison) -> str:
+    assert comparison.distances
     return (
-        f"Rounding to 16 bits moved the predictions by {found.distances['merged']:.2g}, and the "
-        f"training since the start moved them by {found.trained:.2g}"
+        f"Rounding to 16 bits moved the predictions by {comparison.distances['merged']:.2g}, and "
+        f"the training since the start moved them by {comparison.trained:.2g}"
     )
 
 
 def _judge(
-    found: ExportComparison,
+    comparison: ExportComparison,
     precision: str,
     directory: RunDirectory,
     findings: Findings,
     selection: Selection,
 ) -> None:
-    if found.fault:
-        cure = "The adapters are sound: use one of those, and run doctor."
-        findings.report("export", f"The merged model {found.fault}. {cure}")
-    elif found.unverified:
-        findings.warn("export", f"The merged model could not be verified: {found.unverified}.")
-    if found.fault or not found.distances:
+    if comparison.fault:
+        advice = "The adapters are not affected. Use one of them, and run doctor."
+        findings.report("export", f"The merged model {comparison.fault}. {advice}")
+    elif comparison.unverified:
+        findings.warn("export", f"The merged model could not be verified: {comparison.unverified}.")
+    if comparison.fault or not comparison.distances:
         return
-    merged, base = found.distances["merged"], found.distances["base"]
-    seen = f"its predictions are {merged:.2g} from the adapter's, and the base model's {base:.2g}"
+    merged, base = comparison.distances["merged"], comparison.distances["base"]
+    distances = (
+        f"its predictions differ from the adapter's by {merged:.2g}, and the base model's differ "
+        f"by {base:.2g}"
+    )
     command = f"playtune export {directory.quoted}{selection.flags} --precision fp32"
     fix = f"Use the adapter, or run: {command}"
     if not base:
@@ -124,14 +132,19 @@ def _judge(
     elif not merged < _LARGEST_SHARE * base:
         findings.report(
             "export",
-            f"Rounding to 16 bits erased the training from the merged model: {seen}. {fix}"
+            f"Rounding to 16 bits erased the training from the merged model: {distances}. {fix}"
             if precision == "16bit" and merged < _LARGEST_ROUNDING
-            else f"The merged model is not the trained one: {seen}. Use the adapter; run doctor.",
+            else (
+                f"The merged model is not the trained one: {distances}. Use the adapter, and run "
+                "doctor."
+            ),
         )
-    elif precision == "16bit" and found.loses_training:
-        findings.warn("export", f"{_rounding(found)}. {fix}")
+    elif precision == "16bit" and comparison.loses_training:
+        findings.warn("export", f"{_rounding(comparison)}. {fix}")
     else:
-        directory.say(f"Reloaded the merged model: {seen}.")
-    same, tied = found.answers["same"], found.answers["tied"]
-    ties = f", and {tied} more differ only from a near tie between two tokens" * bool(tied)
-    directory.say(f"Plain transformers repeats {same} of {found.answers.total()} answers{ties}.")
+        directory.say(f"Reloaded the merged model: {distances}.")
+    same, tied = comparison.answers["same"], comparison.answers["tied"]
+    ties = f", and {tied} more differ only after a near tie between two tokens" * bool(tied)
+    directory.say(
+        f"Plain transformers repeats {same} of {comparison.answers.total()} answers{ties}."
+    )

@@ -1,4 +1,4 @@
-"""Plays the final games with the export itself, where it is not the model that was judged."""
+"""Plays the final games with an export that differs from the evaluated model."""
 
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ def measure_export(
     directory: RunDirectory,
     findings: Findings,
 ) -> dict[str, Any] | None:
-    """Return the export's result, with its paired difference from the judged model's."""
+    """Return the export's result, with its paired difference from the evaluated model's result."""
     game, (_, first, others) = plan.game, state.chosen(plan.settings)
 
     def play(exported: Exported) -> list[Episode]:
@@ -38,7 +38,9 @@ def measure_export(
             for episode in play_substitute(backend, member, adapters, seat, player)
         ]
 
-    directory.say("The merged model is not quite the judged one, so it plays the final games too.")
+    directory.say(
+        "The merged model differs from the evaluated model, so it plays the final games too."
+    )
     try:
         episodes = with_export(folder, backend, play)
     except ReloadingFailed as failure:

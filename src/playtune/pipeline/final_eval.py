@@ -1,4 +1,4 @@
-"""The final evaluation: plays it, stores its games, and shows the result."""
+"""Runs the final evaluation, stores its games, and prints the result."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,18 +37,18 @@ Right = dict[str, list[bool | None]]
 
 
 class Earlier(NamedTuple):
-    """What the trained model is compared with."""
+    """The earlier models and results that the final evaluation needs."""
 
     start: Weights | Backend
-    """It may be a whole other model."""
+    """The starting point: adapter weights, or a backend that holds a different model."""
     loaded: Sequence[Weights]
     teacher: Teacher | None
     verdicts: int
     """How many verdicts the run has had on these games."""
     rolled_back: Sequence[str]
-    """The names of the stages that were undone."""
+    """The names of the stages that were rolled back."""
     ranges: Mapping[str, Sequence[float]]
-    """The range of scores in a run that is judged again, by the name of a mixture's game or ""."""
+    """The score ranges of a run that is evaluated again, keyed by a mixture's game or by ""."""
 
 
 @dataclass(frozen=True)
@@ -61,38 +61,41 @@ class FinalEvaluation:
     findings: Findings
 
     def run(self) -> dict[str, Any]:
-        """Return its entries in summary.json."""
+        """Play the final games, and return the evaluation's entries for summary.json."""
         pictures: dict[str, dict[str, Picture]] = defaultdict(dict)
         results, say = {}, self.directory.say
         for name, game in self.plan.game.members.items():
             of = f" of {name}" if name else ""
             say(f"\nPlaying {self.backend.spec.games_in('final')} final games{of}")
-            results[name] = final, players = self._judged(name, game)
+            results[name] = final, players = self._evaluate_game(name, game)
             for player in _SHOWN:
                 for title, picture in game.pictures(players[player]).items():
                     pictures[title + of][player] = picture
         if not self.plan.game.single:
-            final = self._of_all_games({str(name): results[name] for name in results})
+            final = self._combine_games({str(name): results[name] for name in results})
         say(f"\n{final_table(final)}")
         if final["diagnosis"]:
             say(f"\n{describe_diagnosis(final['diagnosis'])}")
         return {"final": final, "verdict": final["verdict"], "pictures": dict(pictures)}
 
-    def _of_all_games(self, results: dict[str, tuple[FinalResult, Players]]) -> FinalResult:
-        """Its figures are of all games together. Its verdict goes by each game's own."""
+    def _combine_games(self, results: dict[str, tuple[FinalResult, Players]]) -> FinalResult:
+        """Combine the results of a mixture's games.
+
+        The figures cover all games together, but the verdict is derived from each game's verdict.
+        """
         players = {
-            name: [episode for _, own in results.values() for episode in own[name]]
+            name: [episode for _, by_player in results.values() for episode in by_player[name]]
             for name in _SHOWN
         }
         final = self._compared(self.plan.game, players)
-        final["games"] = {name: own for name, (own, _) in results.items()}
-        for name, own in final["games"].items():
-            own["trained"] = name in self.plan.trained_games
+        final["games"] = {name: result for name, (result, _) in results.items()}
+        for name, result in final["games"].items():
+            result["trained"] = name in self.plan.trained_games
         judge(final)
         add_diagnosis(final, read_evidence(self.directory.path, self.plan))
         return final
 
-    def _judged(self, member: str | None, game: GuardedGame) -> tuple[FinalResult, Players]:
+    def _evaluate_game(self, member: str | None, game: GuardedGame) -> tuple[FinalResult, Players]:
         players, (_, probs, for_metrics), ties = self._play(game)
         right = _right_answers(game, players)
         for name, episodes in players.items():
@@ -102,8 +105,12 @@ class FinalEvaluation:
             rewards = self._rewards(episodes) if is_shown else {}
             extras = {"right": right[name]} if right else None
             self.directory.add_episodes(f"final_{name}", episodes, rewards, extras)
-        # A game's own control that takes the place of one of the library's is required as that is.
-        optional = [c.name for c in game.controls() if not c.required and c.name not in NAMES]
+        # A game's control that replaces a built-in control is required, as the built-in one is.
+        optional = [
+            control.name
+            for control in game.controls()
+            if not control.required and control.name not in NAMES
+        ]
         optional += [EXPERT] * all(control.name != EXPERT for control in game.controls())
         final = self._compared(game, players, ["teacher", *optional], probs, right, member)
         if for_metrics:
@@ -113,12 +120,12 @@ class FinalEvaluation:
             final["prompts_met"] = prompts_met(self.directory.path)
         start, teacher = self.earlier.start, self.earlier.teacher
         if teacher and not isinstance(start, Backend):
-            then, now = (
+            before, after = (
                 measure_distance(self.backend, weights, teacher, game, "final")
                 for weights in (start, None)
             )
-            final["metrics"] |= then.metrics("_start") | now.metrics()
-            final["reverse_kl"] = closeness(then, now)
+            final["metrics"] |= before.metrics("_start") | after.metrics()
+            final["reverse_kl"] = closeness(before, after)
         if not game.has_own_score:
             final["scored_by"] = [reward.name for reward in game.scorers]
         judge(final)
@@ -142,14 +149,20 @@ class FinalEvaluation:
         return compare(game, players, optional, probs, met, looks, right, scores)
 
     def _play(self, game: GuardedGame) -> tuple[Players, Games, dict[str, int]]:
-        """Return each player's games, all that the model played, and each control's given ties."""
+        """Play the final games with every player.
+
+        Return each player's episodes, all games of the trained model, and how many games each
+        control was given as ties because it had no legal move.
+        """
         playing = play_final(self.backend, game, game.controls(), by_seat(self.seats))
-        ours = dict(self._announced(playing))
-        model = (played := ours.pop("model")).episodes
-        earlier = {name: own.episodes for name, own in self._announced(self._earlier_models(game))}
+        by_player = dict(self._announced(playing))
+        model = (played := by_player.pop("model")).episodes
+        earlier = {
+            name: games.episodes for name, games in self._announced(self._earlier_models(game))
+        }
         controls = {
-            name: with_legal_games(own.episodes, earlier["start"], model)
-            for name, own in ours.items()
+            name: with_legal_games(games.episodes, earlier["start"], model)
+            for name, games in by_player.items()
         }
         ties = {name: sum(map(is_, games, model)) for name, games in controls.items()}
         players = {"model": model, **earlier, **controls}
@@ -164,33 +177,44 @@ class FinalEvaluation:
         start, loaded, teacher, *_ = self.earlier
         backend, weights = (start, None) if isinstance(start, Backend) else (self.backend, start)
         yield "start", (before := play_baseline(backend, [weights], game))
-        given = {LOADED: list(loaded)} if loaded and weights else {}
-        for name, own in {**given, "base": [backend.base_weights]}.items():
-            differs = weights and any(adapter_distance(weights, each) for each in own)
-            yield name, play_baseline(backend, own, game) if differs else before
-        # Against an opponent, a fixed answer can be exploited, so there sampling is part of play.
+        loaded_player = {LOADED: list(loaded)} if loaded and weights else {}
+        for name, adapters in {**loaded_player, "base": [backend.base_weights]}.items():
+            differs = weights and any(adapter_distance(weights, adapter) for adapter in adapters)
+            yield name, play_baseline(backend, adapters, game) if differs else before
+        # An opponent can exploit a fixed answer, so sampling is part of good play. The greedy
+        # baseline is therefore only for games of one seat.
         if game.seats == 1 and backend.spec.eval_temperature:
             yield GREEDY_START, play_baseline(backend, [weights], game, temperature=0)
         if teacher:
             yield "teacher", play_baseline(teacher.backend, [teacher.weights], game)
 
     def _rewards(self, episodes: list[Episode]) -> dict[str, list[float]]:
-        """Those of the last stage that has any, for the report. One may not fit the final games."""
-        rewards = [each.rewards for each in self.plan.stages if each.rewards and each.stage.steps]
+        """Score the episodes with the rewards of the last stage that has any, for the report.
+
+        Judges are skipped. A reward may fail on the final games, which the check `failed_reward`
+        reports.
+        """
+        rewards = [
+            planned.rewards
+            for planned in self.plan.stages
+            if planned.rewards and planned.stage.steps
+        ]
         values, failures = {}, []
-        for reward in (each for each in (rewards[-1] if rewards else ()) if not each.is_judge):
+        for reward in (
+            reward for reward in (rewards[-1] if rewards else ()) if not reward.is_judge
+        ):
             try:
                 values[reward.name] = reward(episodes)
             except TrainingStopped as failure:
                 failures.append(f"{reward.name} failed on the final games: {failure}")
         if failures:
-            message = "\n".join([*failures, "The verdict needs no reward."])
+            message = "\n".join([*failures, "The verdict does not depend on the rewards."])
             self.findings.report("failed_reward", message)
         return values
 
 
 def _right_answers(game: GuardedGame, players: Players) -> Right | None:
-    """Grade each player by a dataset's answers, if it has any that can be read."""
+    """Grade each player against a dataset's answers. Return None if no answer can be read."""
 
     def graded(episode: Episode) -> bool | None:
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""The state that a new run or an evaluation begins in."""
+"""Builds the initial state of a new run or an evaluation."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,8 @@ def first_state(
     Seen(directory).begin(trained_in, trains=bool(settings.stages))
     seats = read_seats(backend, Path(settings.adapter)) if settings.adapter else {}
     snapshots = with_seats({}, seats)
-    if not settings.stages:  # an evaluation is told its start, which may be a whole model
+    # An evaluation's request names the starting point, which may be an adapter or a full model.
+    if not settings.stages:
         start = request.start
         is_adapter = start and Path(start, "adapter_config.json").is_file()
         snapshots["start"] = (
@@ -35,26 +36,26 @@ def first_state(
         backend.snapshot(), revision, snapshots=snapshots, log_sizes=directory.log_sizes()
     )
     if request.trained_in:
-        state.results.update(_known_of(request.trained_in, settings))
+        state.results.update(_earlier_results(request.trained_in, settings))
     return with_given_adapter(state, request, backend)
 
 
-def _known_of(run: Path, settings: Settings) -> dict[str, Any]:
-    """Judging a run again forgets neither its earlier verdicts nor the blunders that it saw."""
-    summary, then = read_summary(run), stored_settings(run)
+def _earlier_results(run: Path, settings: Settings) -> dict[str, Any]:
+    """Return what a new evaluation keeps from a run: its count of verdicts and range of scores."""
+    summary, run_settings = read_summary(run), stored_settings(run)
     final = summary.get("final") or {}
-    is_another_look = bool(final) and eval_settings(then) != eval_settings(settings)
+    is_another_look = bool(final) and eval_settings(run_settings) != eval_settings(settings)
     known = {"earlier_verdicts": summary.get("earlier_verdicts", 0) + is_another_look}
-    if (then.game_file, then.game) == (settings.game_file, settings.game):
+    if (run_settings.game_file, run_settings.game) == (settings.game_file, settings.game):
         games = {"": final, **final.get("games", {})}
-        known["earlier_ranges"] = {name: own.get("range", []) for name, own in games.items()}
+        known["earlier_ranges"] = {name: result.get("range", []) for name, result in games.items()}
     return known
 
 
 def with_given_adapter(state: State, request: RunRequest, backend: Backend) -> State:
-    """Add the adapter that training was given, and the warm start that its KL goes back to.
+    """Add snapshots of the adapter passed to --adapter, and of any SFT adapter that the KL needs.
 
-    They are read at once, because the adapter may be a checkpoint that will soon be pruned.
+    They are read at once, because the adapter may be a checkpoint that will soon be deleted.
     """
     settings = request.settings
     adapter = settings.adapter if settings.stages else request.loaded
@@ -64,10 +65,12 @@ def with_given_adapter(state: State, request: RunRequest, backend: Backend) -> S
     for name in map(seat_name, range(1, MOST_SEATS)):
         folders[f"{LOADED}/{name}"] = Path(adapter, name)
     trained = [stage for stage in settings.stages if stage.steps]
-    is_pulled = any(getattr(stage, "kl_reference", None) == "start" for stage in trained)
-    if is_pulled and trained[0].kind != "sft":
+    uses_start_as_reference = any(
+        getattr(stage, "kl_reference", None) == "start" for stage in trained
+    )
+    if uses_start_as_reference and trained[0].kind != "sft":
         folders["warm_start"] = warm_start_of(Path(adapter))
-        backend.say(f"  The KL's reference is the SFT adapter {folders['warm_start']}")
+        backend.say(f"  KL reference: the SFT adapter {folders['warm_start']}")
     read = {
         name: backend.read_adapter(str(path)) for name, path in folders.items() if path.is_dir()
     }

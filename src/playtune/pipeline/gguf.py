@@ -1,4 +1,4 @@
-"""A merged model as GGUF, by llama.cpp's converter, checked in its server, with a Modelfile."""
+"""Converts a merged model to GGUF with llama.cpp, verifies it, and writes an Ollama Modelfile."""
 
 import importlib
 import json
@@ -32,12 +32,12 @@ from playtune.utils.errors import ConfigError, TrainingStopped
 if TYPE_CHECKING:
     import httpx
 
-# The largest mean gap in log-probability, in nats, that rounding explains.
+# For each type, the largest mean difference in log-probability that rounding explains, in nats.
 TOLERANCES = {"f16": 0.05, "bf16": 0.1, "q8_0": 0.2}
 FILE = "model.gguf"
 _CONVERTER = "convert_hf_to_gguf.py"
-_PROMPTS, _TOKENS, _RIVALS = 4, 16, 5
-_SECONDS = 600
+_PROMPTS, _TOKENS, _TOP_TOKENS = 4, 16, 5
+_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class LlamaCpp:
     server: str | None
 
     @classmethod
-    def find(cls, given: Path | None) -> "LlamaCpp":
-        named = given or os.environ.get("LLAMA_CPP")
+    def find(cls, checkout: Path | None) -> "LlamaCpp":
+        named = checkout or os.environ.get("LLAMA_CPP")
         folder = Path(named or "llama.cpp").expanduser().absolute()
         folder = folder.parent if folder.name == _CONVERTER else folder
         if not (folder / _CONVERTER).is_file():
@@ -72,7 +72,7 @@ def export_gguf(
     chat, _ = load_chat(whole_model(settings, str(merged)))
     prompts = judged_prompts(directory.path)
     summary = read_summary(directory.path)
-    if selection.name:  # the summary's export is another adapter's
+    if selection.name:  # The export in the summary belongs to another adapter.
         summary.pop("export", None)
     name = f"{merged.name.replace('merged', 'gguf', 1)}.{kind}".removesuffix(".f16")
     with directory.replacing(name) as draft:
@@ -89,17 +89,19 @@ def export_gguf(
                 gap = _gap(client, chat, merged, _conversations(prompts))
             _judge(gap, kind, directory)
         else:
-            directory.say("Warning: it is unchecked, since llama-server is not on PATH.")
+            directory.say("Warning: the GGUF file is unchecked, since llama-server is not on PATH.")
         write_document(draft / "check.json", {"type": kind, "logprob_gap": gap})
     folder = shlex.quote(str(directory.path / name))
-    directory.say(f"It is in {folder}. For Ollama: ollama create NAME -f {folder}/Modelfile")
+    directory.say(
+        f"The GGUF file is in {folder}. For Ollama: ollama create NAME -f {folder}/Modelfile"
+    )
 
 
 def _convert(converter: Path, merged: Path, file: Path, kind: str) -> None:
-    # Without PYTHONSAFEPATH, since it imports the folders beside it.
+    # PYTHONSAFEPATH is removed, because the converter imports packages from its own folder.
     done = subprocess.run(
         [sys.executable, converter, merged.absolute(), "--outfile", file, "--outtype", kind],
-        env={name: each for name, each in os.environ.items() if name != "PYTHONSAFEPATH"},
+        env={name: value for name, value in os.environ.items() if name != "PYTHONSAFEPATH"},
         capture_output=True,
         text=True,
         errors="replace",
@@ -108,24 +110,30 @@ def _convert(converter: Path, merged: Path, file: Path, kind: str) -> None:
     if done.returncode or not file.is_file():
         cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
         raise ConfigError(
-            f"llama.cpp cannot convert {merged}: {cause:.300}\nIt needs its whole checkout, and a "
-            "model and tokenizer that it knows, which the smoke profile's are not."
+            f"llama.cpp cannot convert {merged}: {cause:.300}\nThe converter needs the whole "
+            "llama.cpp checkout, and a model and tokenizer that it supports. It does not support "
+            "those of the smoke profile."
         )
 
 
 def _judge(gap: float, kind: str, directory: RunDirectory) -> None:
-    seen = f"its log-probabilities are {gap:.2g} from the merged model's"
+    difference = f"its log-probabilities differ from the merged model's by {gap:.2g}"
     if not gap <= TOLERANCES[kind]:
         raise TrainingStopped(
-            f"The GGUF file is not the trained model, and was not kept: {seen}, where {kind} "
-            f"explains {TOLERANCES[kind]}. Update llama.cpp, or try another --gguf-type."
+            f"The GGUF file is not the trained model, and was not kept: {difference}, but the "
+            f"limit for {kind} is {TOLERANCES[kind]}. Update llama.cpp, or try another --gguf-type."
         )
-    directory.say(f"In llama-server it has the same prompts and tokens, and {seen}.")
+    directory.say(
+        "In llama-server, the GGUF file gets the same prompt tokens as in training, and "
+        f"{difference}."
+    )
 
 
 def _conversations(prompts: Sequence[Messages]) -> list[Messages]:
-    """Prompts that the run was evaluated on, and one of another kind."""
-    without_tools = [each for each in prompts if all(e["role"] != "tool" for e in each)]
+    """Return a few prompts that the run was evaluated on, and one unrelated prompt."""
+    without_tools = [
+        prompt for prompt in prompts if all(message["role"] != "tool" for message in prompt)
+    ]
     plain = [{"role": "user", "content": "What is 12.5 + 3,400? Explain, s'il vous pla\u00eet."}]
     return [*without_tools[: _PROMPTS - 1], plain]
 
@@ -148,12 +156,12 @@ def _serving(server: str, file: Path, context: int, scratch: Path) -> Iterator["
         httpx.Client(
             base_url=f"http://127.0.0.1:{port}",
             headers={"Authorization": f"Bearer {key}"},
-            timeout=_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             trust_env=False,
         ) as client,
     ):
         try:
-            end = time.monotonic() + _SECONDS
+            end = time.monotonic() + _TIMEOUT_SECONDS
             while process.poll() is None and time.monotonic() < end and not _is_ready(client):
                 time.sleep(0.2)
             if not _is_ready(client):
@@ -163,7 +171,7 @@ def _serving(server: str, file: Path, context: int, scratch: Path) -> Iterator["
             last = log.read_text(errors="replace").strip().split("\n")[-3:]
             raise TrainingStopped(
                 f"llama-server cannot run the GGUF file, which was not kept ({error}). Use the "
-                "converter and the server of one release.\n" + "\n".join(last)
+                "converter and the server from the same llama.cpp release.\n" + "\n".join(last)
             ) from None
         finally:
             process.kill()
@@ -177,43 +185,52 @@ def _is_ready(client: "httpx.Client") -> bool:
     return False
 
 
-def _gap(client: "httpx.Client", chat: Chat, merged: Path, asked: Sequence[Messages]) -> float:
-    """Over the likeliest tokens at each place of its answers: the first alone is often certain."""
+def _gap(
+    client: "httpx.Client", chat: Chat, merged: Path, conversations: Sequence[Messages]
+) -> float:
+    """Return the mean difference in log-probability between the GGUF file and the merged model.
+
+    The mean covers the few likeliest tokens at each position of the answers. The top token alone
+    would say little, because its probability is often close to 1.
+    """
     from playtune.checks import reloading
 
     def post(path: str, **body: Any) -> Any:
         return client.post(path, json=body).raise_for_status().json()
 
     examples, likeliest = [], []
-    for messages in asked:
+    for messages in conversations:
         ids, switch = chat.prompt_ids(messages), {"enable_thinking": chat.thinking}
-        shown = [{"role": each["role"], "content": each["content"]} for each in messages]
+        shown = [{"role": message["role"], "content": message["content"]} for message in messages]
         text = post("/apply-template", messages=shown, chat_template_kwargs=switch)["prompt"]
-        theirs = post("/tokenize", content=text, add_special=True, parse_special=True)["tokens"]
-        if tuple(theirs) != chat.prompt_ids(shown):
+        server_ids = post("/tokenize", content=text, add_special=True, parse_special=True)["tokens"]
+        if tuple(server_ids) != chat.prompt_ids(shown):
             raise TrainingStopped(
-                "llama.cpp gives a prompt other tokens than training did, so the GGUF file was not "
-                f"kept. Its prompt is {text!r:.500}. Update llama.cpp."
+                "llama.cpp tokenizes a prompt differently than training did, so the GGUF file was "
+                f"not kept. Its prompt is {text!r:.500}. Update llama.cpp."
             )
-        options = {"n_predict": _TOKENS, "temperature": 0, "n_probs": _RIVALS}
-        places = post("/completion", prompt=ids, **options)["completion_probabilities"]
-        examples.append((list(ids), [each["id"] for each in places]))
-        likeliest += [each["top_logprobs"] for each in places]
+        options = {"n_predict": _TOKENS, "temperature": 0, "n_probs": _TOP_TOKENS}
+        positions = post("/completion", prompt=ids, **options)["completion_probabilities"]
+        examples.append((list(ids), [position["id"] for position in positions]))
+        likeliest += [position["top_logprobs"] for position in positions]
     expected = reloading.probabilities(str(merged), examples).log()
     return fmean(
-        abs(each["logprob"] - float(row[each["id"]]))
-        for row, own in zip(expected, likeliest, strict=True)
-        for each in own
+        abs(token["logprob"] - float(row[token["id"]]))
+        for row, top_tokens in zip(expected, likeliest, strict=True)
+        for token in top_tokens
     )
 
 
 def modelfile(chat: Chat, settings: Settings) -> str:
-    """Ollama's templates are in Go's language, so this one is put together from what ours gives."""
+    """Return an Ollama Modelfile with the run's template, stop tokens and decoding settings.
+
+    Ollama uses Go templates, so this one is built from the text that the Jinja template renders.
+    """
 
     def around(*roles: str) -> list[str]:
-        text = chat.render([{"role": each, "content": "@@"} for each in roles], True)
+        text = chat.render([{"role": role, "content": "@@"} for role in roles], True)
         parts = text.removeprefix(chat.tokenizer.bos_token or "" if adds_start else "").split("@@")
-        return ["{{ " + json.dumps(each, ensure_ascii=False) + " }}" for each in parts]
+        return ["{{ " + json.dumps(part, ensure_ascii=False) + " }}" for part in parts]
 
     adds_start = bool(chat.tokenizer.encode(""))
     first, asked, answered, last = around("user", "assistant", "user")
@@ -232,7 +249,7 @@ def modelfile(chat: Chat, settings: Settings) -> str:
     values = [
         *(("stop", json.dumps(stop, ensure_ascii=False)) for stop in stops),
         ("temperature", settings.eval_temperature),
-        # Ollama's own defaults would cut the sampling short, and penalise repeats.
+        # Ollama's defaults would truncate the sampling distribution and penalise repeats.
         *(("top_k", 0), ("top_p", 1), ("min_p", 0), ("repeat_penalty", 1)),
         *(("num_predict", settings.max_answer_tokens), ("num_ctx", settings.context)),
     ]

@@ -1,4 +1,4 @@
-"""Takes a request for a run: compares it with any stored run, claims a directory, and trains."""
+"""Launches a run: compares the request with any stored run, claims a directory, and trains."""
 
 import threading
 import time
@@ -19,24 +19,24 @@ from playtune.training.trackers import tracking
 from playtune.utils.errors import ConfigError
 from playtune.utils.terminal import show
 
-_UNDER_WAY = threading.Lock()
+_RUN_LOCK = threading.Lock()
 
 
 @contextmanager
-def _the_only_run() -> Iterator[None]:
+def _one_run_at_a_time() -> Iterator[None]:
     """Refuse a second run in this process. Runs would share random generators and file locks."""
-    if not _UNDER_WAY.acquire(blocking=False):
+    if not _RUN_LOCK.acquire(blocking=False):
         raise ConfigError(
-            "Another run is under way in this process, and two would disturb each other. Wait for "
-            "it, or give each run a process of its own, as `ablate` and run_live do."
+            "Another run is under way in this process, and two runs would disturb each other. "
+            "Wait for it, or give each run a separate process, as `ablate` and run_live do."
         )
     try:
         yield
     finally:
-        _UNDER_WAY.release()
+        _RUN_LOCK.release()
 
 
-@_the_only_run()
+@_one_run_at_a_time()
 def launch(request: RunRequest) -> Path:
     """Train or resume the run, and return its directory."""
     began, plan = time.monotonic(), make_plan(request.settings)
@@ -60,10 +60,10 @@ def launch(request: RunRequest) -> Path:
         remarks[:0] = (f"Changed: {change}" for change in changes)
     directory = RunDirectory.claim(request.out, settings.recipe, request.resume)
     attempt = Attempt(request, plan, directory, fingerprints)
-    # A tracker may take long to finish, so it does so after the last checkpoint and the summary.
+    # A tracker can be slow to finish, so it is closed after the last checkpoint and the summary.
     trackers = tracking(settings, directory.path)
     with directory, trackers, attempt.interrupts.installed(), attempt.summarised(began):
-        if not config:  # a begun run stays as it is until the preflight has passed
+        if not config:  # A run that has begun is not changed until the preflight has passed.
             attempt.store_request()
         attempt.introduce(f"in {directory.path}", remarks)
         attempt.prepare().run(request.stop_after)
@@ -73,7 +73,7 @@ def launch(request: RunRequest) -> Path:
 def _allowed_changes(
     request: RunRequest, config: Mapping[str, Any], fingerprints: Mapping[str, str]
 ) -> list[str]:
-    """Say what has changed since the run began. Raise ConfigError if it cannot be resumed."""
+    """List what has changed since the run began. Raise ConfigError if it cannot be resumed."""
     assert request.out
     extendable = extendable_stages(request.out, config)
     changes = check_unchanged(config, request.settings, fingerprints, extendable)
@@ -85,9 +85,9 @@ def _allowed_changes(
     return [*changes, *config["rescored"], *packages]
 
 
-@_the_only_run()
+@_one_run_at_a_time()
 def check(request: RunRequest) -> None:
-    """Run the preflight alone, and leave nothing behind."""
+    """Run only the preflight checks, in a temporary directory."""
     plan = make_plan(request.settings)
     with RunDirectory.temporary(request.out) as directory:
         attempt = Attempt(request, plan, directory, fingerprints={})

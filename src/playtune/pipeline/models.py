@@ -1,4 +1,4 @@
-"""Models that a run makes for itself: the tiny random one, and a pruned student."""
+"""The models that a run builds for itself: the tiny random model, and a pruned student."""
 
 import shutil
 from pathlib import Path
@@ -14,15 +14,18 @@ _CALIBRATION_MATCHES = 32
 
 
 def own_model(run: Path) -> Path | None:
-    """Return the model that the run has made and trains, if it has made one."""
+    """Return the folder of the model that the run built and trains, if it built one."""
     return next(filter(Path.is_dir, (whole_run(run) / name for name in OWN_MODELS)), None)
 
 
 def forget_models(plan: Plan, directory: RunDirectory) -> None:
-    """Before a run's first checkpoint, a resume may come with any other settings."""
-    asked = Path(plan.settings.model).resolve()
+    """Delete the models that an earlier attempt built, except one that was passed to --model.
+
+    A run without a checkpoint may be resumed with any settings, so those models may be outdated.
+    """
+    requested = Path(plan.settings.model).resolve()
     for folder in (directory.path / name for name in OWN_MODELS):
-        if folder.resolve() != asked:
+        if folder.resolve() != requested:
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -39,7 +42,11 @@ def with_model_in_place(plan: Plan, directory: RunDirectory) -> Settings:
 
 
 def with_original_in_place(plan: Plan, directory: RunDirectory) -> Settings:
-    """Adapters name their model, so a folder gets its full path. It is the default teacher."""
+    """Return settings that name the unpruned model, and build the tiny model if it is needed.
+
+    A local model gets its full path, because adapters record it. The model also becomes the teacher
+    of any distillation stage that names none.
+    """
     settings, model = plan.settings, Path(plan.settings.model)
     if settings.model == TINY_MODEL:
         from playtune.models.random_qwen3 import build_random_model
@@ -50,10 +57,10 @@ def with_original_in_place(plan: Plan, directory: RunDirectory) -> Settings:
                 build_random_model(draft, plan.sample_texts(), thinks=bool(settings.thinking))
     name = str(model.resolve()) if model.is_dir() else settings.model
     stages = tuple(
-        each.model_copy(update={"teacher": each.teacher or name})
-        if isinstance(each, Distill)
-        else each
-        for each in settings.stages
+        stage.model_copy(update={"teacher": stage.teacher or name})
+        if isinstance(stage, Distill)
+        else stage
+        for stage in settings.stages
     )
     return settings.model_copy(update={"model": name, "stages": stages})
 
@@ -64,8 +71,10 @@ def _prune(plan: Plan, settings: Settings, folder: Path) -> tuple[int, int]:
 
     chat, _ = load_chat(settings)
     texts = [
-        chat.encode(chat.render(each, add_generation_prompt=each[-1]["role"] != "assistant"))
-        for each in plan.sample_conversations(_CALIBRATION_MATCHES)
-        if each
+        chat.encode(
+            chat.render(messages, add_generation_prompt=messages[-1]["role"] != "assistant")
+        )
+        for messages in plan.sample_conversations(_CALIBRATION_MATCHES)
+        if messages
     ]
-    return write_pruned(settings, [each[: settings.context] for each in texts], folder)
+    return write_pruned(settings, [tokens[: settings.context] for tokens in texts], folder)

@@ -1,4 +1,4 @@
-"""A run as it was asked for."""
+"""Builds the request for a run from its recipe, its flags and any stored run that it resumes."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -38,15 +38,15 @@ class RunRequest:
     out: Path | None
     resume: bool
     stop_after: int | None = None
-    """So many stages, for other runs to go on from."""
+    """The number of stages to train, in a run that other runs continue from."""
     parent_run: Path | None = None
-    """Such a run, to begin as a copy of."""
+    """A run that stopped after the shared stages. This run begins as a copy of it."""
     start: str | None = None
-    """Where there are no stages, the adapter or model to compare with. Otherwise the base model."""
+    """In an evaluation, the adapter or model to compare with. None means the base model."""
     trained_in: Path | None = None
-    """Where there are no stages, the run that the weights come from."""
+    """In an evaluation, the run that trained the weights."""
     loaded: str | None = None
-    """Where there are no stages, the adapter that that run was given."""
+    """In an evaluation, the adapter that was passed to --adapter in that run."""
     remarks: Sequence[str] = ()
 
 
@@ -60,16 +60,18 @@ def make_request(
     given: Given | None = None,
 ) -> RunRequest:
     given = dict(given or {})
-    # The flags are stored, and a resume should not need the template's file again.
-    flags = [(key, template_text(own) if key == "chat_template" else own) for key, own in flags]
+    # Store the template's text in the flags, so that resuming does not need its file.
+    flags = [
+        (key, template_text(value) if key == "chat_template" else value) for key, value in flags
+    ]
     if resume and not out:
-        runs = sorted(Path("runs").glob("*/config.json"), key=lambda each: each.stat().st_mtime)
+        runs = sorted(Path("runs").glob("*/config.json"), key=lambda file: file.stat().st_mtime)
         latest = f" The latest is {runs[-1].parent}." if runs else ""
         raise ConfigError(f"--resume needs the run's directory as --out.{latest}")
     if resume and out and (run := whole_run(out)) != out:
         raise ConfigError(
-            f"{out} is an earlier ending, and stays as it is. Resume {run}, or start another run "
-            "from one of the ending's adapters with --adapter DIR --skip-sft."
+            f"{out} is an earlier ending of a run, and cannot be changed. Resume {run}, or start "
+            "another run from one of the ending's adapters with --adapter DIR --skip-sft."
         )
     why = "as asked"
     if resume and out and (config := read_config(out)):
@@ -77,9 +79,9 @@ def make_request(
             profile, why = config["settings"]["profile"], "as before"
         if begun_run(out):
             flags = with_steps_by_stage(flags, config["flags"], extendable_stages(out, config))
-            settings, remarks = _as_begun(config, recipe, name, given)
+            settings, remarks = _resumed_settings(config, recipe, name, given)
             settings = with_flags(settings, new_flags(config, flags))
-            # Another recipe or profile is refused later, as any change is.
+            # A different recipe or profile is refused later, like any other forbidden change.
             settings = settings.model_copy(update={"recipe": name, "profile": profile})
             flags = with_earlier_flags(config, flags)
             return RunRequest(settings, flags, why, out, resume, remarks=remarks)
@@ -89,27 +91,27 @@ def make_request(
     return RunRequest(resolve(recipe, name, profile, flags, given), flags, why, out, resume)
 
 
-def _as_begun(
+def _resumed_settings(
     config: Mapping[str, Any], recipe: Recipe, name: str, given: Given
 ) -> tuple[Settings, list[str]]:
-    """Return the stored settings, and remarks on where the recipe now differs from them."""
+    """Return the stored settings, and remarks on how the current recipe differs from them."""
     stored = config["settings"]
     try:
-        today = resolve(recipe, name, stored["profile"], config["flags"], given)
+        current = resolve(recipe, name, stored["profile"], config["flags"], given)
     except ConfigError as error:
-        remark = f"The run keeps its own settings. Its flags no longer fit the recipe: {error}"
+        remark = f"The run keeps its stored settings. Its flags no longer fit the recipe: {error}"
         return Settings(**stored, given=given), [remark]
-    return Settings(**rebased(stored, today, today), given=given), recipe_edits(config, today)
+    return Settings(**rebased(stored, current, current), given=given), recipe_edits(config, current)
 
 
 def recipe_edits(config: Mapping[str, Any], today: Settings) -> list[str]:
-    """Say how the settings that a run's recipe and flags give `today` differ from the run's."""
+    """Describe how a run's stored settings differ from those that its recipe gives `today`."""
     allowed, refused = changed_settings(config, with_choices_of(config, today))
     if not (edits := "".join(f"\n  {edit}" for edit in (*refused, *allowed))):
         return []
     return [
-        f"The recipe or its defaults have changed since the run began:{edits}\n"
-        "The run keeps its own values. For today's, start another run with a new --out."
+        f"The recipe or its defaults have changed since the run began:{edits}\nThe run keeps its "
+        "stored values. To use the new ones, start another run with a new --out."
     ]
 
 
@@ -118,7 +120,7 @@ def rebased(stored: Mapping[str, Any], before: Settings, after: Settings) -> dic
 
     def merged(kept: Any, old: Any, new: Any) -> Any:
         if as_json(kept) == as_json(old):
-            return new  # it may hold a value that JSON cannot, such as infinity
+            return new  # `new` may hold a value that JSON cannot store, such as infinity.
         if not all(isinstance(part, dict) for part in (kept, old, new)):
             return kept if as_json(old) == as_json(new) else new
         added, removed = new.keys() - old.keys(), old.keys() - new.keys()
@@ -128,12 +130,12 @@ def rebased(stored: Mapping[str, Any], before: Settings, after: Settings) -> dic
     def by_name(settings: Mapping[str, Any]) -> dict[str, Any]:
         return {**settings, "stages": {stage["name"]: stage for stage in settings["stages"]}}
 
-    found = merged(*map(by_name, (stored, before.model_dump(), after.model_dump())))
-    return {**found, "stages": [*found["stages"].values()]}
+    result = merged(*map(by_name, (stored, before.model_dump(), after.model_dump())))
+    return {**result, "stages": [*result["stages"].values()]}
 
 
 def with_choices_of(config: Mapping[str, Any], settings: Settings) -> Settings:
-    """A run keeps what was chosen for it at its start, or resuming would not be exact."""
+    """Fill automatic settings with the values chosen at the run's start, so resuming is exact."""
     left_open = {"cpu_precision": "auto", "final_games": None}
     chosen = (key for key, value in left_open.items() if getattr(settings, key) == value)
     return settings.model_copy(update={key: config["settings"][key] for key in chosen})
@@ -156,6 +158,7 @@ def fork(request: RunRequest, fingerprints: Mapping[str, str]) -> None:
         with RunDirectory(draft) as directory:
             directory.write_config(request.settings, request.flags, fingerprints)
             directory.log(
-                f"\nAll of the above is shared with other runs, in {request.parent_run}\n"
+                "\nAll of the above is shared with other runs, and was trained in "
+                f"{request.parent_run}\n"
             )
         draft.rename(request.out)

@@ -1,4 +1,4 @@
-"""The stages and evaluations of a run, on a loaded model. It can begin at any stored state."""
+"""Runs the stages and evaluations on a loaded model, starting from any stored state."""
 
 import math
 from functools import partial
@@ -40,7 +40,7 @@ class Run:
         self.plan, self.backend, self.directory = plan, backend, directory
         self.settings = plan.settings
         self._checkpoints, self._findings, self._teachers = checkpoints, findings, teachers
-        self._console = ConsoleLogger(directory.say, [each.stage for each in plan.stages])
+        self._console = ConsoleLogger(directory.say, [planned.stage for planned in plan.stages])
         self._goodput = Goodput()
         self._watching = partial(findings.stopwatch.part, "watchdog")
         self._watchdog = Watchdog(findings, backend.model, self.state.watchdog)
@@ -48,7 +48,7 @@ class Run:
         shared = RunContext(
             backend, teachers, directory, checkpoints, findings, self._watchdog, probed, seen
         )
-        self._runners = [RUNNERS[each.stage.kind](each, shared) for each in plan.stages]
+        self._runners = [RUNNERS[planned.stage.kind](planned, shared) for planned in plan.stages]
         self._validation = Validation(backend, plan, teachers, directory, self._console, findings)
         self._save_adapter = partial(save_adapter, backend, directory)
         self._starting_model = starting_model
@@ -61,8 +61,9 @@ class Run:
 
     def run(self, stop_after: int | None = None) -> None:
         runners = self._runners
-        first_rl = next((i for i, each in enumerate(runners) if not each.is_warm_start), None)
-        if first_rl is None and not stop_after:  # then the start is the model as it was loaded
+        first_rl = next((i for i, runner in enumerate(runners) if not runner.is_warm_start), None)
+        # With only SFT stages, the starting point is the model as it was loaded.
+        if first_rl is None and not stop_after:
             self._commit(snapshots={"start": self.backend.snapshot()} | self.state.snapshots)
         self.backend.restore(self.state.weights)
         if best := self.state.snapshots.get("best"):
@@ -81,17 +82,21 @@ class Run:
     def _conclude(self) -> None:
         which, weights, seats = self.state.chosen(self.settings)
         if which == "best":
-            self.directory.say("\nGoing on with adapters/best.")
+            self.directory.say("\nContinuing with adapters/best.")
             self.backend.restore(weights)
         if self.settings.final_evaluation and "final" not in self.state.results:
             teacher = next(reversed(self._teachers.values()), None)
             start = self._starting_model or self.state.start
-            loaded = [own for name, own in self.state.snapshots.items() if name.startswith(LOADED)]
+            loaded = [
+                snapshot
+                for name, snapshot in self.state.snapshots.items()
+                if name.startswith(LOADED)
+            ]
             verdicts = self.state.results.get("earlier_verdicts", 0)
             ended = self.state.results.get("stages", ())
-            undone = [stage["name"] for stage in ended if stage["rolled_back_to"]]
+            rolled_back = [stage["name"] for stage in ended if stage["rolled_back_to"]]
             ranges = self.state.results.get("earlier_ranges", {})
-            earlier = Earlier(start, loaded, teacher, verdicts, undone, ranges)
+            earlier = Earlier(start, loaded, teacher, verdicts, rolled_back, ranges)
             final = FinalEvaluation(
                 self.backend, self.plan, seats, earlier, self.directory, self._findings
             ).run()
@@ -99,7 +104,9 @@ class Run:
             self._checkpoints.save()
         if self.settings.export:
             self.directory.say(
-                "\nMerging seat 0's adapter; `export --seat N` does another." if seats else ""
+                "\nMerging seat 0's adapter. For another seat, use `export --seat N`."
+                if seats
+                else ""
             )
             result = export(
                 self.backend, self.plan, self.state, self.directory, self._findings, Selection()
@@ -107,12 +114,16 @@ class Run:
             self._commit(results=self.state.results | {"export": result})
 
     def sample_first_groups(self) -> None:
-        """For `check`, which can do so only where no stage has to be trained first."""
-        if not (runners := [each for each in self._runners if each.stage.steps]):
+        """Sample the first groups for `check`. This is possible only if the first stage is GRPO."""
+        if not (runners := [runner for runner in self._runners if runner.stage.steps]):
             return
         self._findings.stage = runners[0].stage.name
-        if not runners[0].sample_first_groups() and any(e.planned.rewards for e in runners):
-            self.directory.say("  Real groups are tried after the warm start, or with --skip-sft.")
+        if not runners[0].sample_first_groups() and any(
+            runner.planned.rewards for runner in runners
+        ):
+            self.directory.say(
+                "  Real groups are sampled only after the warm start, or with --skip-sft."
+            )
 
     def _commit(self, **changes: Any) -> None:
         watchdog = self._watchdog.state_dict()
@@ -121,7 +132,7 @@ class Run:
         )
 
     def _train(self, runner: StageRunner) -> str | None:
-        """Returns why it ended early, if it did."""
+        """Train a stage. If it ends early, return the reason."""
         stage = runner.stage
         self._findings.stage = stage.name
         unused = f", so its traces go unused. To use them, set {stage.name}.steps"
@@ -136,9 +147,9 @@ class Run:
         if not runner.has_seat_adapters:
             self._commit(snapshots=with_seats(self.state.snapshots, {}))
         is_first = not self.state.steps and not self.state.results.get("validation")
-        # A model that has yet to learn the format is slow to play, and no baseline.
-        has_a_past = bool(self.settings.adapter) or not runner.is_warm_start
-        if self.settings.validation_games and is_first and has_a_past:
+        # A model that has not learned the answer format is slow to play, and is no useful baseline.
+        may_know_format = bool(self.settings.adapter) or not runner.is_warm_start
+        if self.settings.validation_games and is_first and may_know_format:
             self._commit(**self._validation.play(self.state, stage, {}, is_last=False))
         after_update = partial(self._after_update, runner)
         self._trainer = runner.trainer(
@@ -148,19 +159,20 @@ class Run:
             earlier_steps = self.state.steps - self.state.stage_step
             self._trainer.track(self.directory.path, earlier_steps, self.settings.report_to)
             self._trainer.take_steps(self.state.trainer)
-        except AlreadySolved as seen:
-            message = f"The task is already solved: {seen}, so {stage.name} is skipped."
+        except AlreadySolved as solved:
+            message = f"The task is already solved: {solved}, so {stage.name} is skipped."
             self._findings.warn("flat_reward", message)
             self._save_adapter(stage.name, self.state.weights, self.state.seats())
-            return str(seen)
+            return str(solved)
         finally:
-            del self._trainer  # and its optimizer, before the next stage makes one
+            # Free the trainer and its optimizer before the next stage creates another.
+            del self._trainer
         return self._watchdog.groups.nothing_left
 
     def _close(self, stage: Stage) -> None:
-        """Do what follows a last step, for a stage that was cut down to the steps it has taken."""
+        """Save and validate a stage whose `steps` was lowered to the steps that it has taken."""
         self._save_adapter(stage.name, self.state.weights, self.state.seats())
-        validated = [place["step"] for place in self.state.results.get("validation", ())]
+        validated = [validation["step"] for validation in self.state.results.get("validation", ())]
         if self.settings.validation_games and self.state.steps not in validated:
             self._commit(**self._validation.play(self.state, stage, {}, is_last=True))
 
@@ -173,8 +185,10 @@ class Run:
                     f"  {stage.name} ends after {state.stage_step} of {stage.steps} steps, with "
                     f"nothing left to learn: {ended_early}."
                 )
-            goes_on = any(each.steps for each in self.settings.stages[state.stage + 1 :])
-            changes["last_trainer"] = None if goes_on or runner.is_warm_start else state.trainer
+            has_later_steps = any(later.steps for later in self.settings.stages[state.stage + 1 :])
+            changes["last_trainer"] = (
+                None if has_later_steps or runner.is_warm_start else state.trainer
+            )
             changes |= self._validation.end_stage(state, stage, ended_early)
         self._watchdog.groups.nothing_left = None
         self._commit(
@@ -220,7 +234,10 @@ class Run:
             self._trainer.end_after_this_step()
 
     def _record(self, stage: Stage, scalars: Scalars) -> None:
-        """What follows an update. If it is cut short, a resumed run does all of it again."""
+        """Validate, log and checkpoint after an update, as far as each is due.
+
+        If this is interrupted, a resumed run repeats all of it.
+        """
         state, changes = self.state, {}
         is_last = self._has_ended(stage)
         with self._goodput.after_step():

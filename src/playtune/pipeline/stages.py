@@ -1,4 +1,4 @@
-"""A class for each kind of stage: what it says, what feeds its trainer, and what watches that."""
+"""A runner for each kind of stage, which describes it, builds its trainer and attaches checks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -35,7 +35,7 @@ _KEPT_EPISODES = 8
 
 @dataclass(frozen=True)
 class RunContext:
-    """What all stages of a run share."""
+    """The objects that all stages of a run share."""
 
     backend: Backend
     teachers: Teachers
@@ -49,7 +49,7 @@ class RunContext:
 
 class StageRunner(ABC):
     shown: ClassVar[dict[str, str]]
-    """The scalars on a step's line, with their formats."""
+    """The scalars that are printed for each step, with their formats."""
     is_warm_start: ClassVar[bool] = False
 
     def __init__(self, planned: PlannedStage, run: RunContext) -> None:
@@ -64,11 +64,11 @@ class StageRunner(ABC):
 
     @property
     def has_seat_adapters(self) -> bool:
-        """Otherwise one adapter learns every seat."""
+        """Return whether each seat has a separate adapter, and not one that all seats share."""
         return False
 
     def sample_first_groups(self) -> bool:
-        """For `check`. Whether this kind of stage has groups."""
+        """Sample and check the first groups, for `check`. Return whether the stage has groups."""
         return False
 
     @property
@@ -90,7 +90,7 @@ class SFTRunner(StageRunner):
         if stage.teacher:
             source = f"the opponent {stage.teacher}"
         if stage.traces:
-            source = f"the {len({each.origin for each in self.planned.traces})} in {stage.traces}"
+            source = f"the {len({trace.origin for trace in self.planned.traces})} in {stage.traces}"
         source += self._game_options
         return f"{stage.steps} SFT steps of {stage.batch_size} traces from {source}"
 
@@ -117,24 +117,26 @@ class GRPORunner(StageRunner):
 
     def describe(self) -> str:
         stage = self.stage
-        rewards = [f"{e.name}:{e.weight:g}".removesuffix(":1") for e in self.planned.rewards]
-        what = (
+        rewards = [
+            f"{reward.name}:{reward.weight:g}".removesuffix(":1") for reward in self.planned.rewards
+        ]
+        description = (
             f"{stage.steps} GRPO steps of {stage.groups} groups of {stage.group_size}"
             f"{self._game_options}; rewards {', '.join(rewards)}"
         )
         if self.planned.game.seats > 1:
-            what += f"; against {', '.join(stage.opponents)}"
+            description += f"; against {', '.join(stage.opponents)}"
         if self.planned.game.seats > 1 or stage.estimator != "group":
-            what += f"; {stage.estimator} advantages"
+            description += f"; {stage.estimator} advantages"
         if stage.legal_moves == "drawn":
-            what += "; only the moves that `random` makes"
+            description += "; only the moves that `random` makes"
         if stage.optimizer == "muon":
-            what += "; Muon"
+            description += "; Muon"
         if stage.kl_weight and stage.kl_renew_every:
-            what += f"; a KL reference that is renewed every {stage.kl_renew_every} steps"
+            description += f"; a KL reference that is renewed every {stage.kl_renew_every} steps"
         if stage.playouts:
-            what += f"; {stage.playouts} playouts of each legal move"
-        return what
+            description += f"; {stage.playouts} playouts of each legal move"
+        return description
 
     def trainer(self, hooks: Hooks) -> StepMixin:
         run, state = self.run, self.run.checkpoints.state
@@ -151,8 +153,8 @@ class GRPORunner(StageRunner):
         _, rollouts = self._rollouts()
         try:
             self._on_rollout(rollouts, rollouts(0))
-        except AlreadySolved as seen:
-            self.run.findings.warn("flat_reward", f"The task is already solved: {seen}.")
+        except AlreadySolved as solved:
+            self.run.findings.warn("flat_reward", f"The task is already solved: {solved}.")
         return True
 
     def _rollouts(self) -> tuple[AuxiliaryAdapters, Callable[[int], Rollout]]:
@@ -165,10 +167,11 @@ class GRPORunner(StageRunner):
         )
 
     def _on_rollout(self, rollouts: Callable[[int], Rollout], rollout: Rollout) -> None:
-        group = rollout.number % len(rollout.total)  # one group a step, a different one each time
+        # Each step stores one group, and the steps take the groups in rotation.
+        group = rollout.number % len(rollout.total)
         rewards = {name: table[group].tolist() for name, table in rollout.rewards.items()}
         first = group * self.stage.group_size
-        extras = {name: own[first:] for name, own in rollout.log.extras.items()}
+        extras = {name: values[first:] for name, values in rollout.log.extras.items()}
         self._store(rollout.groups[group], rewards=rewards, extras=extras)
         groups = self.run.watchdog.groups
         groups.best_score = self.planned.game.best_score()
@@ -192,9 +195,9 @@ class DistillRunner(StageRunner):
 
     def describe(self) -> str:
         stage = self.stage
-        own = f"{stage.groups * stage.group_size} own answers"
-        parts = [own] * (stage.gold_weight < 1 or stage.gold_decay > 0)
-        parts += [f"{stage.batch_size} gold ones"] * (stage.gold_weight > 0)
+        on_policy = f"{stage.groups * stage.group_size} student answers"
+        parts = [on_policy] * (stage.gold_weight < 1 or stage.gold_decay > 0)
+        parts += [f"{stage.batch_size} gold answers"] * (stage.gold_weight > 0)
         teacher = stage.teacher or "the model before pruning"
         return (
             f"{stage.steps} steps of {' and '.join(parts)}{self._game_options}; taught by {teacher}"

@@ -1,4 +1,4 @@
-"""What `eval`, `compare` and `ask` are pointed at: a run, an adapter or a plain model."""
+"""Resolves the target of `eval`, `compare` and `ask`: a run, an adapter or a plain model."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -35,9 +35,9 @@ _MACHINE = {"backend", "sampler", "token_budget", "load_in_4bit", "cpu_precision
 class EvalTarget:
     name: str
     weights: Flags
-    """Its model and adapter, as settings."""
+    """The target's model and adapter, as settings."""
     run: Path | None = None
-    """The run that it is, or is part of."""
+    """The run directory that is the target or contains it."""
     start: str | None = None
     is_whole_run: bool = False
     loaded: str | None = None
@@ -51,8 +51,8 @@ def find_target(name: str) -> EvalTarget:
         return _of_run(name, path)
     if path.is_dir() and not any(path.glob("*config.json")):
         inside = (
-            f" It holds {found.parent}."
-            if (found := next(path.glob("*/*/summary.json"), None))
+            f" It holds {summary.parent}."
+            if (summary := next(path.glob("*/*/summary.json"), None))
             else ""
         )
         raise ConfigError(f"{name} is not a run, an adapter or a model.{inside}")
@@ -65,7 +65,11 @@ def find_target(name: str) -> EvalTarget:
 
 
 def warm_start_of(adapter: Path) -> Path:
-    """Through the runs that it comes from, so that a stage run alone repeats the curriculum's."""
+    """Return the SFT adapter that `adapter` descends from, following the runs that trained it.
+
+    A stage that is run alone then has the same KL reference as in the whole recipe. If no SFT
+    adapter is found, return the earliest adapter that could be reached.
+    """
     followed = {adapter.resolve()}
     with suppress(ConfigError):
         while (run := run_of(str(adapter))) and adapter.name not in _warm_starts(run):
@@ -77,7 +81,7 @@ def warm_start_of(adapter: Path) -> Path:
 
 
 def _warm_starts(run: Path) -> list[str]:
-    return [each.name for each in stored_settings(run).stages if isinstance(each, SFT)]
+    return [stage.name for stage in stored_settings(run).stages if isinstance(stage, SFT)]
 
 
 def _starting_model(run: Path) -> str:
@@ -86,20 +90,24 @@ def _starting_model(run: Path) -> str:
 
 def _of_run(name: str, run: Path) -> EvalTarget:
     settings, summary = stored_settings(run), read_summary(run)
-    saved = {each.name: run / "adapters" / each.name for each in settings.stages}
-    trained = [each for each in summary.get("stages", ()) if each["steps"]]
-    lost = {each["name"]: each["rolled_back_to"] for each in trained if each["rolled_back_to"]}
+    saved = {stage.name: run / "adapters" / stage.name for stage in settings.stages}
+    trained = [result for result in summary.get("stages", ()) if result["steps"]]
+    lost = {
+        result["name"]: result["rolled_back_to"] for result in trained if result["rolled_back_to"]
+    }
     ends_lost = summary.get("status") == "finished" and trained and trained[-1]["name"] in lost
     if (settings.final_adapter == "best" or ends_lost) and (run / "adapters/best").is_dir():
         folders = [run / "adapters/best"]
     elif summary.get("status") == "finished":
-        folders = [each for each in saved.values() if each.is_dir()] or checkpoint_folders(run)
+        folders = [folder for folder in saved.values() if folder.is_dir()] or checkpoint_folders(
+            run
+        )
     else:
         folders = checkpoint_folders(run)
     if not folders:
         raise ConfigError(f"{run} has no adapter: it stopped before its first step.")
     start = settings.adapter if settings.has_lora else _starting_model(run)
-    for stage in settings.stages if any(e.kind != "sft" for e in settings.stages) else ():
+    for stage in settings.stages if any(other.kind != "sft" for other in settings.stages) else ():
         if not isinstance(stage, SFT):
             break
         if saved[stage.name].is_dir() and stage.name not in lost:
@@ -114,30 +122,31 @@ def _of_run(name: str, run: Path) -> EvalTarget:
 def _weights(folder: Path, run: Path | None) -> Flags:
     if not (folder / "adapter_config.json").is_file():
         return [("model", str(folder))]
-    # The adapter names such a model by a full path, and the run may have been moved since.
+    # The adapter records the full path of a model that the run built, but the run may have moved.
     model = own_model(run) if run else None
     return [("adapter", str(folder)), *([("model", str(model))] if model else [])]
 
 
 def stored_settings(run: Path) -> Settings:
-    """A file that was named by a relative path is found from any directory."""
+    """Return a run's settings, with relative paths resolved so that any working directory works."""
     config = require_config(run)
     stored, known = config["settings"], list(map(Path, config["fingerprints"]))
 
-    def found(value: Any) -> Any:
-        if isinstance(value, str) and ".py:" in value:  # with a function or a weight
+    def located(value: Any) -> Any:
+        # A reward's path may be followed by a function or a weight.
+        if isinstance(value, str) and ".py:" in value:
             stem, _, rest = value.partition(".py:")
-            return f"{found(f'{stem}.py')}:{rest}"
+            return f"{located(f'{stem}.py')}:{rest}"
         is_lost = isinstance(value, str) and value and not Path(value).exists()
-        places = (each for each in known if is_lost and str(each).endswith(f"/{Path(value)}"))
-        return next((str(each) for each in places if each.exists()), value)
+        places = (path for path in known if is_lost and str(path).endswith(f"/{Path(value)}"))
+        return next((str(path) for path in places if path.exists()), value)
 
-    paths = {key: found(stored[key]) for key in ("model", "adapter", "frozen")}
-    paths["game"] = {name: found(value) for name, value in stored["game"].items()}
+    paths = {key: located(stored[key]) for key in ("model", "adapter", "frozen")}
+    paths["game"] = {name: located(value) for name, value in stored["game"].items()}
     if stored["game_file"] not in plugins.bundled("game"):
-        paths["game_file"] = found(stored["game_file"])
+        paths["game_file"] = located(stored["game_file"])
     settings = Settings(**stored | paths)
-    rewards = [replace(spec, source=found(spec.source)) for spec in settings.scoring_rewards]
+    rewards = [replace(spec, source=located(spec.source)) for spec in settings.scoring_rewards]
     if rewards != settings.scoring_rewards:
         return settings.model_copy(update={"score_rewards": rewards})
     return settings
@@ -146,7 +155,7 @@ def stored_settings(run: Path) -> Settings:
 def settings_to_play(
     target: EvalTarget, like: Settings, profile: str, flags: Flags = ()
 ) -> Settings:
-    """The target's weights, on the games of `like`, with no stages."""
+    """Return the settings that evaluate the target on the games of `like`, without training."""
     kept = like.model_dump(include=_PLAYING | (_MACHINE if profile == like.profile else set()))
     game = [(f"game.{name}", value) for name, value in kept.pop("game").items()]
     kept["score_rewards"] = like.scoring_rewards

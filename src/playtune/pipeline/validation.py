@@ -1,4 +1,4 @@
-"""Validation: plays it, keeps the best weights, and judges each stage when it ends."""
+"""Plays the validation games, keeps the best weights, and judges each stage when it ends."""
 
 from dataclasses import replace
 from math import inf
@@ -32,7 +32,7 @@ from playtune.storage.directory import RunDirectory, StageStep
 from playtune.training.trainer import Scalars
 
 Changes = dict[str, Any]
-"""To the state."""
+"""New values for fields of the run's `State`."""
 
 
 class Validation:
@@ -50,7 +50,7 @@ class Validation:
         self._directory, self._console, self._findings = directory, console, findings
 
     def play(self, state: State, stage: Stage, scalars: Scalars, is_last: bool) -> Changes:
-        """Adds to `scalars`."""
+        """Play the validation games, add their metrics to `scalars`, and return state changes."""
         seats = state.seats()
         episodes, probs, _ = play_validation(self._backend, self._game, by_seat(seats))
         result = summarise(self._game, episodes, probs)
@@ -75,13 +75,21 @@ class Validation:
     def _is_best(self, state: State, score: float) -> bool:
         if not (best := state.results.get("best")):
             return True
-        # Against the stage's start too, or faults could creep up unnoticed.
-        found = (self._compared(state.steps, place) for place in (best, *self._baselines(state)))
-        is_faultier = any(clear_faults(each["faults"]) for each in found if each)
+        # Also compare with the stage's start. Otherwise invalid or cut-off answers could rise
+        # slowly without being noticed.
+        comparisons = (
+            self._compared(state.steps, place) for place in (best, *self._baselines(state))
+        )
+        is_faultier = any(
+            clear_faults(comparison["faults"]) for comparison in comparisons if comparison
+        )
         return score > self._score_at(state, best) and not is_faultier
 
     def _score_at(self, state: State, place: StageStep) -> float:
-        scores = {each["step"]: each["score"]["mean"] for each in state.results["validation"]}
+        scores = {
+            validation["step"]: validation["score"]["mean"]
+            for validation in state.results["validation"]
+        }
         if place != BASE:
             return float(scores[place["step"]])
         games = self._games(BASE["step"])
@@ -108,7 +116,8 @@ class Validation:
         lost = f"{stage.name} made the model worse. {describe_comparison(comparison)}."
         if not self._rolls_back:
             self._findings.report(
-                "lost_stage", f"{lost} The run goes on from it: roll_back is off."
+                "lost_stage",
+                f"{lost} The run continues with these weights, because roll_back is off.",
             )
             return changes
         best = state.results["best"]
@@ -119,8 +128,9 @@ class Validation:
         result["rolled_back_to"] = best
         self._findings.report(
             "lost_stage",
-            f"{lost} The run goes on from the best weights, those of {describe_place(best)}.\n"
-            f"The lost ones stay in adapters/{stage.name}. {what_to_check(stage)}",
+            f"{lost} The run continues from the best weights, those of "
+            f"{describe_place(best)}.\nThe worse weights stay in adapters/{stage.name}. "
+            f"{what_to_check(stage)}",
         )
         return changes | self._rolled_back(state)
 
@@ -134,31 +144,39 @@ class Validation:
         return {"weights": best, "snapshots": snapshots, "last_trainer": None}
 
     def _compare(self, state: State) -> StageComparison | None:
-        """Return the comparison that the stage has lost by most, or else that with its start."""
-        found = [self._compared(state.steps, place) for place in self._baselines(state)]
-        lost = [comparison for comparison in found if comparison and comparison["lost"]]
+        """Return the comparison that the stage lost by the most.
+
+        If it lost none, return the comparison with its first baseline.
+        """
+        comparisons = [self._compared(state.steps, place) for place in self._baselines(state)]
+        lost = [comparison for comparison in comparisons if comparison and comparison["lost"]]
         for place in self._untrained(state):
             comparison = self._compared(state.steps, place)
             if comparison and below_zero(comparison["gain"]) and not is_by_faults(comparison):
                 lost.append(comparison)
-        first = next(filter(None, found), None)
+        first = next(filter(None, comparisons), None)
         return min(lost, key=lambda comparison: comparison["gain"]["mean"], default=first)
 
     def _untrained(self, state: State) -> list[StageStep]:
-        """Return the validations of the weights that the run was given, and of the base model."""
+        """Return the validations of the run's initial weights and of the base model."""
         validations = state.results.get("validation", ())
-        given: list[StageStep] = [
-            {"stage": v["stage"], "step": 0} for v in validations if not v["step"]
+        initial: list[StageStep] = [
+            {"stage": validation["stage"], "step": 0}
+            for validation in validations
+            if not validation["step"]
         ]
-        if not validations or (given and not self._has_adapter):
-            return given
+        if not validations or (initial and not self._has_adapter):
+            return initial
         if not self._games(BASE["step"]):
             episodes, *_ = play_validation(self._backend, self._game, [self._backend.base_weights])
             self._directory.add_episodes("validation_base", episodes, None, **BASE)
-        return [*given, BASE]
+        return [*initial, BASE]
 
     def _baselines(self, state: State) -> list[StageStep]:
-        """Return the validations to hold the stage against: any earlier end, and its start."""
+        """Return the validations that a stage is compared with.
+
+        They are its earlier end, if it was given more steps, and its start.
+        """
         began = state.steps - state.stage_step
         trained = [stage for stage in state.results.get("stages", ()) if stage["steps"]]
         starts: list[StageStep | None] = [trained[-1]["rolled_back_to"] if trained else None]
@@ -169,11 +187,11 @@ class Validation:
         return [place for place in places if place and place["step"] != state.steps]
 
     def _compared(self, step: int, earlier: StageStep) -> StageComparison | None:
-        """Return None if the log has lost lines."""
-        ours, theirs = self._games(step), self._games(earlier["step"])
-        if not ours or len(ours) != len(theirs):
+        """Compare the validation at `step` with an earlier one. If games are lost, return None."""
+        games, earlier_games = self._games(step), self._games(earlier["step"])
+        if not games or len(games) != len(earlier_games):
             return None
-        return compare_stage(ours, theirs, earlier, self._game.closed)
+        return compare_stage(games, earlier_games, earlier, self._game.closed)
 
     def _games(self, step: int) -> list[Played]:
         return validation_games(self._directory.path, step)

@@ -1,1 +1,1 @@
-"""The run directory, its checkpoints, and what may change when it is opened again."""
+"""The run directory, its checkpoints, and the rules for resuming it."""

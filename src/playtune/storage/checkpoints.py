@@ -1,4 +1,4 @@
-"""Checkpoints: each appears whole or not at all, and is checked before it is trusted."""
+"""Saves checkpoints atomically, and verifies their hashes before loading them."""
 
 import itertools
 import json
@@ -35,24 +35,27 @@ from playtune.utils.stopwatch import Stopwatch
 
 @dataclass(frozen=True)
 class State:
-    """All that a run needs to go on. Random numbers are not here: they derive from the step."""
+    """Everything that a run needs to resume.
+
+    It holds no state of random generators, because their seeds are derived from the step.
+    """
 
     weights: Weights
     model_revision: str | None = None
-    """Of a model from a hub, which may update it."""
+    """The revision of a model from a hub, where the model may be updated."""
     steps: int = 0
     stage: int = 0
     stage_step: int = 0
     unrecorded: dict[str, float] | None = None
-    """The last step's scalars, until its validation is played and its line is written."""
+    """The last step's scalars, kept until that step has been validated and logged."""
     trainer: dict[str, Any] | None = None
     last_trainer: dict[str, Any] | None = None
-    """That of the last stage once it has ended, in case it is given more steps."""
+    """The trainer state of the last stage after it has ended, in case it is given more steps."""
     extended_from: StageStep | None = None
-    """Where the stage had ended before it was given more steps. It must not fall below that."""
+    """Where the stage ended before it was given more steps. It must not get worse than that."""
     snapshots: dict[str, Weights] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
-    """Their part of summary.json."""
+    """The results so far, as they will appear in summary.json."""
     warnings: list[dict[str, str | None]] = field(default_factory=list)
     watchdog: dict[str, dict[str, Any]] = field(default_factory=dict)
     log_sizes: dict[str, int] = field(default_factory=dict)
@@ -65,27 +68,35 @@ class State:
         return sum(stage.steps for stage in settings.stages[self.stage :]) - self.stage_step
 
     def seats(self, prefix: str = "") -> Seats:
-        """As they are now, or with `best/` as they were then."""
-        found = (self.snapshots.get(prefix + seat_name(seat)) for seat in itertools.count(1))
-        return {seat: own for seat, own in enumerate(itertools.takewhile(bool, found), 1) if own}
+        """Return the adapters of seats other than 0: the current ones, or the best with `best/`."""
+        adapters = (self.snapshots.get(prefix + seat_name(seat)) for seat in itertools.count(1))
+        return {
+            seat: weights
+            for seat, weights in enumerate(itertools.takewhile(bool, adapters), 1)
+            if weights
+        }
 
     def chosen(self, settings: Settings) -> tuple[str, Weights, Seats]:
-        """Which adapter is evaluated and exported, its weights, and those of other seats."""
+        """Return the adapter to evaluate and export: its name, its weights and other seats'."""
         if settings.final_adapter == "best" and "best" in self.snapshots:
             return "best", self.snapshots["best"], self.seats("best/")
         return "last", self.weights, self.seats()
 
 
 def with_seats(snapshots: dict[str, Weights], seats: Seats, prefix: str = "") -> dict[str, Weights]:
-    """These take the place of any seats that were there."""
+    """Return the snapshots with `seats` in place of any earlier seat adapters."""
     names = {prefix + seat_name(seat) for seat in range(1, MOST_SEATS)}
-    kept = {name: own for name, own in snapshots.items() if name not in names}
-    return kept | {prefix + seat_name(seat): own for seat, own in seats.items()}
+    kept = {name: weights for name, weights in snapshots.items() if name not in names}
+    return kept | {prefix + seat_name(seat): weights for seat, weights in seats.items()}
 
 
 def read_seats(backend: Backend, adapter: Path) -> Seats:
     folders = {seat: adapter / seat_name(seat) for seat in range(1, MOST_SEATS)}
-    return {seat: backend.read_adapter(str(own)) for seat, own in folders.items() if own.is_dir()}
+    return {
+        seat: backend.read_adapter(str(folder))
+        for seat, folder in folders.items()
+        if folder.is_dir()
+    }
 
 
 def save_adapter(
@@ -97,12 +108,12 @@ def save_adapter(
 
 def _write_adapters(backend: Backend, folder: Path, weights: Weights, seats: Seats) -> None:
     backend.save_adapter(folder, weights)
-    for seat, own in seats.items():
-        backend.save_adapter(folder / seat_name(seat), own)
+    for seat, seat_weights in seats.items():
+        backend.save_adapter(folder / seat_name(seat), seat_weights)
 
 
 def save_checkpoint(state: State, backend: Backend, directory: RunDirectory) -> None:
-    """The folder is a PEFT adapter too, so `--adapter` takes it."""
+    """Write a checkpoint. Its folder is also a PEFT adapter, so `--adapter` accepts it."""
     earlier = checkpoint_folders(directory.path)
     number = int(earlier[-1].name.partition("-")[0]) + 1 if earlier else 0
     directory.flush_logs()
@@ -116,34 +127,36 @@ def save_checkpoint(state: State, backend: Backend, directory: RunDirectory) -> 
 
 
 def load_checkpoint(directory: RunDirectory) -> State | None:
-    """The newest whole one, or None if the run never reached its first."""
+    """Load the newest intact checkpoint. Return None if the run never saved one."""
     folders = checkpoint_folders(directory.path)
-    whole = next((folder for folder in reversed(folders) if is_whole(folder)), None)
-    if whole is None:
+    intact = next((folder for folder in reversed(folders) if is_whole(folder)), None)
+    if intact is None:
         if folders or (directory.path / "metrics.jsonl").exists():
             raise UnusableCheckpoint(
-                f"{directory.path} has no whole checkpoint: they are damaged or were deleted. "
+                f"{directory.path} has no intact checkpoint: all are damaged or were deleted. "
                 "Restore one, or start another run from one of its adapters with --adapter."
             )
         return None
-    for damaged in folders[folders.index(whole) + 1 :]:
+    for damaged in folders[folders.index(intact) + 1 :]:
         directory.say(f"{damaged} is damaged, and is set aside.")
         aside = damaged.with_name(f"damaged-{damaged.name}")
         shutil.rmtree(aside, ignore_errors=True)
         damaged.rename(aside)
-    manifest = read_stored(whole, MANIFEST, FORMAT) or {}
+    manifest = read_stored(intact, MANIFEST, FORMAT) or {}
     try:
-        stored = torch.load(whole / REST, map_location="cpu", weights_only=True)
+        stored = torch.load(intact / REST, map_location="cpu", weights_only=True)
         rest = migrate_state(stored, manifest["format"])
-        mapped = load_file(whole / hashed(whole)[0])  # its file will be discarded
-        return State(weights={name: each.clone() for name, each in mapped.items()}, **rest)
+        # The tensors map a file that will be deleted later, so they are cloned.
+        mapped = load_file(intact / hashed(intact)[0])
+        return State(weights={name: tensor.clone() for name, tensor in mapped.items()}, **rest)
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        # PyTorch's own message advises loading it in a way that runs its code.
+        # PyTorch's message is replaced, because it advises loading the file in a way that runs
+        # code.
         is_foreign = isinstance(error, pickle.UnpicklingError)
         cause = f"{REST} holds more than tensors and numbers" if is_foreign else first_line(error)
-        raise _unusable(whole, cause or repr(error)) from error
+        raise _unusable(intact, cause or repr(error)) from error
 
 
 def require_fit(state: State, backend: Backend, directory: RunDirectory) -> None:
@@ -156,7 +169,11 @@ def require_fit(state: State, backend: Backend, directory: RunDirectory) -> None
 
 def _unusable(folder: Path, cause: str) -> UnusableCheckpoint:
     is_alone = len(checkpoint_folders(folder.parents[1])) == 1
-    earlier = "Restore it" if is_alone else "Move it out of the run to resume from the one before"
+    earlier = (
+        "Restore it"
+        if is_alone
+        else "Move it out of the run to resume from the previous checkpoint"
+    )
     return UnusableCheckpoint(
         f"{folder} cannot be loaded ({cause:.200}). {earlier}, or start another run from one of "
         "the run's adapters with --adapter DIR --skip-sft."
@@ -181,7 +198,10 @@ class CheckpointManager:
         self._is_updating = False
 
     def begin_update(self) -> None:
-        """The state shares the optimizer's tensors, so it is torn from here to the next commit."""
+        """Delay interrupts and block saving until the next commit.
+
+        The state shares the optimizer's tensors, so it is inconsistent during an update.
+        """
         self._interrupts.hold()
         self._is_updating = True
 
@@ -202,7 +222,7 @@ class CheckpointManager:
         self._interrupts.release()
 
     def save_and_leave(self) -> None:
-        """A failure here must not hide why the run is ending."""
+        """Save a last checkpoint. Only report a failure, so as not to hide why the run ends."""
         self._interrupts.hold()
         try:
             self._save()

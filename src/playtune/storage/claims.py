@@ -1,4 +1,4 @@
-"""Finding a run directory that is free, and keeping other processes out of it."""
+"""Finds a free run directory, and locks it against other processes."""
 
 import errno
 import fcntl
@@ -32,11 +32,11 @@ def writable() -> Iterator[None]:
 
 @contextmanager
 def held(path: Path, marker: str) -> Iterator[None]:
-    """Locks a folder that is empty, or whose `marker` shows that it is of the right kind."""
+    """Lock a folder for the block. It must be empty, or contain `marker`, which shows its kind."""
     with writable():
         path.mkdir(parents=True, exist_ok=True)
         if not (path / marker).exists() and any(path.iterdir()):
-            raise ConfigError(f"{path} holds something else. Pass another --out.")
+            raise ConfigError(f"{path} holds other files. Pass another --out.")
         (path / marker).mkdir(exist_ok=True)
         descriptor = lock(path)
     try:
@@ -47,7 +47,7 @@ def held(path: Path, marker: str) -> Iterator[None]:
 
 def require_empty(path: Path) -> None:
     if any(path.iterdir()):
-        resume = ", or --resume to go on with it" if (path / LOCK).exists() else ""
+        resume = ", or --resume to continue that run" if (path / LOCK).exists() else ""
         raise ConfigError(
             f"{path} is not empty, and a run is never overwritten. Pass another --out{resume}."
         )
@@ -63,7 +63,10 @@ def next_free(recipe: str) -> Path:
 
 
 def lock(path: Path) -> int:
-    """The system frees it however the process ends, and a forked worker does not inherit it."""
+    """Lock a folder, and return the lock's file descriptor.
+
+    The system releases the lock however the process ends. A forked worker does not inherit it.
+    """
     descriptor = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

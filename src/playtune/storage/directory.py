@@ -33,21 +33,21 @@ REST, MANIFEST = "state.pt", "checkpoint.json"
 
 
 class Selection(NamedTuple):
-    """Which of a run's adapters is exported. By default, the one that its verdict is about."""
+    """The adapter of a run to export. The default is the one that was evaluated."""
 
     stage: str | None = None
     seat: int = 0
 
     @property
     def name(self) -> str:
-        """Empty for the default."""
+        """Describe the adapter in words. The text is empty for the default adapter."""
         whose = f" of seat {self.seat}" if self.seat else ""
         return f"the {self.stage or 'final'} adapter{whose}" if any(self) else ""
 
     @property
     def folder(self) -> str:
-        own = f"merged_{self.stage}" if self.stage else "final_merged"
-        return f"{own}.seat{self.seat}" if self.seat else own
+        name = f"merged_{self.stage}" if self.stage else "final_merged"
+        return f"{name}.seat{self.seat}" if self.seat else name
 
     @property
     def flags(self) -> str:
@@ -55,38 +55,42 @@ class Selection(NamedTuple):
 
 
 class RunDirectory:
-    """Locked from its making until the end of its `with` block."""
+    """A run directory, which is locked from construction until its `with` block ends."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = lock(path)
         self.clear_scratch()
         self.scratch.mkdir()
-        # So that a run that fills the disk can still write its summary.
+        # Reserve some space, so that a run that fills the disk can still write its summary.
         (self.scratch / "reserve").write_bytes(os.urandom(_RESERVED_BYTES))
 
     @classmethod
     def claim(cls, out: Path | None, recipe: str, resume: bool) -> Self:
-        """`out`, or the next free runs/<recipe>_run<N>. Unless resuming, one that holds nothing."""
+        """Lock `out`, or else the next free runs/<recipe>_run<N>.
+
+        The directory must be empty, unless it holds a run that is being resumed.
+        """
         with writable():
             path = out or next_free(recipe)
             path.mkdir(parents=True, exist_ok=True)
-            names = {each.name for each in path.iterdir()}
+            names = {entry.name for entry in path.iterdir()}
             is_run = "config.json" in names or (LOCK in names and names <= _BEFORE_CONFIG)
             if not (resume and is_run):
                 require_empty(path)
-                (path / LOCK).touch(exist_ok=False)  # fails for the later of two racing processes
+                # If two processes race, this fails for the second.
+                (path / LOCK).touch(exist_ok=False)
             return cls(path)
 
     @classmethod
     @contextmanager
     def temporary(cls, out: Path | None) -> Iterator[Self]:
-        """Where the run directory would be, so that it tries the same disk and permissions."""
+        """Yield a temporary run directory near `out`, to test the same disk and permissions."""
         with writable():
             if out and out.exists():
                 require_empty(out)
             wanted = (out or Path("runs")).absolute()
-            parent = next(each for each in (wanted, *wanted.parents) if each.exists())
+            parent = next(path for path in (wanted, *wanted.parents) if path.exists())
             folder = tempfile.TemporaryDirectory(prefix="playtune-check-", dir=parent)
             directory = cls(Path(folder.name))
         with folder, directory:
@@ -105,7 +109,7 @@ class RunDirectory:
 
     @property
     def scratch(self) -> Path:
-        """For drafts, and what libraries would otherwise leave in the working directory."""
+        """Return the folder for drafts, and for files that libraries would leave lying around."""
         return self.path.resolve() / "scratch"
 
     def clear_scratch(self) -> None:
@@ -142,7 +146,7 @@ class RunDirectory:
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[Path]:
-        """A draft folder, which takes the name only when it is whole and on the disk."""
+        """Yield a draft folder, which replaces `name` once it is complete and flushed to disk."""
         target, draft = self.path / name, self.scratch / "drafts" / name
         draft.mkdir(parents=True)
         try:
@@ -162,10 +166,11 @@ class RunDirectory:
             self._discard(folder)
 
     def _discard(self, folder: Path) -> None:
-        """Moved first, so that no half of it stays under its name."""
+        """Delete a folder. It is moved first, so that no partial folder remains under its name."""
         shutil.rmtree(self.scratch / "discarded", ignore_errors=True)
         discarded = Path(shutil.move(folder, self.scratch / "discarded"))
-        if discarded.is_relative_to(_GOOGLE_DRIVE):  # its bin would keep them, and fill the quota
+        # Empty the files first, because Google Drive's bin would keep them and fill the quota.
+        if discarded.is_relative_to(_GOOGLE_DRIVE):
             for file in filter(Path.is_file, discarded.rglob("*")):
                 os.truncate(file, 0)
         shutil.rmtree(discarded)
@@ -182,15 +187,18 @@ class RunDirectory:
         extras: Mapping[str, Sequence[Any]] | None = None,
         **labels: Any,
     ) -> None:
-        """`rewards` and `extras` have a value for each episode."""
+        """Append episodes to episodes/<name>.jsonl.
+
+        Each sequence in `rewards` and `extras` has one value per episode.
+        """
         records, tables = [], {"rewards": rewards, "extras": extras}
         for index, episode in enumerate(episodes):
-            own = {
-                name: {key: each[index] for key, each in table.items()}
+            entries = {
+                name: {key: values[index] for key, values in table.items()}
                 for name, table in tables.items()
                 if table
             }
-            records.append(as_json({**labels, **own, **episode_record(episode)}))
+            records.append(as_json({**labels, **entries, **episode_record(episode)}))
         self._append(f"episodes/{name}.jsonl", records)
 
     def add_seen(self, digests: Sequence[str]) -> None:
@@ -208,13 +216,13 @@ class RunDirectory:
             (self.path / outdated).unlink(missing_ok=True)
 
     def rewind(self, sizes: Mapping[str, int]) -> None:
-        """Drops the lines written since a checkpoint, which the run is about to write again."""
-        found = self.log_sizes()
-        for name in found | dict(sizes):
+        """Drop the log lines written since a checkpoint, which the run is about to write again."""
+        current = self.log_sizes()
+        for name in current | dict(sizes):
             if name not in sizes:
                 (self.path / name).unlink()
-            elif found.get(name, 0) < sizes[name]:
-                self.say(f"{self.path / name} has lost lines, and the run goes on without them.")
+            elif current.get(name, 0) < sizes[name]:
+                self.say(f"{self.path / name} has lost lines, and the run continues without them.")
             else:
                 os.truncate(self.path / name, sizes[name])
 
@@ -235,9 +243,11 @@ class RunDirectory:
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
-    """Oldest first."""
-    found = [each for each in run.glob("checkpoints/*") if re.fullmatch(r"\d+-step\d+", each.name)]
-    return sorted(found, key=lambda each: int(each.name.partition("-")[0]))
+    """Return a run's checkpoint folders, oldest first."""
+    folders = [
+        path for path in run.glob("checkpoints/*") if re.fullmatch(r"\d+-step\d+", path.name)
+    ]
+    return sorted(folders, key=lambda path: int(path.name.partition("-")[0]))
 
 
 def package_versions() -> dict[str, str | None]:
@@ -269,7 +279,7 @@ def episode_record(episode: Episode) -> dict[str, Any]:
         if turn["conclusion"] is None:
             del turn["conclusion"]
     left_out = ("columns",) if episode.game else ("columns", "game")
-    return {name: each for name, each in vars(episode).items() if name not in left_out} | {
+    return {name: value for name, value in vars(episode).items() if name not in left_out} | {
         "turns": turns
     }
 
@@ -282,13 +292,16 @@ class StageStep(TypedDict):
 def require_checkpoint(run: Path) -> None:
     if not any(map(is_whole, checkpoint_folders(run))):
         raise ConfigError(
-            f"{run} has no whole checkpoint to go on from, and is left as it is. Start another run "
-            "from its last adapter, with --adapter DIR --skip-sft."
+            f"{run} has no intact checkpoint to resume from, and was not changed. Start another "
+            "run from its last adapter, with --adapter DIR --skip-sft."
         )
 
 
 def hashed(folder: Path) -> tuple[str, str]:
-    """The weights, which are a whole model's in full training, and the rest."""
+    """Return the names of a checkpoint's hashed files: the weights, and the rest of the state.
+
+    The weights are those of an adapter, or in full training those of the whole model.
+    """
     is_adapter = (folder / "adapter_config.json").exists()
     return f"{'adapter_' * is_adapter}model.safetensors", REST
 
@@ -302,7 +315,7 @@ def is_whole(folder: Path) -> bool:
 
 
 def run_of(name: str) -> Path | None:
-    """The run that an adapter or a model is part of."""
+    """Return the run directory that contains an adapter or a model, if there is one."""
     path = Path(name).expanduser()
     return next(filter(is_run, path.resolve().parents[:3]), None) if path.is_dir() else None
 

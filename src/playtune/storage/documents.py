@@ -10,7 +10,7 @@ from playtune.utils.errors import ConfigError
 from playtune.utils.files import as_json, write_whole
 from playtune.utils.secrets import remember_secrets
 
-FORMAT = 1  # of every document but config.json and checkpoint.json
+FORMAT = 1  # The format of every document except config.json and checkpoint.json.
 
 
 def write_document(path: Path, document: Mapping[str, Any]) -> None:
@@ -29,7 +29,7 @@ def read_stored(folder: Path, name: str, latest: int = FORMAT) -> dict[str, Any]
 
 
 def read_summary(run: Path) -> dict[str, Any]:
-    """Return a run's summary.json. It is empty while the run is going, and after a kill."""
+    """Return a run's summary.json. It is empty during training, or if the run was killed."""
     try:
         return migrate.migrate_results(read_stored(run, "summary.json") or {})
     except (LookupError, TypeError, AttributeError) as error:
@@ -41,7 +41,7 @@ def is_finished(run: Path) -> bool:
 
 
 def has_result(run: Path) -> bool:
-    """Say whether a run's summary is worth keeping: it has finished, or has had its final games."""
+    """Return whether a run's summary is worth keeping: the run has finished or been evaluated."""
     return is_finished(run) or bool(read_summary(run).get("final"))
 
 
@@ -64,12 +64,13 @@ def require_config(run: Path) -> dict[str, Any]:
 
 def _damaged(file: Path, error: Exception) -> ConfigError:
     return ConfigError(
-        f"{file} is damaged or not playtune's ({error!r}). Restore it, or check the path."
+        f"{file} is damaged or was not written by playtune ({error!r}). Restore it, or check the "
+        "path."
     )
 
 
 def flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield stored settings with the keys of `--set`."""
+    """Yield the stored settings as (key, value) pairs, with the keys that `--set` takes."""
     for key, value in values.items():
         if key == "stages" and not prefix:
             yield key, [stage["name"] for stage in value]

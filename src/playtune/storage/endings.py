@@ -1,4 +1,4 @@
-"""Keeps each ending of a run whole under endings/, before more steps replace it."""
+"""Archives a finished run's results under endings/, before more steps replace them."""
 
 import shutil
 from pathlib import Path
@@ -14,10 +14,10 @@ _EXPORTS = ("final_merged*", "merged_*", "final_gguf*", "gguf_*")
 
 
 def keep_ending(directory: RunDirectory) -> Path:
-    """Copy the run's results to the next ending, and move its exports there. Return its folder.
+    """Copy the run's results to a new folder in endings/, move its exports there, and return it.
 
-    The folder is a run directory too, so every command opens it. If an attempt was killed after it
-    had kept the ending, the next attempt finds that ending by its checkpoint.
+    The folder is a run directory too, so commands that read a run can open it. If an attempt was
+    killed after it had made the copy, the next attempt recognises that copy by its checkpoint.
     """
     run, checkpoint = directory.path, checkpoint_folders(directory.path)[-1]
     numbers = [int(path.name) for path in run.glob(f"{ENDINGS}/*") if path.name.isdecimal()]
@@ -41,7 +41,7 @@ def exports_of(run: Path) -> list[Path]:
 
 
 def whole_run(folder: Path) -> Path:
-    """Return the run that an ending is part of. Any other run directory is returned as it is."""
+    """Return the run that contains an ending. Any other folder is returned unchanged."""
     parent = folder.resolve().parent
     is_ending = parent.name == ENDINGS and (parent.parent / "config.json").is_file()
     return parent.parent if is_ending else folder

@@ -1,6 +1,7 @@
-"""Brings what other releases stored into today's form. No other module knows of older forms.
+"""Converts what earlier releases stored to the current format.
 
-To change a stored form, raise `FORMAT`, and add a function from the last format to each table.
+No other module knows the older formats. To change a stored format, raise `FORMAT`, and add a
+function that converts the previous format to both `_CONFIG_FROM` and `_STATE_FROM`.
 """
 
 import hashlib
@@ -18,7 +19,7 @@ FORMAT = 2
 
 Document = dict[str, Any]
 
-# The settings that format 1 may lack, with the values that behave as its releases did.
+# Format 1 may lack these settings. The values reproduce the behaviour of its releases.
 _MISSING_FROM_1: dict[str, Document] = {
     "run": {
         "frozen": None,
@@ -49,7 +50,8 @@ _MISSING_FROM_1: dict[str, Document] = {
     )
     | {"verdict": "stop"},
 }
-# Format 1 has no version numbers. These are its bundled files, by the start of their fingerprints.
+# Format 1 stores no versions of bundled files. This table gives each file's kind and version, keyed
+# by the start of its hash.
 _BUNDLED_IN_1: dict[str, tuple[plugins.Kind, int]] = {
     "bd7446274ebc": ("game", 1),  # dataset
     "225af974422a": ("game", 1),  # ipd
@@ -82,13 +84,17 @@ def _config_from_1(config: Document) -> Document:
     settings["checks"] = _MISSING_FROM_1["checks"] | settings["checks"]
     settings["stages"] = [_MISSING_FROM_1[stage["kind"]] | stage for stage in settings["stages"]]
     settings.pop("defaults_version", None)
-    for holder, key in [(settings, "score_rewards"), *((s, "rewards") for s in settings["stages"])]:
-        if holder.get(key):  # they were stored as they were typed
+    for holder, key in [
+        (settings, "score_rewards"),
+        *((stage, "rewards") for stage in settings["stages"]),
+    ]:
+        if holder.get(key):  # Format 1 stored rewards as the user typed them.
             holder[key] = [str(RewardSpec.parse(text)) for text in holder[key]]
-    if settings["game_file"] == "openspiel":  # its adapter has learned the board as a grid
+    # The run's adapter was trained on boards shown as a grid.
+    if settings["game_file"] == "openspiel":
         settings["game"] = {"board": "grid", "evaluate_against": ["random"]} | settings["game"]
     if settings["export_precision"] == "16bit" and "export_precision" not in dict(config["flags"]):
-        settings["export_precision"] = "auto"  # the old default could lose the training
+        settings["export_precision"] = "auto"  # Format 1's default could round the training away.
     bundled = {
         path: _BUNDLED_IN_1[digest[:12]]
         for path, digest in config["fingerprints"].items()
@@ -102,7 +108,10 @@ def _config_from_1(config: Document) -> Document:
 
 
 def _was_retyped_in_1(data: object) -> bool:
-    """Format 1 hashed a folder's rows, and a large JSON file's, after changing their types."""
+    """Return whether format 1 changed the types of this data's rows before hashing them.
+
+    It did so for a folder and for a large JSON file.
+    """
     path = Path(data).expanduser() if isinstance(data, str) else None
     if not path or not path.exists():
         return False
@@ -121,7 +130,7 @@ def _state_from_1(state: Document) -> Document:
 
 
 def migrate_results(results: Document) -> Document:
-    """Return a summary whose verdict is stored beside its figures, as today's is."""
+    """Return the results in the current format, which stores the verdict inside `final`."""
     if not (final := results.get("final")) or "reason" in final:
         return results
     reason = "An earlier release gave this verdict, by its own rule."
@@ -143,33 +152,39 @@ _STATE_FROM: dict[int, Callable[[Document], Document]] = {1: _state_from_1}
 
 def require_known_format(path: Path, stored: object, latest: int = FORMAT) -> None:
     if stored not in range(1, latest + 1):
-        raise ConfigError(f"{path} has format {stored}, and this is {latest}. Upgrade playtune.")
+        raise ConfigError(
+            f"{path} has format {stored}, but this release reads formats up to {latest}. Upgrade "
+            "playtune."
+        )
 
 
 def migrate_config(config: Document) -> Document:
-    """Return a config.json in today's format, with two more keys.
+    """Return a config.json in the current format, with two more keys.
 
-    `is_upgraded` says whether another release wrote it. `rescored` has a sentence for each of its
-    bundled games and rewards that has a new version.
+    `is_upgraded` says whether another release wrote it. `rescored` has a sentence for each of the
+    run's bundled games and rewards that has a new version.
     """
     for stored in range(config["format"], FORMAT):
         config = _CONFIG_FROM[stored](config)
     is_upgraded = config["library"] != plugins.library_fingerprint()
     fingerprints, rescored = dict(config["fingerprints"]), []
-    # Under one release, a bundled file differs only if the user has edited it. After an upgrade,
-    # today's file takes the place of the stored one, and the version says whether it scores alike.
+    # Within one release, a bundled file differs only if the user has edited it. After an upgrade,
+    # the current file's hash replaces the stored one, and the version says whether it scores alike.
     for path, (kind, version) in config["bundled"].items() if is_upgraded else ():
-        if today := plugins.bundled(kind).get(name := Path(path).stem):
-            fingerprints[path] = plugins.fingerprint(today)
-            if (now := plugins.version_of(today)) != version:
-                rescored.append(f"the {kind} {name} was version {version} and is now {now}")
-                if kind == "recipe" and "the dataset" in fingerprints:  # it makes its own rows
+        if current_file := plugins.bundled(kind).get(name := Path(path).stem):
+            fingerprints[path] = plugins.fingerprint(current_file)
+            if (current_version := plugins.version_of(current_file)) != version:
+                rescored.append(
+                    f"the {kind} {name} was version {version} and is now {current_version}"
+                )
+                # Such a recipe generates its own rows.
+                if kind == "recipe" and "the dataset" in fingerprints:
                     fingerprints["the dataset"] = None
     return config | {"fingerprints": fingerprints, "is_upgraded": is_upgraded, "rescored": rescored}
 
 
 def migrate_state(state: Document, stored_format: int) -> Document:
-    """Return the contents of a checkpoint's state.pt in today's format."""
+    """Return the contents of a checkpoint's state.pt in the current format."""
     for stored in range(stored_format, FORMAT):
         state = _STATE_FROM[stored](state)
     return state

@@ -1,4 +1,7 @@
-"""Runs get shared, and a run's config.json names Python files. This decides which may be run."""
+"""Decides which of the Python files named in a run's config.json may be loaded.
+
+A run may come from someone else, and loading a file runs its code.
+"""
 
 import os
 from collections.abc import Container, Iterator, Sequence
@@ -14,31 +17,40 @@ from playtune.utils.terminal import show
 
 @contextmanager
 def guarding_run_code(runs: Sequence[Path | None], trust_code: bool) -> Iterator[None]:
-    """Within it, a file that is not bundled is named before it is loaded, or is refused."""
-    configs = {run: own for run in runs if run and (own := read_config(run))}
-    recorded = {path for each in configs.values() for path in each["fingerprints"]}
+    """Check each file that is not bundled before it is loaded within the block.
+
+    A file that came with one of `runs` is refused, unless `trust_code` is set. The path of any
+    other file is printed.
+    """
+    configs = {run: config for run in runs if run and (config := read_config(run))}
+    recorded = {path for config in configs.values() for path in config["fingerprints"]}
     named: set[Path] = set()
 
-    def vet(kind: plugins.Kind, path: Path, as_written: Path) -> None:
+    def check_file(kind: plugins.Kind, path: Path, as_written: Path) -> None:
         if path in named or not configs:
             return
         for run in () if trust_code else configs:
             if came_with(whole_run(run), path, as_written, recorded):
                 raise ConfigError(
-                    f"The {kind} {path} seems to have come with the run {run}, and loading it "
-                    "runs its code. Read it and the files that it imports, and pass --trust-code."
+                    f"The {kind} {path} seems to have come with the run {run}, and loading it runs "
+                    "its code. Read it and the files that it imports. If you trust them, pass "
+                    "--trust-code."
                 )
         show(f"Loading the {kind} {path}")
         named.add(path)
 
-    with plugins.checked_by(vet):
+    with plugins.checked_by(check_file):
         yield
 
 
 def came_with(run: Path, file: Path, as_written: Path, recorded: Container[str]) -> bool:
-    """It is in the run, or has moved along with it, in a folder other than the user's project."""
+    """Return whether `file` seems to have come with the run.
+
+    That is so if it is inside the run. It is also so if it has moved along with the run: the run
+    recorded another path, and the folder that holds both is not the working directory or above it.
+    """
     link = as_written.absolute().parent.resolve() / as_written.name
-    if any(each.is_relative_to(run.resolve()) for each in (file, link)):
+    if any(path.is_relative_to(run.resolve()) for path in (file, link)):
         return True
     shared_folder = os.path.commonpath([file, run.resolve()])
     return str(file) not in recorded and not Path.cwd().is_relative_to(shared_folder)
