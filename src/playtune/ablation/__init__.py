@@ -1,1 +1,1 @@
-"""Ablations: arms trained on several seeds, each run in its own process, and compared."""
+"""Ablations: each arm is trained on several seeds, and the arms are compared by seed."""

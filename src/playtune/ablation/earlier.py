@@ -1,4 +1,4 @@
-"""Finds an ablation's directory again, and takes the arms' settings from the runs in it."""
+"""Finds the directory of an existing ablation, and restores the settings that it began with."""
 
 import glob
 import hashlib
@@ -17,7 +17,7 @@ from playtune.utils.errors import ConfigError
 from playtune.utils.files import as_json
 
 Begun = dict[Path, dict[str, Any]]
-"""The config.json of each run that has begun."""
+"""The config.json of each run that has begun, by run directory."""
 
 
 def begun_runs(out: Path) -> Begun:
@@ -27,28 +27,28 @@ def begun_runs(out: Path) -> Begun:
 
 
 def find_folder(arms: Sequence[Arm], say: Callable[[str], None]) -> Path:
-    """Return the directory of these arms, whatever the number of seeds."""
+    """Return the ablation directory for these arms. The number of seeds does not affect it."""
     recipe = arms[0].settings.recipe
     parts = repr([(arm.name, lasting(flat_settings(arm.settings).items())) for arm in arms])
     named = Path("runs", f"{recipe}_ablation_{hashlib.sha256(parts.encode()).hexdigest()[:6]}")
     others = sorted(named.parent.glob(f"{glob.escape(recipe)}_ablation_*"))
     for folder in () if named.exists() else others:
-        with suppress(ConfigError):  # it may be damaged
+        with suppress(ConfigError):  # A damaged directory is skipped.
             begun = begun_runs(folder)
             if not begun or not all(_is_among(arms, *run) for run in begun.items()):
                 continue
             if any(config["is_upgraded"] for config in begun.values()):
-                say(f"Another release began this ablation in {folder}, and it goes on there.")
+                say(f"Another release began this ablation in {folder}. It continues there.")
                 return folder
             say(
                 f"{folder} has runs of these arms, but the recipe or the other arms have changed, "
-                f"so a new ablation begins. To go on with that one, pass --out {folder}"
+                f"so a new ablation begins. To continue the earlier one, pass --out {folder}"
             )
     return named
 
 
 def _is_among(arms: Sequence[Arm], run: Path, config: Mapping[str, Any]) -> bool:
-    """Say whether the run was made for one of these arms."""
+    """Return whether the run was made for one of these arms."""
 
     def asked(flags: Flags) -> str:
         return as_json([flag for flag in lasting(flags) if flag not in OWN_FLAGS])
@@ -63,22 +63,23 @@ def _is_among(arms: Sequence[Arm], run: Path, config: Mapping[str, Any]) -> bool
 def as_begun(
     arms: Sequence[Arm], begun: Begun, resolved: Callable[[Flags], Settings]
 ) -> tuple[list[Arm], list[str]]:
-    """Return the arms with the values that the ablation began with, and remarks on the recipe."""
-    found, remarks = [], list[str]()
+    """Return the arms with their original settings, and notes on later edits to the recipe."""
+    restored, remarks = [], list[str]()
     for arm in arms if begun else ():
         run = next((run for run in begun if run.parent.name == arm.name), next(iter(begun)))
         config = begun[run]
         then = resolved([*OWN_FLAGS, *config["flags"]])
-        if run.parts[-3] == SHARED:  # it holds only the first stages
+        if run.parts[-3] == SHARED:  # A shared run's config has only the first stages.
             trained = {
                 stage["name"]: stage for stage in config["settings"]["stages"] if stage["steps"]
             }
             stages = [trained.get(stage.name) or stage.model_dump() for stage in then.stages]
             config = config | {"settings": config["settings"] | {"stages": stages}}
         settings = Settings(**rebased(config["settings"], then, arm.settings))
-        # A flag counts even where it repeats today's default. The merge has edited the rewards.
+        # A new flag applies even if it equals the current default. Reward flags are skipped,
+        # because `rebased` has already applied them.
         asked = [flag for flag in arm.flags if list(flag) not in config["flags"]]
         asked = [(key, value) for key, value in asked if not key.endswith("rewards")]
-        found.append(replace(arm, settings=with_flags(settings, asked)))
+        restored.append(replace(arm, settings=with_flags(settings, asked)))
         remarks = remarks or recipe_edits(config, then)
-    return found or list(arms), remarks
+    return restored or list(arms), remarks

@@ -1,4 +1,7 @@
-"""Compares arms, as a table, a CSV file and a plot. Seeds are the units, and pair the arms."""
+"""Compares an ablation's arms, and writes the result as a table, a CSV file and a plot.
+
+The training seed is the unit of evidence, and arms are paired by seed.
+"""
 
 import csv
 import io
@@ -27,7 +30,7 @@ from playtune.utils.files import write_whole
 
 
 class Scores(NamedTuple):
-    """One run's final evaluation."""
+    """The scores and metrics of one run's final evaluation."""
 
     by_unit: Mapping[Hashable, float]
     metrics: Mapping[str, float]
@@ -51,29 +54,29 @@ _Table = Mapping[int, Mapping[Hashable, float]]
 
 
 def compare_arms(arms: Mapping[str, BySeed]) -> dict[str, ArmResult]:
-    """Bonferroni's rule makes the differences from the first arm hold together at 95%."""
+    """Compare each arm with the first, at a joint 95% level (Bonferroni correction)."""
     first, miss = next(iter(arms.values())), MISS / (len(arms) - 1)
     results: dict[str, ArmResult] = {}
-    for name, own in arms.items():
-        scores = _compare(_scores(own), _scores(first), miss)
-        names = dict.fromkeys(metric for each in own.values() for metric in each.metrics)
+    for name, runs in arms.items():
+        scores = _compare(_scores(runs), _scores(first), miss)
+        names = dict.fromkeys(metric for run in runs.values() for metric in run.metrics)
         results[name] = {
             **scores,
             "verdict": verdict_of(scores["vs_first"]),
-            "paired_seeds": len(own.keys() & first.keys()),
-            "detectable": _detectable(_leads(_scores(own), _scores(first)), miss),
-            "seeds": {seed: fmean(each.by_unit.values()) for seed, each in own.items()},
-            "metrics": {m: _compare(_metric(own, m), _metric(first, m), miss) for m in names},
+            "paired_seeds": len(runs.keys() & first.keys()),
+            "detectable": _detectable(_leads(_scores(runs), _scores(first)), miss),
+            "seeds": {seed: fmean(run.by_unit.values()) for seed, run in runs.items()},
+            "metrics": {m: _compare(_metric(runs, m), _metric(first, m), miss) for m in names},
         }
     return results
 
 
 def _scores(runs: BySeed) -> _Table:
-    return {seed: each.by_unit for seed, each in runs.items()}
+    return {seed: run.by_unit for seed, run in runs.items()}
 
 
 def _metric(runs: BySeed, name: str) -> _Table:
-    values = {seed: each.metrics.get(name) for seed, each in runs.items()}
+    values = {seed: run.metrics.get(name) for seed, run in runs.items()}
     return {seed: {name: value} for seed, value in values.items() if value is not None}
 
 
@@ -86,10 +89,15 @@ def _leads(ours: _Table, first: _Table) -> _Table:
 
 
 def _level(table: _Table) -> Interval | None:
-    """Bound an arm's mean over the seeds. Another run may score as any of its games did."""
-    if not (values := [value for own in table.values() for value in own.values()]):
+    """Return the interval of an arm's mean score over the seeds.
+
+    The interval assumes that another run could score as low or as high as any game of this arm did.
+    """
+    if not (values := [value for by_unit in table.values() for value in by_unit.values()]):
         return None
-    return interval([fmean(own.values()) for own in table.values()], min(values), max(values))
+    return interval(
+        [fmean(by_unit.values()) for by_unit in table.values()], min(values), max(values)
+    )
 
 
 def differences(
@@ -101,7 +109,9 @@ def differences(
 
 def require_same_games(ours: Iterable[Hashable], first: Iterable[Hashable]) -> None:
     if set(ours) != set(first):
-        raise ConfigError("The runs were dealt different final games. Deal them by the seed alone.")
+        raise ConfigError(
+            "The runs played different final games. Make the game choose them by the seed alone."
+        )
 
 
 def verdict_of(lead: Interval | None) -> Verdict:
@@ -111,13 +121,16 @@ def verdict_of(lead: Interval | None) -> Verdict:
 
 
 def _over_seeds(table: _Table, miss: float) -> Interval | None:
-    """The interval holds over the games too: seeds that agree may do so on a single lucky game."""
+    """Return an interval that covers the variation over both seeds and games.
+
+    The seeds alone are not enough, because they may all agree owing to a single lucky game.
+    """
     if not table:
         return None
-    by_seed = _of_seeds([fmean(own.values()) for own in table.values()], miss)
-    cells = [cell for own in table.values() for cell in own.items()]
-    reach = max(abs(value) for _, value in cells)
-    by_game = interval(list(mean_by_unit(cells).values()), -reach, reach, miss)
+    by_seed = _of_seeds([fmean(by_unit.values()) for by_unit in table.values()], miss)
+    cells = [cell for by_unit in table.values() for cell in by_unit.items()]
+    largest = max(abs(value) for _, value in cells)
+    by_game = interval(list(mean_by_unit(cells).values()), -largest, largest, miss)
     if by_seed["lo"] is None or by_seed["hi"] is None:
         return by_seed
     if by_game["lo"] is None or by_game["hi"] is None:
@@ -127,10 +140,12 @@ def _over_seeds(table: _Table, miss: float) -> Interval | None:
 
 
 def _of_seeds(leads: Sequence[float], miss: float) -> Interval:
-    """Allow for a seed that goes the other way, by a third of the largest lead.
+    """Return the interval of the mean lead, given one lead for each seed.
 
-    A run may learn or not, by luck. Of two equal arms, one then learns where the other does not on
-    at most one seed in four, and this bound gives n such seeds just that chance, 4^-n.
+    The interval allows for an unseen seed that goes the other way, by a third of the largest lead.
+    Whether a run learns can be a matter of luck. With two equal arms, the chance that a given arm
+    learns and the other does not is at most 1 in 4 for each seed. This bound gives n such seeds
+    exactly that chance, 4^-n.
     """
     third = max(map(abs, leads)) / 3
     return interval(
@@ -139,13 +154,13 @@ def _of_seeds(leads: Sequence[float], miss: float) -> Interval:
 
 
 def fewest_seeds(arms: int) -> int:
-    """Return how many seeds it takes for any verdict."""
+    """Return the smallest number of seeds with which this many arms can get a verdict."""
     return math.floor(math.log(2 * (arms - 1) / MISS, 4)) + 1
 
 
 def _detectable(leads: _Table, miss: float) -> float | None:
-    """The true difference that these seeds would show four times in five, at the spread seen."""
-    means = [fmean(own.values()) for own in leads.values()]
+    """Return the true difference that these seeds detect with 80% power, at the spread seen."""
+    means = [fmean(by_unit.values()) for by_unit in leads.values()]
     if len(means) < 2 or not (spread := stdev(means)):
         return None
     centred, error = [mean - fmean(means) for mean in means], spread / math.sqrt(len(means))
@@ -172,36 +187,36 @@ def write_results(out: Path, results: Results, failures: Mapping[str, str]) -> N
 def table(results: Results) -> str:
     first, *others = results
     rows = [("arm", "seeds", "score [95% interval]", f"against {first}", "detectable", "verdict")]
-    for name, own in results.items():
-        detectable = "unknown" if own["detectable"] is None else f"{own['detectable']:.3f}"
-        verdict = own["verdict"] if own["paired_seeds"] else "not compared"
-        compared = (_shown(own["vs_first"]), detectable, verdict)
+    for name, result in results.items():
+        detectable = "unknown" if result["detectable"] is None else f"{result['detectable']:.3f}"
+        verdict = result["verdict"] if result["paired_seeds"] else "not compared"
+        compared = (_shown(result["vs_first"]), detectable, verdict)
         rest = compared if name != first else ("", "", "")
-        rows.append((name, str(own["paired_seeds"]), _shown(own["score"]), *rest))
-    metrics = [("metric", first, *(f"{name}, against it" for name in others))]
-    for metric, own_value in results[first]["metrics"].items():
+        rows.append((name, str(result["paired_seeds"]), _shown(result["score"]), *rest))
+    metrics = [("metric", first, *(f"{name}: difference" for name in others))]
+    for metric, baseline in results[first]["metrics"].items():
         leads = [results[name]["metrics"].get(metric) for name in others]
-        shown = (_shown(each["vs_first"] if each else None) for each in leads)
-        metrics.append((metric, _shown(own_value["score"]), *shown))
+        shown = (_shown(lead["vs_first"] if lead else None) for lead in leads)
+        metrics.append((metric, _shown(baseline["score"]), *shown))
     return "\n".join([*aligned(rows), "", *aligned(metrics), "", *_notes(results)])
 
 
 def _notes(results: Results) -> list[str]:
-    most = max(own["paired_seeds"] for own in list(results.values())[1:])
+    most = max(result["paired_seeds"] for result in list(results.values())[1:])
     if not most:
-        return ["No arm has finished a seed that the first one has, so none can be compared."]
+        return ["No arm has finished the same seed as the first arm, so none can be compared."]
     if most < (fewest := fewest_seeds(len(results))):
         return [
             f"A verdict on {len(results)} arms takes {fewest} seeds.",
-            "A seed alone may move a score as much as an arm does, so with fewer,",
+            "The seed alone can change a score as much as an arm does. With fewer seeds,",
             "nothing can be concluded about the arms, however large the gap.",
-            f"The same command with --seeds {fewest} trains only the missing ones.",
+            f"The same command with --seeds {fewest} trains only the missing seeds.",
         ]
     return [
-        f"Differences are paired by seed, and allow for {len(results)} arms. `detectable` is the",
-        f"smallest true difference that these seeds would show {POWER:.0%} of the time.",
-        "The verdict no_evidence does not rule out a smaller one.",
-        "The metrics' intervals do not allow for the number of metrics.",
+        f"Differences are paired by seed, and the intervals are corrected for {len(results)} arms.",
+        "`detectable` is the smallest true difference that these seeds would detect",
+        f"{POWER:.0%} of the time. The verdict no_evidence does not rule out a smaller one.",
+        "The metrics' intervals are not corrected for the number of metrics.",
     ]
 
 
@@ -213,11 +228,13 @@ def _csv(results: Results) -> str:
     text = io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
     rows.writerow(_COLUMNS.split())
-    for name, own in results.items():
-        count = len(own["seeds"])
-        rows.writerow([name, "score", count, *_cells(own), own["verdict"], own["detectable"]])
-        for metric, values in own["metrics"].items():
-            # A spreadsheet would take a name that starts with = or + for a formula.
+    for name, result in results.items():
+        count = len(result["seeds"])
+        rows.writerow(
+            [name, "score", count, *_cells(result), result["verdict"], result["detectable"]]
+        )
+        for metric, values in result["metrics"].items():
+            # A spreadsheet would read a name that starts with = or + as a formula.
             label = metric if metric[:1].isalnum() else f"'{metric}"
             rows.writerow([name, label, count, *_cells(values), None, None])
     return text.getvalue()

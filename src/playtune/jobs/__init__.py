@@ -1,1 +1,1 @@
-"""Runs in processes of their own, on this machine or through Slurm."""
+"""Starts runs in separate processes, on this machine or through Slurm."""

@@ -1,4 +1,4 @@
-"""The process of one local job."""
+"""The entry point of a local job's process."""
 
 import sys
 from functools import partial

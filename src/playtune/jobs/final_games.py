@@ -1,4 +1,4 @@
-"""Finds the final games of the models to compare, and has the missing ones played."""
+"""Finds the stored final games of the models to compare, and starts jobs to play the rest."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -18,9 +18,10 @@ from playtune.utils.terminal import show
 def with_final_games(
     targets: list[EvalTarget], requests: list[RunRequest], out: Path | None
 ) -> tuple[list[Path], Path | None]:
-    """Return the directory of each target's final games. Those that are missing go into `out`.
+    """Return the directory that holds each target's final games, and the output directory.
 
-    That is returned too, since one is chosen if it is needed and not given.
+    Missing games are played and stored in `out`. If `out` is needed but is None, a new directory is
+    chosen.
     """
     pairs = zip(targets, requests, strict=True)
     runs = [target.run if _has_played(target, request) else None for target, request in pairs]
@@ -33,27 +34,30 @@ def with_final_games(
                 for index, request in enumerate(requests)
                 if not runs[index]
             ]
-            show(f"Playing the final games, in {out}")
-            places = LocalScheduler(requests[0].settings.backend == "gpu", None)
-            if failures := run_all(missing, out, places, show):
+            show(f"Playing the final games. The results go to {out}")
+            scheduler = LocalScheduler(requests[0].settings.backend == "gpu", None)
+            if failures := run_all(missing, out, scheduler, show):
                 cause = next(iter(failures.values())).removeprefix("Stopped: ")
-                raise TrainingStopped(f"Not all could play: {cause}")
+                raise TrainingStopped(f"A model could not play the final games: {cause}")
     return [run or Path(str(out), str(index + 1)) for index, run in enumerate(runs)], out
 
 
 def _has_played(target: EvalTarget, request: RunRequest) -> bool:
-    """Tell whether the run has played these games, of a game whose files are as they were."""
+    """Return whether the run has played the requested games, with the game's files unchanged."""
     files = (plan := make_plan(request.settings)).fingerprints(with_weights=False)
     if not target.run or not target.is_whole_run or require_config(target.run)["rescored"]:
         return False
-    own, summary = stored_settings(target.run), read_summary(target.run)
+    stored, summary = stored_settings(target.run), read_summary(target.run)
     is_unchanged = not files_not_among(files, require_config(target.run)["fingerprints"])
-    then, now = (dict(flat(each.model_dump())) for each in (own, request.settings))
+    then, now = (dict(flat(settings.model_dump())) for settings in (stored, request.settings))
     is_as_asked = all(
         then.get(key) == now.get(key)
         for key in (*dict(request.flags), "context", "max_answer_tokens", "thinking")
     )
-    if plan.game.is_scored_by_rewards and own.scoring_rewards != request.settings.scoring_rewards:
+    if (
+        plan.game.is_scored_by_rewards
+        and stored.scoring_rewards != request.settings.scoring_rewards
+    ):
         return False
-    has_same_games = eval_settings(own) == eval_settings(plan.settings)
+    has_same_games = eval_settings(stored) == eval_settings(plan.settings)
     return bool(summary.get("final")) and has_same_games and is_unchanged and is_as_asked

@@ -1,4 +1,7 @@
-"""Starts each run when its parent is done and a place is free. A failure ends only its branch."""
+"""Starts each run once its parent run has finished and the scheduler has room.
+
+A failed run stops only the runs that would continue from it.
+"""
 
 import os
 import subprocess
@@ -24,7 +27,7 @@ JOBS = "_jobs"
 class Job:
     request: RunRequest
     folder: Path
-    """For the files of all jobs."""
+    """The folder that holds the request files and logs of all jobs."""
     name: str
 
     def file(self, suffix: str) -> Path:
@@ -48,7 +51,7 @@ class Scheduler(Protocol):
 def run_all(
     requests: Sequence[RunRequest], out: Path, scheduler: Scheduler, say: Callable[[str], None]
 ) -> dict[str, str]:
-    """Skips those that have finished. Returns why each of the others that failed did so."""
+    """Run the requests that have not finished. Return the cause of each failure, by job name."""
     waiting = _missing(requests, out)
     if len(waiting) < len(requests):
         say(f"{len(requests) - len(waiting)} of {len(requests)} runs have finished already.")
@@ -58,8 +61,9 @@ def run_all(
     with interrupts.installed():
         try:
             while waiting or running:
-                interrupts.hold()  # a process that was started must also be noted
-                for job, began in [each for each in running if scheduler.has_ended(each[0])]:
+                # Signals are deferred, so that every process that starts is also recorded.
+                interrupts.hold()
+                for job, began in [entry for entry in running if scheduler.has_ended(entry[0])]:
                     running.remove((job, began))
                     if cause := _failure(job, scheduler):
                         failures[job.name] = cause
@@ -69,34 +73,37 @@ def run_all(
                     parent_run = job.request.parent_run
                     if parent_run and (shared := str(parent_run.relative_to(out))) in failures:
                         waiting.remove(job)
-                        failures[job.name] = f"it goes on from {shared}, which failed."
+                        failures[job.name] = f"it continues from {shared}, which failed."
                     elif scheduler.has_room() and (not parent_run or is_finished(parent_run)):
                         waiting.remove(job)
                         write_whole(job.file(".json"), REQUESTS.dump_json(job.request).decode())
                         scheduler.start(job)
                         running.append((job, time.monotonic()))
-                        say(f"  {job.name} has begun; {len(waiting)} to come")
+                        say(f"  {job.name} has started; {len(waiting)} waiting")
                 interrupts.release()
                 time.sleep(scheduler.seconds_between_looks if running else 0)
         except BaseException as error:
             interrupts.hold()
             scheduler.end_all()
-            error.add_note("The same command goes on from here.")
+            error.add_note("Run the same command again to continue.")
             raise
     return failures
 
 
 def _missing(requests: Sequence[RunRequest], out: Path) -> list[Job]:
-    """A parent is needed only for a run that has not been copied from it yet."""
+    """Return a job for each unfinished run.
+
+    A parent run is included only if some run has not yet been copied from it.
+    """
     jobs: list[Job] = []
     for request in reversed(requests):
         assert request.out
         is_needed = not request.stop_after or any(
-            each.request.parent_run == request.out for each in jobs
+            job.request.parent_run == request.out for job in jobs
         )
         if is_needed and not is_finished(request.out):
-            own = replace(request, parent_run=None) if request.out.exists() else request
-            jobs.insert(0, Job(own, out / JOBS, str(request.out.relative_to(out))))
+            to_run = replace(request, parent_run=None) if request.out.exists() else request
+            jobs.insert(0, Job(to_run, out / JOBS, str(request.out.relative_to(out))))
     return jobs
 
 
@@ -107,11 +114,11 @@ def _failure(job: Job, scheduler: Scheduler) -> str | None:
     log = scheduler.log(job)
     lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     messages = [line for line in lines if line.startswith(("Error: ", "Stopped: "))]
-    return f"{(messages or lines or ['It left no message.'])[-1]:.500} See {log}"
+    return f"{(messages or lines or ['The job printed nothing.'])[-1]:.500} See {log}"
 
 
 class LocalScheduler:
-    """Scheduler on this machine: one for each GPU, or a number that share the cores."""
+    """A scheduler for this machine. Each job gets one GPU, or a share of the CPU cores."""
 
     seconds_between_looks = 0.2
 
@@ -128,16 +135,16 @@ class LocalScheduler:
         return bool(self._free)
 
     def start(self, job: Job) -> None:
-        place = self._free.pop(0)
+        environment = self._free.pop(0)
         arguments = "-m", "playtune.jobs", job.file(".json")
-        process = start_logged(self.log(job), *arguments, variables=place)
-        self._running[job.name] = process, place
+        process = start_logged(self.log(job), *arguments, variables=environment)
+        self._running[job.name] = process, environment
 
     def has_ended(self, job: Job) -> bool:
         if self._running[job.name][0].poll() is None:
             return False
-        process, place = self._running.pop(job.name)
-        self._free.append(place)
+        process, environment = self._running.pop(job.name)
+        self._free.append(environment)
         if process.returncode < 0:
             with self.log(job).open("a") as log:
                 log.write(f"\nStopped: Killed by signal {-process.returncode}.\n")
@@ -147,7 +154,7 @@ class LocalScheduler:
         return job.file(".log")
 
     def end_all(self) -> None:
-        """Each saves a checkpoint first."""
+        """Terminate the running jobs, and wait while each saves a checkpoint."""
         for process, _ in self._running.values():
             process.terminate()
         for process, _ in self._running.values():

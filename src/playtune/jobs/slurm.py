@@ -1,6 +1,6 @@
-"""Scheduler on a Slurm cluster, through submitit. A job that is cut short resumes.
+"""A scheduler for a Slurm cluster, built on submitit. A pre-empted or timed-out job resumes.
 
-Jobs are followed with squeue, since submitit's own watch needs the accounting database.
+Jobs are polled with squeue, because submitit's own watcher needs Slurm's accounting database.
 """
 
 import os
@@ -23,15 +23,15 @@ from playtune.utils.errors import ConfigError
 from playtune.utils.processes import import_variables
 
 _MINUTES = 240
-# Each with the options that replace it.
+# Each entry has a default, and a pattern for the user's sbatch options that replace it.
 _FOR_A_GPU = {
     "gres": ("gpu:1", "^gpus"),
     "mem": ("48G", "^mem-per-"),
     "cpus-per-task": (4, "^cpus-per-"),
 }
 _MOST_SUBMISSIONS = 50
-_PASSING, _RETRY_SECONDS = re.compile("MaxSubmit|timed out|temporarily|Unable to contact"), 60
-_CACHE_SECONDS = 90  # for which a network file system may hide a new file
+_TRANSIENT, _RETRY_SECONDS = re.compile("MaxSubmit|timed out|temporarily|Unable to contact"), 60
+_CACHE_SECONDS = 90  # A network file system's cache may hide a new file for this long.
 _CUT_SHORT = {"PREEMPTED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL"}
 _ENDED = {*_CUT_SHORT, "COMPLETED", "FAILED", "CANCELLED", "OUT_OF_MEMORY", "DEADLINE", ""}
 
@@ -55,15 +55,15 @@ class SlurmScheduler:
             raise ConfigError("--slurm needs sbatch, squeue and scancel. Run this on a login node.")
         self._submitit, self._at_once, self._say = submitit, at_once, say
         options = {key.replace("_", "-"): value for key, value in options.items()}
-        usual = {
+        gpu_defaults = {
             key: value
             for key, (value, replacing) in _FOR_A_GPU.items()
-            if not any(re.match(replacing, each) for each in options)
+            if not any(re.match(replacing, option) for option in options)
         }
         self._options = {
             "partition": partition,
             "time": _MINUTES,
-            **(usual if on_gpus else {}),
+            **(gpu_defaults if on_gpus else {}),
             **options,
         }
         self._said: set[str] = set()
@@ -77,10 +77,10 @@ class SlurmScheduler:
         return not self._at_once or len(self._running) < self._at_once
 
     def start(self, job: Job) -> None:
-        """Or takes up the job that an earlier command left in the queue."""
-        noted = job.file(".slurm")
-        if noted.exists() and self._state(known := noted.read_text()) not in _ENDED:
-            self._jobs[job.name] = self._submitit.SlurmJob(job.folder, known)
+        """Submit the job, or reattach to it if an earlier command left it in the queue."""
+        id_file = job.file(".slurm")
+        if id_file.exists() and self._state(job_id := id_file.read_text()) not in _ENDED:
+            self._jobs[job.name] = self._submitit.SlurmJob(job.folder, job_id)
         else:
             self._submit(job)
         self._running.add(job.name)
@@ -102,16 +102,16 @@ class SlurmScheduler:
             self._jobs[job.name] = executor.submit(work_on_a_node, str(job.file(".json")))
         except self._submitit.core.utils.FailedJobError as error:
             cause = f"Slurm refused the job: {str(error).strip()}"
-            if not _PASSING.search(cause) and not self._jobs.keys() & self._running:
+            if not _TRANSIENT.search(cause) and not self._jobs.keys() & self._running:
                 raise ConfigError(f"{cause}\nCheck --slurm and --sbatch.") from None
-            self._say_once(f"  {cause}\n  It will be offered again.")
+            self._say_once(f"  {cause}\n  playtune will retry the submission.")
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             return
         self._submissions[job.name] += 1
         job.file(".slurm").write_text(self._jobs[job.name].job_id)
 
     def has_ended(self, job: Job) -> bool:
-        """A job that Slurm itself puts back in the queue has not."""
+        """Return whether the job is over. A job that is requeued or resubmitted is not over."""
         if not (submitted := self._jobs.get(job.name)):
             self._submit(job)
             return False
@@ -120,12 +120,12 @@ class SlurmScheduler:
         ended_at = self._ended_at.setdefault(submitted.job_id, time.monotonic())
         for folder in (job.folder, job.request.out):
             with suppress(OSError):
-                os.listdir(folder)  # which refreshes such a cache
+                os.listdir(folder)  # Listing a folder refreshes a network file system's cache.
         is_due = state in ("COMPLETED", "") and not submitted.paths.result_pickle.exists()
         if is_due and time.monotonic() < ended_at + _CACHE_SECONDS:
             return False
         if self._submissions[job.name] < _MOST_SUBMISSIONS and _was_cut_short(submitted, state):
-            self._say(f"  {job.name} was cut short, and goes back in the queue")
+            self._say(f"  {job.name} was interrupted, and is being resubmitted")
             self._submit(job)
             return False
         self._running.remove(job.name)
@@ -135,15 +135,15 @@ class SlurmScheduler:
         return Path(self._jobs[job.name].paths.stdout)
 
     def end_all(self) -> None:
-        if numbers := [self._jobs[name].job_id for name in self._running & self._jobs.keys()]:
-            subprocess.run(["scancel", *numbers], check=False)
+        if job_ids := [self._jobs[name].job_id for name in self._running & self._jobs.keys()]:
+            subprocess.run(["scancel", *job_ids], check=False)
 
-    def _state(self, number: str) -> str:
-        """Empty once Slurm has forgotten the job."""
-        command = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={number}"]
+    def _state(self, job_id: str) -> str:
+        """Return the job's state, or an empty string if Slurm has forgotten the job."""
+        command = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job_id}"]
         reply = subprocess.run(command, capture_output=True, text=True, check=False)
         if reply.returncode and "Invalid job id" not in reply.stderr:
-            self._say_once(f"  Waiting, since squeue fails: {reply.stderr.strip()}")
+            self._say_once(f"  Waiting, because squeue failed: {reply.stderr.strip()}")
             return "UNKNOWN"
         return reply.stdout.strip()
 

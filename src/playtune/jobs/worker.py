@@ -1,4 +1,4 @@
-"""The process of one run. Its request comes in a file."""
+"""Carries out one run in a job's process. The run's request is read from a file."""
 
 import os
 import signal
@@ -15,14 +15,17 @@ REQUESTS = TypeAdapter(RunRequest)
 
 
 def work(file: str) -> int:
-    """Returns the exit status."""
-    # Slurm's notice of the time limit.
+    """Carry out the request in `file`, and return the exit status."""
+    # Slurm sends SIGUSR2 shortly before the job's time limit.
     signal.signal(signal.SIGUSR2, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     return status_of(partial(launch, REQUESTS.validate_json(Path(file).read_bytes())))
 
 
 def work_on_a_node(file: str) -> int:
-    """submitit has yet to store the result, so the process cannot exit here."""
+    """Carry out the request on a Slurm node, and return the exit status.
+
+    The process must not exit here, because submitit still has to store the result.
+    """
     end_children_at_exit()
     leave_soon(status := work(file))
     return status

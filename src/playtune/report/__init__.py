@@ -1,1 +1,1 @@
-"""The report of a run, its charts, and the model card."""
+"""Writes a run's report, its charts and the model card."""

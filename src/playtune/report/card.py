@@ -1,4 +1,4 @@
-"""The model card of an export: how to use the model, and what was measured."""
+"""Writes an export's model card, which says how to use the model and what was measured."""
 
 import json
 from collections import Counter
@@ -49,22 +49,26 @@ def model_card(
     prompts: Sequence[Messages],
     is_gguf: bool = False,
 ) -> str:
-    """`results` is the run's part of summary.json, and `prompts` are some that it was judged on."""
+    """Return the model card as Markdown.
+
+    `results` is the run's part of summary.json. `prompts` are some of the prompts that the model
+    was evaluated on.
+    """
     shown = public_settings(settings.model_dump())
     header = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [playtune]"]
     header += [f"base_model: {json.dumps(shown['model'])}"] * ("/" in shown["model"])
     last = [stage for stage in settings.stages if stage.steps][-1:]
     has_seats = any(SECOND in getattr(stage, "opponents", ()) for stage in last)
     whose = (
-        f"This is the final adapter of seat {selection.seat}. Each seat has its own, and they were "
-        "evaluated together."
+        f"This is the final adapter of seat {selection.seat}. Each seat has its own adapter, and "
+        "the adapters were evaluated together."
     )
     starts = _shared_starts(prompts)
     paragraphs = [
         "\n".join(["---", *header, "---"]),
         "# A model trained with playtune",
-        "It was trained and evaluated on one game, and may have become worse at anything else. "
-        "The licence of its base model applies.",
+        "This model was trained and evaluated on one game, and may have become worse at other "
+        "tasks. The licence of its base model applies.",
         *[whose] * (has_seats and not selection.stage),
         "## How to use it",
         *([_WITH_OLLAMA] if is_gguf else _with_transformers(settings, starts)),
@@ -82,7 +86,7 @@ def _with_transformers(settings: Settings, starts: Sequence[Start]) -> list[str]
     system_line = f'    {{"role": "system", "content": {as_text(repr(system))}}},\n'
     return [
         "The chat template and `generation_config.json` hold the settings that the model was "
-        f"evaluated with, so they need no arguments. Decoding {decoding}, and stops after at most "
+        f"evaluated with, so you need not pass them. Decoding {decoding}, and stops after at most "
         f"{settings.max_answer_tokens} tokens. With a server such as vLLM, ask for "
         f"`temperature={temperature:g}`.",
         _SNIPPET.format(
@@ -96,17 +100,24 @@ def _with_transformers(settings: Settings, starts: Sequence[Start]) -> list[str]
 def _system_prompts(starts: Sequence[Start]) -> list[str]:
     paragraphs: list[str] = []
     for text in dict.fromkeys(system for system, _ in starts if system):
-        which = "Other games had this" if paragraphs else "The model was evaluated with this"
+        which = (
+            "Other evaluation games used this"
+            if paragraphs
+            else "The model was evaluated with this"
+        )
         paragraphs += [f"{which} system prompt:", _verbatim(text)]
         if without_secrets(text) != text:
-            paragraphs.append(f"Text that looks like a key reads `{HIDDEN}` here. Put it back.")
+            paragraphs.append(
+                f"Text that looks like a secret key is shown as `{HIDDEN}`. Restore it before use."
+            )
     return paragraphs
 
 
 def _shared_starts(prompts: Sequence[Messages]) -> list[Start]:
-    """Return the commonest system prompts, each with its tools.
+    """Return the most common system prompts, each with its tools.
 
-    Among many conversations, one that occurs only once is part of a data row, and is left out.
+    If there are many conversations, a system prompt that occurs only once is left out, because it
+    is part of a data row.
     """
     openings = {repr(messages[:2]): messages[0] for messages in prompts}.values()
     counts = Counter(
@@ -119,7 +130,7 @@ def _shared_starts(prompts: Sequence[Messages]) -> list[Start]:
 
 def _evaluation(settings: Settings, results: Mapping[str, Any], selection: Selection) -> list[str]:
     if selection.stage:
-        return [f"None: this is {selection.name}, and the verdict is about the final one."]
+        return [f"None: this is {selection.name}, and the verdict is about the final adapter."]
     if not (final := results.get("final")):
         return ["None: the run played no final games."]
     paragraphs = [
@@ -130,19 +141,19 @@ def _evaluation(settings: Settings, results: Mapping[str, Any], selection: Selec
     if not settings.is_4bit and not export.get("answers", {}).get("different"):
         return paragraphs
     why = (
-        "was trained and judged in 4 bits, and this export has the original's weights"
+        "was trained and evaluated in 4 bits, but this export uses the unquantised base weights"
         if settings.is_4bit
         else "gives some answers that this export does not repeat"
     )
     measured = export.get("final")
     return [
-        f"**This export is not exactly the model that was judged.** That model {why}.",
-        _verbatim(describe_export(measured)) if measured else "The export was not measured.",
-        "The verdict is about the judged model:",
+        f"**This export is not exactly the model that was evaluated.** That model {why}.",
+        _verbatim(describe_export(measured)) if measured else "The export was not evaluated.",
+        "The verdict is about the model that the run evaluated:",
         *paragraphs,
     ]
 
 
 def _verbatim(text: str) -> str:
-    """Indented rather than fenced, since no text can close that."""
+    """Format text as an indented code block. Unlike a fence, no text can close such a block."""
     return "\n".join(f"    {line}" for line in as_text(text).split("\n"))

@@ -1,4 +1,4 @@
-"""Small SVG charts and curves. A run that is being killed writes a dozen, so they are quick."""
+"""Draws small SVG charts. They must be quick, since a run that is being killed draws a dozen."""
 
 import itertools
 import math
@@ -28,18 +28,18 @@ _LEARNING = {
     "validation/score": "Validation score",
     "validation/reverse_kl": "Validation reverse KL",
     "rollout/score/mean": "Score in training",
-    "rollout/reward/mean": "Reward, in total",
+    "rollout/reward/mean": "Total reward",
     "reverse_kl": "Reverse KL to the teacher",
     "gold_loss": "Gold loss",
-    "sft": "Warm start's loss",
+    "sft": "Warm start (SFT) loss",
 }
 _HEALTH = {
     "rollout/valid": "Valid answers",
-    "rollout/flat_groups": "Flat groups, which teach nothing",
-    "rollout/length/mean": "Tokens an answer",
+    "rollout/flat_groups": "Groups with equal rewards (no signal)",
+    "rollout/length/mean": "Tokens per answer",
     "rollout/status/truncated": "Answers cut off",
     "loop_rate": "Answers that loop",
-    "rollout/entropy": "Entropy a token",
+    "rollout/entropy": "Entropy per token",
     "train/mismatch/k3_kl": "Mismatch of sampler and policy",
     "train/kl": "KL to the reference",
     "grad_norm": "Gradient norm",
@@ -58,20 +58,20 @@ class Axis:
     def over(cls, values: Sequence[float], first_pixel: float, last_pixel: float) -> "Axis":
         low, high = min(values), max(values)
         is_flat = high - low <= 1e-9 * abs(high) + 1e-30
-        room = (abs(high) / 10 or 1) if is_flat else (high - low) / 25
-        return cls(low - room, high + room, first_pixel, last_pixel)
+        margin = (abs(high) / 10 or 1) if is_flat else (high - low) / 25
+        return cls(low - margin, high + margin, first_pixel, last_pixel)
 
     def __call__(self, value: float) -> float:
         share = (value - self.low) / (self.high - self.low)
         return round(self.first_pixel + share * (self.last_pixel - self.first_pixel), 1)
 
     def ticks(self, smallest_step: float = 0) -> list[tuple[float, str]]:
-        """At round values: each one's pixel and its label."""
+        """Return the pixel and the label of index tick. Ticks fall on round values."""
         rough = max((self.high - self.low) / 5, smallest_step)
         unit = 10 ** math.floor(math.log10(rough))
-        step = unit * next(each for each in (1, 2, 5, 10) if each * unit >= rough)
+        step = unit * next(factor for factor in (1, 2, 5, 10) if factor * unit >= rough)
         steps = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        return [(self(each * step), f"{each * step:g}") for each in steps]
+        return [(self(index * step), f"{index * step:g}") for index in steps]
 
 
 def curve_chart(
@@ -80,11 +80,11 @@ def curve_chart(
     spans: Mapping[str, tuple[int, int]],
     colours: Sequence[str] = COLOURS[:1],
 ) -> Markup:
-    """A line for each stage. `spans` has each stage's first and last step."""
+    """Draw one line for each stage. `spans` has each stage's first and last step."""
     lines = {stage: _thinned(points) for stage, points in by_stage.items()}
-    x = Axis.over([step for own in spans.values() for step in own], 48, 354)
-    y = Axis.over([value for own in lines.values() for _, value in own], 158, 38)
-    drawn = [[(x(step), y(value)) for step, value in own] for own in lines.values()]
+    x = Axis.over([step for span in spans.values() for step in span], 48, 354)
+    y = Axis.over([value for points in lines.values() for _, value in points], 158, 38)
+    drawn = [[(x(step), y(value)) for step, value in points] for points in lines.values()]
     stages = [
         (name, max(x(first - 0.5), x.first_pixel), min(x(last + 0.5), x.last_pixel))
         for name, (first, last) in spans.items()
@@ -95,34 +95,35 @@ def curve_chart(
 
 
 def _thinned(points: Points) -> Points:
-    """Means of neighbours."""
+    """Average neighbouring points, so that at most `_MOST_POINTS` remain."""
     size = -(-len(points) // _MOST_POINTS)
     blocks = (points[first : first + size] for first in range(0, len(points), size))
-    return [(fmean(x for x, _ in each), fmean(y for _, y in each)) for each in blocks]
+    return [(fmean(x for x, _ in block), fmean(y for _, y in block)) for block in blocks]
 
 
 def interval_chart(title: str, spans: Mapping[str, Interval]) -> Markup:
-    bounds = [n for each in spans.values() for n in (each["mean"], each["lo"], each["hi"]) if n]
+    bounds = [n for span in spans.values() for n in (span["mean"], span["lo"], span["hi"]) if n]
     rows = [
-        (name, each, show_interval(each), above_zero(each) - below_zero(each))
-        for name, each in spans.items()
+        (name, span, show_interval(span), above_zero(span) - below_zero(span))
+        for name, span in spans.items()
     ]
     return render("intervals.svg", title=title, x=Axis.over([0, *bounds], 190, 540), rows=rows)
 
 
 class Curves:
-    """Those of a run, and where its time went, from metrics.jsonl."""
+    """A run's curves and the time that its steps took, read from metrics.jsonl."""
 
     def __init__(self, run: Path, validations: Sequence[Mapping[str, Any]] = ()) -> None:
         self._points: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(dict)
         self._spans: dict[str, tuple[int, int]] = {}
         self.steps = 0
         self.seconds: dict[str, float] = defaultdict(float)
-        """By part of a step."""
-        for each in validations:
-            if not each["step"]:  # before training, so it has no line among the metrics
-                values = {"score": each["score"]["mean"], **each["metrics"]}
-                self._add(0, each["stage"], {f"validation/{n}": v for n, v in values.items()})
+        """The total seconds spent in each part of a step, such as sampling."""
+        for validation in validations:
+            # The validation before training has no line in metrics.jsonl.
+            if not validation["step"]:
+                values = {"score": validation["score"]["mean"], **validation["metrics"]}
+                self._add(0, validation["stage"], {f"validation/{n}": v for n, v in values.items()})
         for line in read_lines(run / "metrics.jsonl"):
             self._add(line["step"], line["stage"], line["scalars"])
 
@@ -135,12 +136,13 @@ class Curves:
             if value is not None and name.startswith("time/"):
                 self.seconds[name.removeprefix("time/").removesuffix("_ms")] += value / 1000
             elif value is not None:
-                line = "" if name.startswith("validation/") else stage  # one across all stages
+                # A validation curve is a single line across all stages.
+                line = "" if name.startswith("validation/") else stage
                 self._points[name].setdefault(line, []).append((step, value))
 
     def learning(self) -> list[Markup]:
-        found = (re.fullmatch("rewards/(.*)/mean", name) for name in self._points)
-        rewards = [(each[0], f"Reward: {each[1]}") for each in found if each]
+        matches = (re.fullmatch("rewards/(.*)/mean", name) for name in self._points)
+        rewards = [(match[0], f"Reward: {match[1]}") for match in matches if match]
         return self._charts(_LEARNING | dict(rewards[:_MOST_REWARDS]))
 
     def health(self) -> list[Markup]:
@@ -150,9 +152,11 @@ class Curves:
         return [self._chart(title, name) for name, title in titles.items() if name in self._points]
 
     def _chart(self, title: str, name: str) -> Markup:
-        """Over the stages that have the curve, so that a long warm start leaves no blank."""
+        """Draw a curve over only the stages that log it, so a long warm start leaves no gap."""
         lines = self._points[name]
-        spans = {each: own for each, own in self._spans.items() if each in lines or "" in lines}
+        spans = {
+            stage: span for stage, span in self._spans.items() if stage in lines or "" in lines
+        }
         return curve_chart(title, lines, spans)
 
     def line(self, name: str) -> Points:
@@ -174,7 +178,7 @@ def curves_together(runs: Sequence[Curves]) -> list[Markup]:
 
 
 def render(template: str, **values: Any) -> Markup:
-    """Fills a template beside this file. All that goes into it is escaped."""
+    """Render a template from this folder. Every value that goes into it is escaped."""
     return Markup(_environment().get_template(template).render(values))
 
 
@@ -186,6 +190,6 @@ def _environment() -> Environment:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        # So that a character which reverses the text's direction shows as what it is.
+        # Control characters are spelt out, since some would reverse the direction of the text.
         finalize=lambda value: as_text(value) if type(value) is str else value,
     )

@@ -1,4 +1,4 @@
-"""Writes compare.html, which sets models side by side. The page needs no network."""
+"""Writes compare.html, which shows models side by side. The page needs no network."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -13,7 +13,8 @@ from playtune.report.public import without_folders
 from playtune.storage.documents import flat, read_summary, require_config
 from playtune.utils.files import write_whole
 
-_EACH_WAY = 3  # games in which a model is ahead of the first, and as many in which it is behind
+# The page shows this many games where a model is ahead of the first, and as many where it trails.
+_EACH_WAY = 3
 
 
 def write_comparison(
@@ -22,14 +23,14 @@ def write_comparison(
     trained_in: Sequence[Path | None],
     results: Mapping[str | None, Standings],
 ) -> Path:
-    """`trained_in` has the run that each model comes from, if it comes from one."""
+    """Write the page. `trained_in` has the run that each model comes from, or None."""
     labels = [
         f"{n}. {_short(*model)}" for n, model in enumerate(zip(names, trained_in, strict=True), 1)
     ]
     configs = {run: require_config(run) for run in trained_in if run}
     shown = {run: public_and_private(run, config) for run, config in configs.items()}
     stored = [dict(flat(config["settings"])) for config in configs.values()]
-    # A stage that a run lacks shows in the row `stages`.
+    # The settings of a stage that some run lacks are skipped, since the row `stages` shows that.
     keys = dict.fromkeys(
         key
         for settings in stored
@@ -54,7 +55,9 @@ def write_comparison(
         results=results,
         differing=differing,
         charts=curves_together(curves),
-        disagreements={game: _disagreements(labels, own) for game, own in results.items()},
+        disagreements={
+            game: _disagreements(labels, standings) for game, standings in results.items()
+        },
         without_folders=partial(without_folders, known=private),
         exchanges=exchanges,
         show_interval=show_interval,
@@ -65,16 +68,16 @@ def write_comparison(
 
 
 def _short(name: str, run: Path | None) -> str:
-    """Leave out the folders above a run, since the page may be shared."""
+    """Return a model's name without its parent folders, since the page may be shared."""
     path = Path(name).expanduser().resolve()
     if run:
         return str(path.relative_to(run.resolve().parent))
     return path.name if path.exists() else name
 
 
-def _disagreements(labels: Sequence[str], found: Standings) -> list[tuple[str, list[Exhibit]]]:
-    """Count the games in which each model's score is not the first one's, and show the largest."""
-    first, *others = found.models
+def _disagreements(labels: Sequence[str], standings: Standings) -> list[tuple[str, list[Exhibit]]]:
+    """Count the games where each model's score differs from the first's, and pick the extremes."""
+    first, *others = standings.models
     sections = []
     for label, model in zip(labels[1:], others, strict=True):
         pairs: list[Any] = sorted(
@@ -89,8 +92,8 @@ def _disagreements(labels: Sequence[str], found: Standings) -> list[tuple[str, l
                 f"{label} is {side} by {abs(_gap(pair)):.3f}",
                 dict(zip((labels[0], label), pair, strict=True)),
             )
-            for side, own in sides.items()
-            for pair in distinct(own)[:_EACH_WAY]
+            for side, side_pairs in sides.items()
+            for pair in distinct(side_pairs)[:_EACH_WAY]
         ]
         counts = (
             f"{label} is ahead of {labels[0]} in {len(sides['ahead'])} of {len(pairs)} games, and "

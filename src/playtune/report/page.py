@@ -49,8 +49,8 @@ def write_report(run: Path) -> Path:
         summary=summary,
         final=final,
         show_level=show_level,
-        baselines=lambda own: interval_chart(
-            "Score, against each of these", ordered_baselines(own)
+        baselines=lambda result: interval_chart(
+            "Difference in score from each baseline", ordered_baselines(result)
         ),
         game_title=game_title,
         curves=curves,
@@ -81,7 +81,7 @@ def _times(in_steps: Mapping[str, float], summary: Mapping[str, Any]) -> dict[st
     times = {title: in_steps.get(part, 0) for part, title in _PARTS.items()}
     times["Checks and checkpoints"] = sum(summary.get("check_seconds", {}).values())
     # After a resume, the summary's time leaves out the earlier steps.
-    times["Loading, evaluation and all else"] = summary.get("seconds", 0) - sum(times.values())
+    times["Loading, evaluation and the rest"] = summary.get("seconds", 0) - sum(times.values())
     return {title: seconds for title, seconds in times.items() if seconds > 0}
 
 
@@ -89,27 +89,27 @@ def _times(in_steps: Mapping[str, float], summary: Mapping[str, Any]) -> dict[st
 class Exhibit:
     title: str
     sides: dict[str, Record]
-    """One game, by who played it."""
+    """The records to show side by side, by their label, such as Before and After."""
 
 
 def exhibits(run: Path) -> list[Exhibit]:
-    """From the final games, or else from the last ones that a stopped run played."""
+    """Choose the transcripts to show: final games, or else the last games that the run played."""
     after, before = (
         list(read_lines(run / f"episodes/final_{n}.jsonl")) for n in ("model", "start")
     )
     if after and len(after) == len(before):
         return _paired(before, after, ("Before", "After"), "final game")
-    found = []
+    chosen = []
     validation = list(read_lines(run / "episodes/validation.jsonl"))
     if validation and (steps := (validation[0]["step"], validation[-1]["step"]))[0] < steps[1]:
-        before, after = ([each for each in validation if each["step"] == step] for step in steps)
-        found = _paired(before, after, (f"Step {steps[0]}", f"Step {steps[1]}"), "validation game")
-    logs = [list(read_lines(each, _LAST_BYTES)) for each in run.glob("episodes/train_*.jsonl")]
-    if latest := max(filter(None, logs), key=lambda own: own[-1]["step"], default=None):
-        group = [each for each in latest if each["step"] == latest[-1]["step"]]
+        before, after = ([game for game in validation if game["step"] == step] for step in steps)
+        chosen = _paired(before, after, (f"Step {steps[0]}", f"Step {steps[1]}"), "validation game")
+    logs = [list(read_lines(path, _LAST_BYTES)) for path in run.glob("episodes/train_*.jsonl")]
+    if latest := max(filter(None, logs), key=lambda log: log[-1]["step"], default=None):
+        group = [game for game in latest if game["step"] == latest[-1]["step"]]
         sides = {"Best": max(group, key=_score), "Worst": min(reversed(group), key=_score)}
-        found.insert(0, Exhibit(f"Answers in training, at step {latest[-1]['step']}", sides))
-    return found
+        chosen.insert(0, Exhibit(f"Answers in training, at step {latest[-1]['step']}", sides))
+    return chosen
 
 
 def _paired(
@@ -133,7 +133,7 @@ def _paired(
 
 
 def distinct(pairs: Sequence[Any]) -> list[Any]:
-    """Leave out each pair of games that shows the same prompts and answers as an earlier pair."""
+    """Drop each pair of games that has the same prompts and answers as an earlier pair."""
     firsts: dict[Hashable, Any] = {}
     for pair in pairs:
         games = map(stored_game, pair)
@@ -146,7 +146,7 @@ def _score(record: Record) -> float:
 
 
 def exchanges(record: Record) -> list[Record | None]:
-    """Each turn's last message and answer. None stands for the middle of a long match."""
+    """Return the turns to show. None stands for the omitted middle of a long match."""
     turns: list[Record | None] = record["turns"]
     half = _MOST_TURNS // 2
     return turns if len(turns) <= _MOST_TURNS else [*turns[:half], None, *turns[-half:]]

@@ -1,6 +1,6 @@
-"""Decides what the model card and the report may say of a run, since people share both.
+"""Decides what the model card and the report may show about a run, since people share both.
 
-A setting is shown only if a rule here allows it. config.json keeps them all.
+A setting is shown only if a rule here allows it. config.json keeps all settings.
 """
 
 import re
@@ -15,36 +15,42 @@ from playtune.storage.documents import flat
 from playtune.utils.secrets import is_secret
 
 NOT_SHOWN = "[not shown]"
-# The settings whose texts are words of playtune's own, or names that the curves show anyway.
+# The values of these settings are words that playtune defines, or names that the curves show.
 _WORDS = {
     *("recipe", "profile", "stages", "backend", "cpu_precision", "sampler", "final_adapter"),
     *("export_precision", "report_to", "name", "kind", "schedule", "advantage_scale"),
     *("kl_reference", "opponents", "estimator", "loss", "optimizer", "legal_moves"),
 }
-_LONGEST = 4000  # characters, which is more than the report shows of a text
+_LONGEST = 4000  # This is more characters than the report shows of any text.
 _WORD = re.compile(r"[\w-]{1,40}")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _NAME = r"[\w.@+~-]+"
-_FOLDER = rf"(?:[\w-]+ ){{0,3}}{_NAME}/"  # it may have spaces, as in "My Drive"
+_FOLDER = rf"(?:[\w-]+ ){{0,3}}{_NAME}/"  # A folder may have spaces, as in "My Drive".
 _PATH = re.compile(
-    rf"(?<![\w/<:.\]])(?:~|\.\.?)?/(?:{_FOLDER})+{_NAME}"  # from the root, the home or here
-    rf"|(?<![\w/<:.-]){_NAME}/(?:{_FOLDER})*{_NAME}\.[a-z]{{2,8}}\b"  # relative, to a file
+    rf"(?<![\w/<:.\]])(?:~|\.\.?)?/(?:{_FOLDER})+{_NAME}"  # It starts with /, ~/, ./ or ../
+    rf"|(?<![\w/<:.-]){_NAME}/(?:{_FOLDER})*{_NAME}\.[a-z]{{2,8}}\b"  # It is a relative file path.
 )
 
 
 def public_settings(settings: Mapping[str, Any], files: Collection[str] = ()) -> dict[str, Any]:
-    """Return the stored `settings` by the keys of `--set`. `files` are the run's local ones."""
+    """Return the stored `settings` under the keys of `--set`, with private values hidden.
+
+    `files` are the paths of the local files that the run used.
+    """
     is_bundled = settings["game_file"] in plugins.bundled("game")
     return {
         key: _game_option(key, value, is_bundled)
         if "game" in key.split(".")[:-1]
-        else _own_setting(key, value, files)
+        else _library_setting(key, value, files)
         for key, value in flat(settings)
     }
 
 
 def _game_option(key: str, value: Any, is_bundled: bool) -> Any:
-    """Allow numbers, and a bundled game's single words. A user's own game may hold any text."""
+    """Hide a game option unless it is a number, or a single word given to a bundled game.
+
+    The options of a user's own game could hold any text.
+    """
     takes_words = is_bundled and key.rpartition(".")[2] not in TEXT_FIELDS
 
     def is_allowed(item: Any) -> bool:
@@ -55,7 +61,7 @@ def _game_option(key: str, value: Any, is_bundled: bool) -> Any:
     return value if all(map(is_allowed, items)) and not is_secret(key, value) else NOT_SHOWN
 
 
-def _own_setting(key: str, value: Any, files: Collection[str]) -> Any:
+def _library_setting(key: str, value: Any, files: Collection[str]) -> Any:
     scope, _, name = key.rpartition(".")
     if isinstance(value, int | float | None) or name in _WORDS or scope == "checks":
         return value
@@ -73,14 +79,14 @@ def _is_on_a_hub(model: str, files: Collection[str]) -> bool:
 
 
 def without_folders(message: str, known: Iterable[Any]) -> str:
-    """Cut each path in a message down to its file's name, and leave out folders altogether.
+    """Replace each file's path in a message with the file's name, and hide paths to folders.
 
-    The `known` paths are found even where they are relative or hold spaces.
+    The `known` paths are recognised even if they are relative or contain spaces.
     """
-    paths = {each for each in known if isinstance(each, str) and "/" in each.strip("/")}
+    paths = {text for text in known if isinstance(text, str) and "/" in text.strip("/")}
     for path in sorted(paths, key=len, reverse=True):
         message = message.replace(path, _file_name(path))
-    return _PATH.sub(lambda found: _file_name(found[0]), message[:_LONGEST])
+    return _PATH.sub(lambda match: _file_name(match[0]), message[:_LONGEST])
 
 
 def _file_name(path: str) -> str:

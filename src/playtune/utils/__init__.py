@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of games or models."""
+"""General helpers that do not depend on games or models."""

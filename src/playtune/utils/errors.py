@@ -1,4 +1,4 @@
-"""The ways in which a run ends on purpose, a full disk or memory among them. No traceback."""
+"""Errors that end a run with a message and no traceback, such as a full disk or a bad setting."""
 
 import difflib
 import errno
@@ -17,7 +17,7 @@ class PlaytuneError(Exception):
     exit_status = 1
 
     def __init__(self, message: str) -> None:
-        """The message may quote a user's exception, and is stored with the run."""
+        """Hide secrets in the message, which may quote a user's exception and is stored."""
         super().__init__(without_secrets(message))
 
 
@@ -28,7 +28,7 @@ class ConfigError(PlaytuneError):
 
 
 class UnusableCheckpoint(ConfigError):
-    """Resuming would only meet it again."""
+    """A checkpoint cannot be used, so resuming again would give the same error."""
 
 
 class TrainingStopped(PlaytuneError):
@@ -64,14 +64,14 @@ def invalid_value(error: ValidationError, prefix: str = "") -> ConfigError:
     first = error.errors()[0]
     key = prefix + ".".join(map(str, first["loc"][: 2 if first["loc"][:1] == ("checks",) else 1]))
     cause = first["msg"].removeprefix("Value error, ")
-    if not first["loc"]:  # it is about the options as a whole
+    if not first["loc"]:  # The error is about the options as a whole.
         return ConfigError(f"{cause}.")
-    given = "" if first["type"] == "missing" else f" cannot be {first['input']!r}"
-    return ConfigError(f"{key}{given}: {cause}.")
+    rejected = "" if first["type"] == "missing" else f" cannot be {first['input']!r}"
+    return ConfigError(f"{key}{rejected}: {cause}.")
 
 
 MEMORY_ADVICE = (
-    "Lower token_budget, which leaves the gradient as it is. If that is not enough, start a run "
+    "Lower token_budget, which does not change the gradient. If that is not enough, start a run "
     "with a lower max_answer_tokens, a smaller model or, on a GPU, load_in_4bit."
 )
 _NO_MEMORY = re.compile("out of memory|(can't|cannot) allocate memory|bad_alloc|ALLOC_FAILED", re.I)
@@ -83,22 +83,22 @@ _NO_DISK_NUMBERS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def is_out_of_memory(error: BaseException) -> bool:
     return any(
-        isinstance(each, MemoryError) or _NO_MEMORY.search(str(each)) for each in _causes(error)
+        isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause)) for cause in _causes(error)
     )
 
 
 def is_out_of_disk(error: BaseException) -> bool:
     return any(
-        getattr(each, "errno", None) in _NO_DISK_NUMBERS or _NO_DISK.search(str(each))
-        for each in _causes(error)
+        getattr(cause, "errno", None) in _NO_DISK_NUMBERS or _NO_DISK.search(str(cause))
+        for cause in _causes(error)
     )
 
 
 def explained(error: BaseException) -> BaseException:
-    """A stop that says what to do, or else the error itself."""
+    """Turn a full disk or memory into a stop with advice. Return any other error unchanged."""
     if is_out_of_disk(error):
         return TrainingStopped(
-            "The disk is full. Free some space, or move the run directory to another."
+            "The disk is full. Free some space, or move the run directory to another disk."
         )
     if is_out_of_memory(error):
         return TrainingStopped(f"The run is out of memory. {MEMORY_ADVICE}")
@@ -116,12 +116,15 @@ def explaining() -> Iterator[None]:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Up to a message of ours, which has said it already and may quote a model's answer."""
+    """Yield the error and its chain of causes, stopping before any `PlaytuneError`.
+
+    A `PlaytuneError` has already explained its cause, and its message may quote a model's answer.
+    """
     while isinstance(error, Exception) and not isinstance(error, PlaytuneError):
         yield error
         error = error.__cause__ or error.__context__
 
 
 def listed(names: Iterable[object]) -> str:
-    """Join names for a message, each once."""
+    """Join names for a message, without duplicates."""
     return textwrap.shorten(", ".join(dict.fromkeys(f"{name!s:.40}" for name in names)), 300)

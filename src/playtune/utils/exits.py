@@ -1,4 +1,4 @@
-"""How a command ends: signals, exit statuses, a missing extra, and nothing left running."""
+"""Handles the end of a command: signals, exit statuses, missing extras and child processes."""
 
 import atexit
 import os
@@ -43,19 +43,20 @@ def status_of(command: Callable[[], object], is_whole_process: bool = False) -> 
     except BrokenPipeError:
         if not (is_whole_process and _has_no_reader()):
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        # Python flushes standard output at exit, which would fail again on the broken pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return 0
 
 
 def _has_no_reader() -> bool:
-    """Tell whether the output went to a program that has ended, such as `head`."""
+    """Return whether standard output is piped to a program that has ended, such as `head`."""
     (poll := select.poll()).register(sys.stdout, select.POLLERR)
     return bool(poll.poll(0))
 
 
 def own_the_process(run: Callable[[], int]) -> NoReturn:
-    """Exits with its status, and leaves nothing running."""
+    """Call `run`, exit with the status that it returns, and leave no child process running."""
     end_children_at_exit()
     status = 1
     try:
@@ -65,21 +66,28 @@ def own_the_process(run: Callable[[], int]) -> NoReturn:
     sys.exit(status)
 
 
-_PATIENCE = 10
-_GRACE = 2
+_EXIT_TIMEOUT_SECONDS = 10
+_GRACE_SECONDS = 2
 
 
 def end_children_at_exit() -> None:
-    """Call it first, so that it comes after each library's own, gentler shutdown."""
+    """Register a handler that terminates all child processes at exit.
+
+    Call this first. Exit handlers run in reverse order, so each library's own, gentler shutdown
+    then runs before this one.
+    """
     atexit.register(_end_children)
 
 
 def leave_soon(status: int) -> None:
-    """Python would wait for good on a thread or a worker process that never ends."""
+    """Force an exit shortly after the main thread ends.
+
+    Otherwise Python would wait forever for a thread or a worker process that never ends.
+    """
 
     def leave() -> None:
-        threading.main_thread().join()  # a caller that catches SystemExit may go on
-        time.sleep(_PATIENCE)
+        threading.main_thread().join()  # A caller that catches SystemExit may keep running.
+        time.sleep(_EXIT_TIMEOUT_SECONDS)
         _end_children()
         sys.stdout.flush()
         os._exit(status)
@@ -93,17 +101,17 @@ def _end_children() -> None:
     children = []
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            # multiprocessing's own helper ends with its parent, and has files to remove first.
+            # multiprocessing's resource tracker ends with its parent, and must remove files first.
             if "resource_tracker" not in " ".join(child.cmdline()):
                 child.terminate()
                 children.append(child)
-    for child in psutil.wait_procs(children, timeout=_GRACE)[1]:
+    for child in psutil.wait_procs(children, timeout=_GRACE_SECONDS)[1]:
         with suppress(psutil.Error):
             child.kill()
 
 
 class Interrupts:
-    """SIGINT, SIGTERM and SIGHUP end a run at once, except during an update or a save."""
+    """Makes SIGINT, SIGTERM and SIGHUP end a run at once, except during an update or a save."""
 
     def __init__(self) -> None:
         self.received: Interrupted | None = None
@@ -112,7 +120,8 @@ class Interrupts:
     @contextmanager
     def installed(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()
-        hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+        # Under nohup SIGHUP is ignored, and it must stay ignored.
+        hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
         numbers = (signal.SIGINT, signal.SIGTERM, *hangup) if is_main else ()
         earlier = {number: signal.signal(number, self._receive) for number in numbers}
         try:
@@ -125,7 +134,7 @@ class Interrupts:
         self._is_held = True
 
     def release(self) -> None:
-        """Raises a signal that was held, or that some `except` swallowed."""
+        """Stop deferring signals, and raise any that was deferred or swallowed by an `except`."""
         self._is_held = False
         if self.received:
             raise self.received
@@ -137,9 +146,10 @@ class Interrupts:
 
 
 def start_again_with_extra(error: BaseException | None) -> None:
-    """Under run.sh, an optional package is installed when a command turns out to need it.
+    """Under run.sh, install the optional package that caused `error`, and restart the command.
 
-    Returns only if no missing extra is behind the error, or it cannot be had.
+    This function returns only if no missing extra caused the error, or the extra cannot be
+    installed.
     """
     while error and not (isinstance(error, ModuleNotFoundError) and error.name in _PACKAGES):
         error = error.__context__

@@ -1,4 +1,4 @@
-"""Text files as people save them, and files of ours that appear whole or not at all."""
+"""Reads users' text files in common encodings, and writes playtune's own files atomically."""
 
 import bz2
 import errno
@@ -27,7 +27,7 @@ _NOT_WESTERN = re.compile("[^\0-\x7f]{5}|[\xc2\xc3][\xa0-\xbf]|\xe2\u20ac")
 
 @contextmanager
 def opened(path: Path) -> Iterator[io.BufferedReader]:
-    """Open a file's bytes, which are unpacked if its name ends in .gz, .bz2 or .xz."""
+    """Open a file as bytes, decompressing it if its name ends in .gz, .bz2 or .xz."""
     try:
         with UNPACKERS.get(path.suffix.lower(), open)(path, "rb") as file:
             yield file
@@ -37,14 +37,14 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def read_text(path: Path, max_bytes: int | None = None, fallback: str | None = None) -> str:
-    """Read UTF-8, 16 or 32 with any line ends, or else text in the `fallback` encoding."""
+    """Read a file as UTF-8, UTF-16, UTF-32 or else `fallback`, and normalise its line endings."""
     with opened(path) as file:
         return text_of(read_bytes(file, path, max_bytes), path, fallback)
 
 
 def read_bytes(file: IO[bytes], path: Path, max_bytes: int | None = None) -> bytes:
     limit = max_bytes or MAX_FILE_BYTES
-    if len(data := file.read(limit + 1)) > limit:  # a pipe has no size to ask for
+    if len(data := file.read(limit + 1)) > limit:  # A pipe's size is not known in advance.
         raise too_large(path, limit)
     return data
 
@@ -66,12 +66,12 @@ def text_of(data: bytes, path: Path, fallback: str | None = None) -> str:
         raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.")
     if encoding == WINDOWS and (garbled := _NOT_WESTERN.search(text)):
         line = text.count("\n", 0, garbled.start()) + 1
-        raise ConfigError(f"{path}, line {line}: the encoding is unclear. Save it as UTF-8.")
+        raise ConfigError(f"{path}, line {line}: the encoding is unclear. Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_whole(path: Path, text: str) -> None:
-    """The file appears whole or not at all."""
+    """Write a text file atomically, so that a reader never sees a partial file."""
     draft = path.with_name(f"{path.name}.partial")
     draft.write_text(text, encoding="utf-8", errors="replace")
     fsync(draft)
@@ -83,7 +83,8 @@ def fsync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # it cannot be asked to
+        # These errors mean only that the file system does not support fsync.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
             raise
     finally:
         os.close(descriptor)
@@ -94,7 +95,7 @@ def as_json(value: Any, indent: int | None = None) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """Strict JSON from whatever a game reports: NumPy values, odd keys, NaN (as null)."""
+    """Convert a value for strict JSON: NumPy values to Python's, keys to text and NaN to null."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -107,7 +108,10 @@ def _plain(value: Any) -> Any:
 
 
 def read_lines(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
-    """Nothing from a missing file, or from a line that a kill has torn."""
+    """Yield the records of a JSON Lines file, or nothing if the file is missing.
+
+    Incomplete lines, such as a killed process leaves, are skipped.
+    """
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(max(path.stat().st_size - last_bytes, 0) if last_bytes else 0)
         for line in file:

@@ -1,4 +1,4 @@
-"""Lets users' code change its working directory without moving playtune's own files."""
+"""Lets users' code change its working directory without affecting playtune's relative paths."""
 
 import os
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class OwnFolder:
-    """The working directory of some code. Until that code changes it, it is the caller's."""
+    """A separate working directory for some code. It is the caller's until that code changes it."""
 
     def __init__(self) -> None:
         self.path: str | None = None
@@ -17,7 +17,7 @@ class OwnFolder:
     def in_use(self) -> Iterator[None]:
         outer = os.getcwd()
         if self.path:
-            with suppress(FileNotFoundError):  # it may have been a temporary folder
+            with suppress(FileNotFoundError):  # A temporary folder may have been deleted.
                 os.chdir(self.path)
         try:
             yield
@@ -30,5 +30,5 @@ class OwnFolder:
 
 @cache
 def folder_of(file: Path) -> OwnFolder:
-    """Return the working directory that the code in this file shares."""
+    """Return the working directory that all code in this file shares."""
     return OwnFolder()

@@ -1,4 +1,4 @@
-"""The one way to start another Python that can import playtune."""
+"""Starts Python subprocesses that can import playtune."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def import_variables() -> dict[str, str]:
-    """Return what tells a new process where playtune is, since a checkout is not installed."""
+    """Return the environment variables that let a subprocess import playtune from a checkout."""
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
     is_installed = Path(paths[0]).name.endswith("-packages")
     return {} if is_installed else {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
@@ -18,7 +18,10 @@ def import_variables() -> dict[str, str]:
 def start_python(
     *arguments: object, variables: Mapping[str, str] | None = None, **options: Any
 ) -> "subprocess.Popen[Any]":
-    """Start this Python. It imports nothing from the working directory. `options` are Popen's."""
+    """Start the current interpreter in a subprocess, passing `options` to Popen.
+
+    The subprocess imports nothing from the working directory.
+    """
     command = [sys.executable, "-P", *map(str, arguments)]
     environment = os.environ | import_variables() | dict(variables or {})
     options.setdefault("stdin", subprocess.DEVNULL)
@@ -28,6 +31,6 @@ def start_python(
 def start_logged(
     log: Path, *arguments: object, variables: Mapping[str, str] | None = None
 ) -> "subprocess.Popen[Any]":
-    """Start this Python with all of its output in a file."""
+    """Start the current interpreter in a subprocess, and write all of its output to `log`."""
     with log.open("wb") as file:
         return start_python(*arguments, variables=variables, stdout=file, stderr=subprocess.STDOUT)

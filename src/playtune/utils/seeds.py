@@ -1,4 +1,4 @@
-"""Seeds that depend only on what they are for, never on what ran before."""
+"""Derives seeds that depend only on their purpose, and never on what ran before."""
 
 import hashlib
 import random
@@ -9,13 +9,16 @@ from typing import Any
 
 
 def derive_seed(*purpose: int | str) -> int:
-    """A 31-bit seed, which every library here accepts."""
+    """Hash `purpose` to a 31-bit seed, which every library that playtune uses accepts."""
     digest = hashlib.sha256(repr(purpose).encode()).digest()
     return int.from_bytes(digest[:4]) >> 1
 
 
 def seed_globals(*purpose: int | str) -> None:
-    """For games and rewards that draw from the global generators, which a resume would not keep."""
+    """Seed the global generators of Python, NumPy and torch.
+
+    Games and rewards may draw from these generators, and resuming does not restore their state.
+    """
     seed = derive_seed("globals", *purpose)
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
@@ -25,7 +28,7 @@ def seed_globals(*purpose: int | str) -> None:
 
 
 class OwnRandomness:
-    """A match's own state of Python's and NumPy's global generators, for code that draws there."""
+    """A separate state of Python's and NumPy's global random generators, for one match."""
 
     def __init__(self, *purpose: int | str) -> None:
         self.seed = derive_seed("match", *purpose)

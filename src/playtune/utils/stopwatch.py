@@ -1,4 +1,4 @@
-"""Where a step's time goes."""
+"""Measures the time that each part of a step takes."""
 
 import time
 from collections import defaultdict
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
-    """Each moment counts for the innermost part that is running, so the parts add up."""
+    """A timer for nested parts. Time counts only for the innermost part, so the parts add up."""
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
@@ -26,7 +26,7 @@ class Stopwatch:
             self._running.pop()
 
     def lap(self) -> dict[str, float]:
-        """The seconds of each part since the last lap. Those in no part are under `other`."""
+        """Return each part's seconds since the last lap. Time in no part is under `other`."""
         self._settle()
         seconds, self._seconds = self._seconds, defaultdict(float)
         return seconds

@@ -1,4 +1,4 @@
-"""What is printed: text that a model or a user wrote, durations and sizes."""
+"""Formats output for the terminal: untrusted text, durations and sizes."""
 
 import re
 import sys
@@ -6,13 +6,13 @@ from typing import TextIO
 
 from playtune.utils.secrets import without_secrets
 
-# Control characters, which could drive the terminal, and those that reorder or break a line.
+# These characters could control the terminal, or reorder or break a line.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def as_text(text: str) -> str:
-    """Make a text safe to show: without secrets, and with its control characters spelt out."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], without_secrets(text))
+    """Make text safe to show, by hiding secrets and escaping control characters."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], without_secrets(text))
 
 
 def show(text: str, stream: TextIO | None = None) -> None:

@@ -11,12 +11,14 @@ _AT_ONCE = 1e-3
 
 
 class TimedOut(BaseException):
-    """Not an `Exception`, which a retry loop would swallow."""
+    """A time limit has expired. This is not an `Exception`, which a retry loop would swallow."""
 
 
 class _Alarm:
     def __init__(self, seconds: float) -> None:
-        self.error = TimedOut(f"still running after {seconds:g} s. If it must, raise code_timeout")
+        self.error = TimedOut(
+            f"still running after {seconds:g} s. If it needs longer, raise code_timeout"
+        )
         self.has_rung = False
 
     def __call__(self, *_: Any) -> None:
@@ -26,10 +28,13 @@ class _Alarm:
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Raises in the code itself, so the traceback has its line. 0 is no limit.
+    """Raise `TimedOut` if the block runs for longer than `seconds`. 0 means no limit.
 
-    It takes a signal, so it acts only in the main thread, not inside a call to compiled code, and
-    not where the code has an alarm handler of its own. An outer limit waits for an inner one.
+    The error is raised inside the running code, so the traceback shows the line that hung.
+
+    The limit uses SIGALRM. So it works only in the main thread, cannot interrupt a call to compiled
+    code, and is off if the code has its own alarm handler. An outer limit cannot expire until an
+    inner one has ended.
     """
     is_main = threading.current_thread() is threading.main_thread()
     outer = signal.getsignal(signal.SIGALRM)
@@ -48,12 +53,12 @@ def time_limit(seconds: float) -> Iterator[None]:
             if outer_left:
                 left = max(outer_left - (time.monotonic() - began), _AT_ONCE)
                 signal.setitimer(signal.ITIMER_REAL, left, outer_period)
-    if alarm.has_rung:  # and a bare `except` swallowed it
+    if alarm.has_rung:  # A bare `except` in the block swallowed the error.
         raise alarm.error
 
 
 def restart_time_limit() -> None:
-    """Gives the innermost limit its whole time again."""
+    """Reset the innermost time limit to its full length."""
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and isinstance(signal.getsignal(signal.SIGALRM), _Alarm):
         seconds = signal.getitimer(signal.ITIMER_REAL)[1]
