@@ -1,4 +1,4 @@
-"""The manual's examples run, and its reference tables are complete."""
+"""Test that the manual's examples run, and that its reference tables agree with the code."""
 
 import json
 import re
@@ -8,7 +8,8 @@ import pytest
 import playtune
 from helpers import ROOT, read_lines
 from playtune.config import trl_names
-from playtune.config.settings import GRPO, SFT, Checks, Distill, Settings
+from playtune.config.resolve import parse_assignment
+from playtune.config.settings import GRPO, SFT, STAGE_TYPES, Checks, Distill, Settings
 from playtune.data.batches import trace_samples
 from playtune.data.traces import open_traces, read_traces
 from playtune.games.loading import load_game
@@ -16,6 +17,8 @@ from playtune.games.loop import ScriptedPlayer, play
 from playtune.games.rewards import load_rewards
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+# These fields identify a run or a stage, and `--set` cannot change them.
+INTERNAL_FIELDS = {"recipe", "profile", "stages", "game_file", "given", "kind", "name"}
 
 
 def page(name):
@@ -26,41 +29,83 @@ def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page(name), flags=re.S | re.M)
 
 
+def setting_rows(heading):
+    """Return the key, default and meaning of each row under this heading of configuration.md."""
+    section = page("configuration.md").split(f"# {heading}\n")[1]
+    section = re.split(r"(?m)^#{2,3} ", section)[0]
+    lines = [line for line in section.splitlines() if line.startswith("| `")]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    return [(key.strip("`"), default, meaning) for key, default, meaning in rows]
+
+
+def assert_row_describes(field, key, default, meaning):
+    """Require a plain default in backticks, as `--set` takes it, and any other default in words."""
+    assert default and meaning, key
+    literal = re.fullmatch("`([^`]+)`", default)
+    expected = field.default
+    if isinstance(expected, list):
+        expected = ",".join(expected) or None
+    if isinstance(expected, str | int | float):
+        assert literal, key
+        _, documented = parse_assignment(f"{key}={literal[1]}")
+        assert documented == expected, key
+        assert isinstance(documented, bool) == isinstance(expected, bool), key
+    else:
+        assert not literal, key
+
+
 def test_the_example_answer_and_rewards_work(tmp_path):
     answer = blocks("portfolio.md", "")[0]
     episodes = play(load_game("portfolio", {}), "train", [0], [ScriptedPlayer(lambda _: answer)], 0)
     assert episodes[0].valid
     (tmp_path / "mine.py").write_text("\n".join(blocks("rewards.md", "python")))
     rewards = load_rewards([f"{tmp_path}/mine.py", f"{tmp_path}/mine.py::brevity"])
-    assert [each(episodes)[0] for each in rewards] == pytest.approx([-0.2, -len(answer) / 1000])
+    assert [reward(episodes)[0] for reward in rewards] == pytest.approx([-0.2, -len(answer) / 1000])
     assert all(f"`{fact}`" in page("rewards.md") for fact in episodes[0].facts)
 
 
 def test_the_example_traces_are_the_same_trace(tmp_path, chat):
     (tmp_path / "traces.jsonl").write_text(blocks("data.md", "json")[0])
     first, *others = (
-        trace_samples(each, chat, 99)
-        for each in read_traces(open_traces(tmp_path / "traces.jsonl"))
+        trace_samples(trace, chat, 99)
+        for trace in read_traces(open_traces(tmp_path / "traces.jsonl"))
     )
     assert others == [first] * 4
 
 
-def test_every_setting_and_public_name_is_documented():
-    fields = {*Settings.model_fields, *SFT.model_fields, *GRPO.model_fields, *playtune.__all__}
-    internal = {
-        "recipe",
-        "profile",
-        "stages",
-        "game",
-        "game_file",
-        "kind",
-        "name",
-        "defaults_version",
-        "given",
-    }
-    assert [name for name in fields - internal if f"`{name}`" not in page("configuration.md")] == []
-    own = Distill.model_fields.keys() - SFT.model_fields.keys()
-    assert [name for name in own if f"`{name}`" not in page("algorithms.md")] == []
+@pytest.mark.parametrize(
+    ("model", "headings"),
+    [
+        (Settings, ["Settings of the whole run"]),
+        (SFT, ["Settings of every stage", "Settings of an SFT stage"]),
+        (GRPO, ["Settings of every stage", "Settings of a GRPO stage"]),
+        (Distill, ["Settings of every stage", "Settings of a distillation stage"]),
+    ],
+)
+def test_the_tables_of_settings_agree_with_the_code(model, headings):
+    rows = [row for heading in headings for row in setting_rows(heading)]
+    names = [key.removesuffix(".NAME") for key, _, _ in rows]
+    assert sorted(names) == sorted(model.model_fields.keys() - INTERNAL_FIELDS)
+    for name, row in zip(names, rows, strict=True):
+        assert_row_describes(model.model_fields[name], *row)
+
+
+def test_the_table_of_common_settings_agrees_with_the_code():
+    rows = setting_rows("The settings that most people need")
+    assert rows
+    for key, default, meaning in rows:
+        kind, _, name = key.rpartition(".")
+        model = STAGE_TYPES[kind] if kind else Settings
+        assert_row_describes(model.model_fields[name], key, default, meaning)
+
+
+def test_every_public_name_is_documented():
+    assert [name for name in playtune.__all__ if f"`{name}`" not in page("configuration.md")] == []
+
+
+def test_every_setting_of_distillation_is_explained_with_its_loss():
+    names = Distill.model_fields.keys() - SFT.model_fields.keys()
+    assert [name for name in names if f"`{name}`" not in page("algorithms.md")] == []
 
 
 def test_everything_that_a_run_stores_is_documented(smoke_run):
@@ -82,7 +127,7 @@ def test_links_lead_somewhere():
             assert not heading or anchors.count(heading) == 1, heading
 
 
-def test_every_check_has_its_cure():
+def test_every_check_is_documented():
     assert [
         name for name in Checks.model_fields if f"`{name}`" not in page("troubleshooting.md")
     ] == []
