@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from pydantic import ValidationError
@@ -84,7 +85,7 @@ def _layered(
             {key: suited.get(key, default) for key, default in PROFILES[profile].items()}
         )
     draft.apply(recipe.profiles.get(profile, {}).items())
-    draft.apply(flags)
+    draft.apply([*_warm_starts(draft.stages, dict(flags), profile), *flags])
     settings = draft.finish(name, profile)
     if settings.adapter:
         # The adapter's model, template, rank and alpha override the profile and the recipe.
@@ -94,6 +95,18 @@ def _layered(
         draft.apply((key, value) for key, value in shape if key not in dict(flags))
     _check_distillation(settings := draft.finish(name, profile), dict(flags))
     return settings
+
+
+def _warm_starts(
+    stages: Sequence[dict[str, Any]], flags: Mapping[str, Any], profile: str
+) -> Iterator[tuple[str, int]]:
+    """Yield the usual steps for each SFT stage of 0 steps that the flags give data to."""
+    steps = PROFILES[profile].get("sft.steps", SFT().steps)
+    for stage in stages:
+        keys = product((stage["name"], "sft"), ("traces", "teacher"))
+        has_data = any(flags.get(".".join(key)) is not None for key in keys)
+        if stage["kind"] == "sft" and stage.get("steps") == 0 and has_data:
+            yield f"{stage['name']}.steps", steps
 
 
 def with_flags(settings: Settings, flags: Sequence[tuple[str, Any]]) -> Settings:

@@ -207,3 +207,18 @@ def test_each_pointer_leads_from_a_real_option_to_a_real_setting():
 def test_a_stage_written_with_trls_names_gets_the_pointer_too():
     with pytest.raises(ValueError, match=r"GRPO has no beta\. Use kl_weight"):
         STAGE_TYPES["grpo"](name="rl", rewards=["format"], beta=0.1)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "steps"),
+    [
+        ("dataset", {}, 0),
+        ("dataset", {"sft.traces": "mine.jsonl"}, 100),
+        ("gsm8k", {"sft.traces": "mine.jsonl"}, 100),
+        ("dataset", {"sft.steps": 7, "sft.traces": "mine.jsonl"}, 7),
+        ("dataset", {"sft.steps": 0, "sft.traces": "mine.jsonl"}, 0),
+        ("frozen_lake", {"sft.teacher": "expert"}, 100),
+    ],
+)
+def test_data_for_a_warm_start_turns_it_on_unless_the_steps_are_given(recipe, flags, steps):
+    assert settings_for("l40s", recipe, **flags).stages[0].steps == steps
