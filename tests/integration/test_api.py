@@ -148,7 +148,7 @@ def test_a_setting_changes_one_option_of_a_given_game():
 
     (game := Filled())._questions.append("sky")
     assert plan_of([score], game=game).game.single.game is game
-    with pytest.raises(ConfigError, match="holds more than its options"):
+    with pytest.raises(ConfigError, match="has state besides its options"):
         plan_of([score], game=game, flags=[("game.shades", 5)])
 
 
@@ -248,7 +248,7 @@ def test_what_a_recipes_file_holds_can_be_loaded_by_any_process(capsys):
     assert (reward.name, reward.weight, plan.game.single.game.shades) == ("right", 2, 2)
     Path("nameless.py").write_text(source.replace("[{}]", "[lambda e: 0, 'format']"))
     assert run_cli("ablate", "nameless.py", "--leave-one-out", "--profile", "smoke") == 2
-    assert "none could load lambda" in capsys.readouterr().err
+    assert "cannot load lambda" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -268,7 +268,7 @@ def test_05_a_reward_that_raises_at_step_3_leaves_a_checkpoint(warm, monkeypatch
         "--rewards", reward("episode.score / (not __import__('os').path.exists('broken'))")
     )
     ended.stopped("mine.py, line 3: ZeroDivisionError.*The answer was: '", steps=2)
-    assert re.search(r"last checkpoint is \S+-step2\. To go on.*--resume", ended.shown)
+    assert re.search(r"last checkpoint is \S+-step2\. To continue.*--resume", ended.shown)
 
 
 def test_06_reward_hacking_shows_on_trial_answers(warm):
@@ -444,7 +444,7 @@ def test_14_a_resume_with_a_changed_reward(warm, toy, monkeypatch, capsys):
     ended = warm()
     edit("score.py", "episode.score", "-episode.score")
     assert toy("--resume", "--out", ended.path) == 2
-    assert re.search("score.py has changed. Restore that", capsys.readouterr().err)
+    assert re.search("score.py has changed. Undo the changes", capsys.readouterr().err)
 
 
 def test_15_memory_runs_out_in_the_trial_step(warm, monkeypatch):

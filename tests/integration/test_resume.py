@@ -167,7 +167,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(begin, unbroken, capsy
     for file in (older, newer):
         file.write_bytes(file.read_bytes()[:-100] + bytes(100))
     assert resume() == 2
-    assert "has no whole checkpoint" in capsys.readouterr().err
+    assert "has no intact checkpoint" in capsys.readouterr().err
     older.write_bytes(sound)
     assert resume() == 0
     assert "is damaged, and is set aside.\nResuming after step 25" in capsys.readouterr().out
@@ -212,7 +212,7 @@ def test_what_has_changed_is_refused_by_name_and_nothing_is_touched(begin, warm_
         assert f"/{Path(name).parts[0]} has changed" in capsys.readouterr().err
         Path(name).write_text(text)
     assert begin() == run_cli("colours.py", "--resume") == 2
-    assert "or --resume to go on with it" in capsys.readouterr().err
+    assert "or --resume to continue that run" in capsys.readouterr().err
     assert files(Path("run")) == before
 
 

@@ -147,10 +147,10 @@ class GuardedGame(Scoring):
             name: checked_messages(prompt, self.code, None) for name, prompt in situations.items()
         }
 
-    def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    def policy_metrics(self, probs: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
         with self.code.running():
             return {
-                str(name): float(value) for name, value in self.game.policy_metrics(odds).items()
+                str(name): float(value) for name, value in self.game.policy_metrics(probs).items()
             }
 
     def best_score(self) -> float | None:

@@ -111,8 +111,8 @@ class LoadedGame(Scoring):
     def situations(self) -> dict[str, Messages]:
         return self.single.situations() if self.single else {}
 
-    def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-        return self.single.policy_metrics(odds) if self.single else {}
+    def policy_metrics(self, probs: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+        return self.single.policy_metrics(probs) if self.single else {}
 
     def pose(self, text: str) -> Messages:
         return self.trained[0].pose(text)

@@ -238,8 +238,8 @@ class Game(BaseModel, ABC):
         """Return named prompts on which each evaluation measures the probabilities of answers."""
         return {}
 
-    def policy_metrics(self, odds: Mapping[str, Mapping[str, float]]) -> Mapping[str, float]:
-        """Return further metrics from `odds`, the answers' probabilities in each situation."""
+    def policy_metrics(self, probs: Mapping[str, Mapping[str, float]]) -> Mapping[str, float]:
+        """Return further metrics from `probs`, the answers' probabilities in each situation."""
         return {}
 
     def pictures(self, episodes: Sequence[Episode]) -> Mapping[str, Picture]:

@@ -163,7 +163,7 @@ def test_a_conversation_that_the_template_refuses_is_named(samples_of, chat):
         "{{ raise_exception('Roles must alternate') }}{% endif %}"
     )
     samples_of = partial(samples_of, template=strict + chat.template)
-    with pytest.raises(ConfigError, match=r"line 1: .* refuses it: Roles must alternate"):
+    with pytest.raises(ConfigError, match=r"line 1: .* rejects it: Roles must alternate"):
         samples_of({"messages": [USER, USER, ASSISTANT]})
 
 

@@ -90,7 +90,7 @@ def history(tmp_path, text, hint="", asset="TECH"):
 def test_every_layout_gives_the_same_quarters(layout, tmp_path):
     growth, said = history(tmp_path, LAYOUTS[layout])
     np.testing.assert_allclose(growth, QUARTERS["TECH"], rtol=1e-6)
-    assert "59 months in common, from 2015-02 to 2019-12" in said and "no investment advice" in said
+    assert "59 months in common, from 2015-02 to 2019-12" in said and "investment advice" in said
 
 
 def test_returns_are_not_chained_across_a_gap(tmp_path):

@@ -101,7 +101,7 @@ def test_one_stem_with_other_choices_is_another_question(game_of):
         (TREES, [1, 2], "may name their choices by a number from 0 or by a number from 1"),
         (["1", "0"], [0, 1], "may name their choices by text or by a number from 0"),
         (TREES, ["A", "B", "A", "D"], "line 4: the answer 'D' is none of its choices"),
-        (["oak"], ["A"], "line 1: its choices are .* List two texts or more"),
+        (["oak"], ["A"], "line 1: its choices are .* List at least two texts"),
     ],
 )
 def test_choices_that_are_unclear_are_refused(game_of, choices, answers, message):

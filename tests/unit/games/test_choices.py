@@ -82,7 +82,7 @@ def test_conformance_finds_a_copy_that_loses_its_state_and_allows_for_luck():
             other.seat = self.seat
             return other
 
-    with pytest.raises(TrainingStopped, match="goes on otherwise"):
+    with pytest.raises(TrainingStopped, match="continues differently"):
         list(check_conformance(racing(Forgetful)))
     assert any("copy" in e for e in check_conformance(load_guarded_game("frozen_lake", {}, 0)))
 

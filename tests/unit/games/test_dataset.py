@@ -133,7 +133,7 @@ def test_a_missing_column_is_named_before_any_answer():
     def needs(completions, solution):
         raise AssertionError
 
-    with pytest.raises(ConfigError, match=r"needs takes `solution`.*its others: answer"):
+    with pytest.raises(ConfigError, match=r"needs takes `solution`.*other columns: answer"):
         played(DatasetGame(ROWS, score=needs))
 
 

@@ -72,7 +72,7 @@ def test_our_style_and_trls_give_the_same_values(tmp_path, source, suffix):
         ("def reward(e): return -float('inf')", "returned -inf"),
         ("def reward(e): return 1e200", "within 1e30"),
         ("def reward(e): return 1j", "returned 1j"),
-        ("def reward(completions, answer): return [1, 3]", "takes `answer`, which is no column"),
+        ("def reward(completions, answer): return [1, 3]", "takes `answer`, which is not a column"),
         (
             "def reward(completions):\n"
             "    return [1 / (4 - len(c[0]['content'])) for c in completions]",

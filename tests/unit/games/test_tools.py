@@ -75,7 +75,7 @@ def test_too_many_calls_end_the_match():
         ({"tools": [lambda x: x]}, "cannot be described"),
         ({"tools": [divide, divide]}, "Two tools are called divide"),
         ({"environment_factory": dict}, "needs a method `reset"),
-        ({"environment_factory": divide}, "cannot be made without arguments"),
+        ({"environment_factory": divide}, "cannot be created without arguments"),
         ({"environment_factory": {"counter": Counter}}, "row 0 has the environment None"),
     ],
 )

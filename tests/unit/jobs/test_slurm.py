@@ -68,7 +68,7 @@ def test_the_same_command_takes_up_a_queued_job_and_can_cancel_it(cluster):
 def test_a_quota_is_waited_for_and_a_wrong_partition_is_an_error(cluster, capsys):
     (cluster / "refusal").write_text("QOSMaxSubmitJobPerUserLimit")
     places, job = started(cluster)
-    assert not places.has_ended(job) and "offered again" in capsys.readouterr().out
+    assert not places.has_ended(job) and "will retry" in capsys.readouterr().out
     (cluster / "refusal").write_text("invalid partition specified")
     with pytest.raises(ConfigError, match="invalid partition"):
         started(cluster)

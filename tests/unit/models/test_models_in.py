@@ -69,7 +69,7 @@ def test_plain_lora_on_any_projections_is_pefts_model(tiny_model, tmp_path, opti
     [
         (lora(init_lora_weights="pissa"), "init_lora_weights='pissa'"),
         (lora(init_lora_weights="olora"), "init_lora_weights='olora'"),
-        (lora(lora_alpha=5.5), "no whole number"),
+        (lora(lora_alpha=5.5), "not an integer"),
         (lora(use_dora=True), "use_dora"),
         (lora(use_rslora=True), "use_rslora"),
         (lora(rank_pattern={"q_proj": 2}), "rank_pattern"),

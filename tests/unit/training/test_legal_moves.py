@@ -121,7 +121,7 @@ def test_after_reasoning_the_choices_hold_for_the_final_answer(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("z" * 20, "Raise that"), ("a<|im_end|>", "end token")]
+    ("text", "cause"), [("z" * 20, "Raise max_answer_tokens"), ("a<|im_end|>", "end token")]
 )
 def test_a_move_that_free_decoding_could_not_write_is_refused(backend, text, cause):
     with pytest.raises(ConfigError, match=cause), backend.player(1.0) as model:
