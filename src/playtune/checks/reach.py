@@ -42,8 +42,8 @@ def check_reach(plan: Plan, findings: Findings, has_begun: bool) -> None:
             advice = (
                 "Rows that share a passage, or differ only in case and punctuation, count as one "
                 "game. A tenth of the games are held out as final games. Give the dataset at least "
-                "60 different games, or pass test_data. If such rows really differ, set "
-                "group_rows=false."
+                "60 different games, or pass test_data. If rows that share a passage or "
+                "differ in punctuation really are different tasks, set group_rows=false."
                 if game.dataset or game.files()
                 else "Make the final split generate more different games. If the game has no "
                 f"others, {_DECLARE}"

@@ -130,7 +130,8 @@ def teacher_settings(student: Settings, stage: Distill) -> Settings:
         return with_adapter(student, stage.teacher)
     if adapters := sorted(map(str, Path(stage.teacher).glob("adapters/*"))):
         raise ConfigError(
-            f"{stage.teacher} is a run. Pass one of {', '.join(adapters)} to --teacher."
+            f"{stage.teacher} is a run directory, not an adapter. "
+            f"Pass one of {', '.join(adapters)} to --teacher."
         )
     if is_missing_folder(stage.teacher):
         raise ConfigError(

@@ -133,8 +133,8 @@ def answer_probs(player: Player, situations: Mapping[str, Messages], is_greedy: 
 def _observed(turns: list[Turn]) -> dict[str, float]:
     """Return the distribution of the sampled answers.
 
-    The sampler's own probabilities are used if these answers cover nearly all of the probability.
-    Otherwise the answers are counted.
+    If the sampler's probabilities of the distinct answers sum to nearly 1, they are used.
+    Otherwise each answer gets its frequency in the sample.
     """
     exact: dict[str, float] = {}
     for turn in {turn.answer_ids: turn for turn in turns}.values():

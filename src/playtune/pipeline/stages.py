@@ -68,7 +68,10 @@ class StageRunner(ABC):
         return False
 
     def sample_first_groups(self) -> bool:
-        """Sample and check the first groups, for `check`. Return whether the stage has groups."""
+        """Sample and check the stage's first groups of answers, for the command `check`.
+
+        Return False if this kind of stage samples no groups, as SFT does not.
+        """
         return False
 
     @property
