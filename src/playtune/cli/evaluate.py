@@ -140,7 +140,10 @@ def ask(arguments: list[str]) -> None:
     )
     parser.add_argument("target", metavar="RUN_OR_MODEL", help=TARGET)
     parser.add_argument(
-        "texts", nargs="+", metavar="TEXT", help="a headline or a question, in quotes"
+        "texts",
+        nargs="+",
+        metavar="TEXT",
+        help="a headline or a question, in quotes. The game's system prompt is put before it.",
     )
     options = parser.parse_args(arguments)
     if not all(0 < len(text.strip()) <= _MOST_CHARACTERS for text in options.texts):

@@ -25,8 +25,8 @@ _REWORD_THE_POSITION = (
 )
 _VARY_THE_ANSWERS = (
     "Check that the prompt contains the information needed for the best answer. If it does, "
-    "warm-start on answers that depend on it, or keep the answers varied with entropy_weight or "
-    "kl_weight. More steps alone will not help."
+    "warm-start on answers that depend on it, or keep the answers varied with "
+    "grpo.entropy_weight or grpo.kl_weight. More steps alone will not help."
 )
 
 

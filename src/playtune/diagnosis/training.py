@@ -204,5 +204,5 @@ def still_rising(evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield (
             "still_rising",
             f"The score was still rising when training ended: it went {from_to(curve, 5)}. Train "
-            f"longer, with --resume --steps {2 * evidence.stages[-1].stage.steps}.",
+            f"longer, with --resume --out RUN --steps {2 * evidence.stages[-1].stage.steps}.",
         )

@@ -161,7 +161,7 @@ def compare(
 def _accuracy(marked: dict[str, list[Played]], yardstick: Yardstick) -> Accuracy:
     ours = marked.pop("model")
     leads = {name: yardstick.lead(ours, theirs) for name, theirs in marked.items()}
-    return {"right": fmean(game.score for game in ours), "vs": leads}
+    return {"right": yardstick.score(ours)["mean"], "vs": leads}
 
 
 def lead_where_valid(

@@ -109,7 +109,7 @@ class GRPORunner(StageRunner):
     shown: ClassVar = {
         "rollout/reward/mean": "reward {:+.3f}",
         "rollout/valid": "valid {:4.0%}",
-        "rollout/legal_mass": "on legal moves {:4.0%}",
+        "rollout/legal_mass": "legal if decoded {:4.0%}",
         "rollout/flat_groups": "flat groups {:4.0%}",
         "grad_norm": "gradient {:.2f}",
     }

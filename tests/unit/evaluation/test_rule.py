@@ -148,3 +148,13 @@ def test_a_blunder_that_training_met_is_allowed_for():
     players = {"model": played(0.02 + SCORES / 100), "start": played([0] * 40)}
     leads = [compare(Open(), players, earlier_scores=seen)["vs"]["start"] for seen in ([], [-1])]
     assert leads[0]["lo"] > 0 > leads[1]["lo"]
+
+
+def test_accuracy_counts_a_repeated_row_once():
+    right = [True, True, True, False]
+    ours, theirs = (
+        played([score] * 3, ["a"] * 3, unit="a") + played([0], ["b"], first=3, unit="b")
+        for score in (1, 0)
+    )
+    final = judged(Open(), ours, start=theirs, right={"model": right, "start": [False] * 4})
+    assert final["accuracy"]["right"] == pytest.approx(0.5)
