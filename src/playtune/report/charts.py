@@ -35,7 +35,8 @@ _LEARNING = {
 }
 _HEALTH = {
     "rollout/valid": "Valid answers",
-    "rollout/flat_groups": "Groups with equal rewards (no signal)",
+    "rollout/legal_mass": "Probability of a legal answer",
+    "rollout/flat_groups": "Groups with equal rewards",
     "rollout/length/mean": "Tokens per answer",
     "rollout/status/truncated": "Answers cut off",
     "loop_rate": "Answers that loop",
