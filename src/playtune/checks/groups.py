@@ -22,7 +22,7 @@ _MANY_CUT = 0.25
 _FEWEST_ANSWERS = 16
 _ANSWERS_FOR_A_SHARE = 64
 _FEWEST_GROUPS = 16
-_SHORTEST_REPEAT = 8  # This is a number of tokens.
+_SHORTEST_REPEAT_TOKENS = 8
 # In a healthy run, a streak of this many times the mean wait for a useful group has a probability
 # of e^-20.
 _USUAL_WAITS = 20
@@ -306,7 +306,7 @@ class GroupWatch:
 def _loops(turn: Turn) -> bool:
     """Return whether an answer loops, even if only its last tokens repeat those before them."""
     ids = turn.answer_ids
-    lengths = ((period, max(period, _SHORTEST_REPEAT)) for period in range(1, len(ids) // 2))
+    lengths = ((period, max(period, _SHORTEST_REPEAT_TOKENS)) for period in range(1, len(ids) // 2))
     return is_looping(ids) or any(
         ids[-length:] == ids[-length - period : -period] for period, length in lengths
     )

@@ -87,6 +87,10 @@ class UpdateWatch:
         )
         return False
 
+    def begin_stage(self) -> None:
+        """Forget the memory use so far, since a new stage may need more without any leak."""
+        self._memory = []
+
     def watch(self, step: int, scalars: Scalars, steps_left: int) -> None:
         self._watch_progress(step, scalars)
         self._watch_divergence(step, scalars)

@@ -2,9 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 from pydantic import ValidationError
@@ -84,8 +83,11 @@ def _layered(
         draft.apply_defaults(
             {key: suited.get(key, default) for key, default in PROFILES[profile].items()}
         )
-    draft.apply(recipe.profiles.get(profile, {}).items())
-    draft.apply([*_warm_starts(draft.stages, dict(flags), profile), *flags])
+    draft.apply([*recipe.profiles.get(profile, {}).items(), *flags])
+    layers = recipe.settings, recipe.profiles.get(profile, {}), dict(flags)
+    for stage in draft.stages:
+        if stage["kind"] == "sft" and stage.get("steps") == 0 and _is_given_data(stage, layers):
+            stage["steps"] = PROFILES[profile].get("sft.steps", SFT().steps)
     settings = draft.finish(name, profile)
     if settings.adapter:
         # The adapter's model, template, rank and alpha override the profile and the recipe.
@@ -97,16 +99,15 @@ def _layered(
     return settings
 
 
-def _warm_starts(
-    stages: Sequence[dict[str, Any]], flags: Mapping[str, Any], profile: str
-) -> Iterator[tuple[str, int]]:
-    """Yield the usual steps for each SFT stage of 0 steps that the flags give data to."""
-    steps = PROFILES[profile].get("sft.steps", SFT().steps)
-    for stage in stages:
-        keys = product((stage["name"], "sft"), ("traces", "teacher"))
-        has_data = any(flags.get(".".join(key)) is not None for key in keys)
-        if stage["kind"] == "sft" and stage.get("steps") == 0 and has_data:
-            yield f"{stage['name']}.steps", steps
+def _is_given_data(stage: Mapping[str, Any], layers: Sequence[Mapping[str, Any]]) -> bool:
+    """Tell whether a layer gives the SFT stage data, and no layer from there on sets its steps."""
+
+    def sets(layer: Mapping[str, Any], *fields: str) -> bool:
+        keys = (f"{prefix}.{field}" for prefix in (stage["name"], "sft") for field in fields)
+        return any(layer.get(key) is not None for key in keys)
+
+    deciding = [layer for layer in layers if sets(layer, "steps", "traces", "teacher")]
+    return bool(deciding) and not sets(deciding[-1], "steps")
 
 
 def with_flags(settings: Settings, flags: Sequence[tuple[str, Any]]) -> Settings:

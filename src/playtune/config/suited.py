@@ -66,14 +66,14 @@ def suited_settings(settings: Settings) -> dict[str, Any]:
         settings.group_rows,
     )
     traits = traits_of(game)
-    sft, play = settings.stages
-    assert isinstance(sft, SFT) and isinstance(play, GRPO)
+    _, play = settings.stages
+    assert isinstance(play, GRPO)
     suited: dict[str, Any] = {"grpo.estimator": "position"}
     if traits and play.legal_moves != "off" and _chooses_among_moves(game, traits):
         size = _SIZES.get(settings.profile, _ON_A_LARGE_GPU)
         suited |= _for_legal_moves(traits, size, settings) | _optimizer(play, size)
-    needs_no_sft = "grpo.legal_moves" in suited or game.demonstration(0) is None
-    if needs_no_sft and not (sft.teacher or sft.traces):
+        suited["final_games"] = _final_games(traits, size)
+    if "grpo.legal_moves" in suited or game.demonstration(0) is None:
         suited["sft.steps"] = 0
     if game.seats == 1:
         return suited
@@ -87,9 +87,6 @@ def suited_settings(settings: Settings) -> dict[str, Any]:
         return suited | {"grpo.opponents": [SELF, RANDOM]}
     if "grpo.learning_rate" in suited:  # Large updates cycle around an equilibrium.
         suited["grpo.learning_rate"] /= 4
-    # Luck hides a small gain, and the matches of a small game are cheap to play.
-    if traits.is_small and "final_games" in suited:
-        suited["final_games"] *= 4
     suited |= _FOR_MIXED_PLAY | _TO_SETTLE
     return suited | _FINE_LOGITS if settings.backend == "cpu" else suited
 
@@ -115,15 +112,21 @@ def _optimizer(play: GRPO, size: _Size) -> dict[str, Any]:
     }
 
 
+def _final_games(traits: Traits, size: _Size) -> int:
+    # Luck hides a small gain, and the matches of a small game are cheap to play.
+    if traits.is_zero_sum and traits.hides_something and traits.is_small:
+        return 4 * size.final_games
+    tokens = size.final_games * traits.tokens[-1] / len(traits.tokens)
+    is_costly = tokens > _FINAL_SHARE * size.steps * size.tokens
+    return size.final_games // 2 if is_costly else size.final_games
+
+
 def _for_legal_moves(traits: Traits, size: _Size, settings: Settings) -> dict[str, Any]:
     matches = min(bisect_left(traits.tokens, size.tokens) + 1, len(traits.tokens))
     positions = min(matches * traits.turns_a_match, 40)
     turns = positions * traits.moves_a_turn * (traits.turns_a_match + 1) / 2
     playouts = min(_PLAYOUT_TURNS / turns, traits.luck / _NOISE_LEFT, _MOST_PLAYOUTS)
-    final_tokens = size.final_games * traits.tokens[-1] / len(traits.tokens)
-    is_costly = final_tokens > _FINAL_SHARE * size.steps * size.tokens
     suited = {
-        "final_games": size.final_games // 2 if is_costly else size.final_games,
         "grpo.legal_moves": traits.legal_moves,
         "grpo.steps": size.steps,
         "grpo.groups": max(round(matches / 2), 2),

@@ -18,7 +18,7 @@ _MANY = 0.2
 _FEWEST_TURNS = 10
 _STEPS_TO_SETTLE = 5  # With fewer steps, a constant answer is only the model's initial one.
 _LISTED = 5
-_LONGEST = 500  # This is a number of characters.
+_QUOTED_CHARACTERS = 500
 _REWORD_THE_POSITION = (
     "Describe the position so that each fact has a word of its own, and put the most important "
     "facts last. Then train for more steps."
@@ -33,7 +33,7 @@ _VARY_THE_ANSWERS = (
 def commonest(evidence: Evidence) -> list[Common]:
     counts = Counter(move for game in evidence.games for move in moves_of(game))
     return [
-        {"text": without_secrets(text[:_LONGEST]), "share": count / counts.total()}
+        {"text": without_secrets(text[:_QUOTED_CHARACTERS]), "share": count / counts.total()}
         for text, count in counts.most_common(_LISTED)
     ]
 
@@ -92,7 +92,7 @@ def _why_invalid(game: Record) -> tuple[str, str, str]:
     if not (moves := moves_of(game)) or not moves[-1]:
         return "invalid", "an answer is empty", f"{teach}, and check the chat template."
     # Mask the answer and any numbers in the game's reason, or each game would get its own cause.
-    reason = re.sub(rf"(?<!\w){re.escape(moves[-1])}(?!\w)|\d+", "_", game["action"][:_LONGEST])
+    reason = re.sub(rf"(?<!\w){re.escape(moves[-1])}(?!\w)|\d+", "_", game["action"][:_QUOTED_CHARACTERS])
     symptom = (
         f"an answer is invalid ({quoted(reason)})" if reason.strip("_") else "an answer is invalid"
     )

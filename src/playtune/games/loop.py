@@ -141,7 +141,9 @@ class Table:
             self.step, self.has_outgrown = abandoned(self.match, silent[0], len(self.turns)), True
         else:
             for seat, turn in turns.items():
-                self.turns[seat].append(replace(turn, round=self.round, step=self.steps))
+                is_stamped = (turn.round, turn.step) == (self.round, self.steps)
+                stamped = turn if is_stamped else replace(turn, round=self.round, step=self.steps)
+                self.turns[seat].append(stamped)
             self.steps += 1
             self.step = self.match.step({seat: turn.move for seat, turn in turns.items()})
         # The end of a match closes a round that is still open.

@@ -31,8 +31,10 @@ class RandomPlay:
 
     def turns(self, table: Table, rng: random.Random) -> dict[int, Turn | None]:
         """Return a move for each seat that must make one."""
-        seen = table.step.observations
-        return {seat: Turn(seen[seat], self.move(table, seat, rng)) for seat in seen}
+        return {
+            seat: Turn(seen, self.move(table, seat, rng), round=table.round, step=table.steps)
+            for seat, seen in table.step.observations.items()
+        }
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn]:
         return [

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,7 @@ from playtune.games.event_loop import event_loop, run_until_done
 from playtune.games.plugins import describe_failure
 from playtune.utils.errors import FaultInUserCode
 from playtune.utils.folders import folder_of
-from playtune.utils.time_limit import restart_time_limit, time_limit
+from playtune.utils.time_limit import TimedOut, restart_time_limit, time_limit
 
 LARGEST_NUMBER = 1e30  # its square and its sums are still finite
 _SHOWN_CHARACTERS = 2000
@@ -29,12 +29,24 @@ class UserCode:
     @contextmanager
     def running(self, answer: str | None = None) -> Iterator[None]:
         try:
-            with folder_of(self.path).in_use(), time_limit(self.timeout):
+            if _bursts and _bursts[-1].keeps(self):
                 yield
+            else:
+                with self.surroundings():
+                    yield
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            raise self._stop(describe_failure(error, self.path), answer) from error
+            raise self.failure(error, answer) from error
+
+    @contextmanager
+    def surroundings(self) -> Iterator[None]:
+        """Switch to the code's working directory, and start its time limit."""
+        with folder_of(self.path).in_use(), time_limit(self.timeout):
+            yield
+
+    def failure(self, error: BaseException, answer: str | None = None) -> FaultInUserCode:
+        return self._stop(describe_failure(error, self.path), answer)
 
     def number(self, value: Any, what: str, answer: str | None = None) -> float:
         """Convert a Python, NumPy or torch number to a float, which must be within 1e30."""
@@ -50,6 +62,39 @@ class UserCode:
     def _stop(self, cause: str, answer: str | None) -> FaultInUserCode:
         shown = "" if answer is None else f"\nThe answer was: {answer!r:.{_SHOWN_CHARACTERS}}"
         return FaultInUserCode(f"The {self.name} failed: {cause}{shown}")
+
+
+@dataclass
+class _Burst:
+    stack: ExitStack
+    code: UserCode | None = None
+
+    def keeps(self, code: UserCode) -> bool:
+        """Tell whether the code's surroundings are in place, as they are for the first to ask."""
+        if self.code is None:
+            self.code = code
+            self.stack.enter_context(code.surroundings())
+        return code is self.code
+
+
+_bursts: list[_Burst] = []
+
+
+@contextmanager
+def in_a_burst() -> Iterator[None]:
+    """Let the block's calls to a game share one switch of directory and one time limit.
+
+    Setting those up takes longer than a step of a small game, and a playout has many steps. The
+    block must not use relative paths.
+    """
+    _bursts.append(burst := _Burst(ExitStack()))
+    try:
+        with burst.stack:
+            yield
+    except TimedOut as error:  # The limit expired between two calls.
+        raise (burst.code.failure(error) if burst.code else error) from None
+    finally:
+        _bursts.pop()
 
 
 class Calls:

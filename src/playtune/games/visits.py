@@ -9,6 +9,7 @@ from functools import cached_property
 from playtune.games.loop import Table
 from playtune.games.random_play import RandomPlay
 from playtune.games.types import Episode, Game, Turn
+from playtune.games.user_code import in_a_burst
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,12 @@ class Visit:
     def play_out(self, play: RandomPlay, move: str, seed: int) -> Episode:
         """Make this move, and let all seats play at random from there."""
         rng, seat = random.Random(seed), self.episode.seat
-        table = self.table.copy(rng) or self.replayed()
-        table.advance(play.turns(table, rng) | {seat: Turn(table.step.observations[seat], move)})
-        while table.step.observations:
-            table.advance(play.turns(table, rng))
+        with in_a_burst():
+            table = self.table.copy(rng) or self.replayed()
+            first = Turn(table.step.observations[seat], move)
+            table.advance(play.turns(table, rng) | {seat: first})
+            while table.step.observations:
+                table.advance(play.turns(table, rng))
         return table.episode(seat, self.episode.split, self.episode.seed)
 
 

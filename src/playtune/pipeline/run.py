@@ -251,6 +251,7 @@ class Run:
         with self._watching():
             if state.stage_step == 1:
                 self._watchdog.students.watch_first_step(scalars)
+                self._watchdog.updates.begin_stage()
             self._watchdog.updates.watch(state.steps, scalars, state.steps_left(self.settings))
         self._commit(unrecorded=None, **changes)
         if not is_last:

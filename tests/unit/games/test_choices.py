@@ -1,4 +1,6 @@
 import copy
+import os
+import signal
 
 import pytest
 
@@ -8,8 +10,9 @@ from playtune import GRPO, SFT, ConfigError, Recipe, Step, TrainingStopped
 from playtune.config.resolve import resolve
 from playtune.games.conformance import check_conformance
 from playtune.games.loading import load_guarded_game
-from playtune.games.loop import Decision, Table
+from playtune.games.loop import Decision, Table, play_seated
 from playtune.games.random_play import RandomPlay
+from playtune.games.visits import visits_in
 from playtune.plan import make_plan
 
 ASKED = {0: [{"role": "user", "content": "?"}]}
@@ -232,3 +235,48 @@ def test_playouts_that_could_do_nothing_are_refused(game, settings, cause):
     recipe = Recipe(game=game, stages=[GRPO(name="play", rewards=["payoffs"], **settings)])
     with pytest.raises(ConfigError, match=cause):
         make_plan(resolve(recipe, "mine", "cpu"))
+
+
+def first_visit(game):
+    play = RandomPlay.of(game)
+    [match] = play_seated(game, "train", [0], [[play] * game.seats], 0)
+    return next(visits_in(game, match, [0])), play
+
+
+def test_a_playout_that_hangs_is_stopped_and_leaves_the_folder_as_it_was(tmp_path):
+    hangs, folder = [], os.getcwd()
+
+    class Hanging(Race):
+        def step(self, moves):
+            os.chdir(tmp_path)
+            while hangs:
+                pass
+            return super().step(moves)
+
+    class Racing(RaceToSix):
+        def match(self, split, seed):
+            return Hanging(0)
+
+    visit, play = first_visit(load_guarded_game(Racing(), {}, 0.5))
+    assert visit.play_out(play, "1", 0).valid and os.getcwd() == folder
+    hangs.append(True)
+    with pytest.raises(TrainingStopped, match=r"still running after 0\.5 s"):
+        visit.play_out(play, "1", 0)
+    assert os.getcwd() == folder and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+
+
+@pytest.mark.parametrize("stages", [{}, {"stages": [SFT(steps=0), GRPO(name="play")]}])
+@pytest.mark.parametrize(
+    ("settings", "flags", "is_taught"),
+    [
+        ({}, {}, False),
+        ({"sft.teacher": "random"}, {}, True),
+        ({}, {"sft.teacher": "random"}, True),
+        ({"sft.steps": 0}, {"sft.teacher": "random"}, True),
+        ({"sft.teacher": "random"}, {"sft.steps": 0}, False),
+        ({}, {"sft.steps": 0, "sft.teacher": "random"}, False),
+    ],
+)
+def test_data_turns_the_warm_start_on_unless_its_steps_are_set(stages, settings, flags, is_taught):
+    recipe = Recipe(game=RaceToSix(), settings=settings, **stages)
+    assert bool(resolve(recipe, "race", "cpu", [*flags.items()]).stages[0].steps) == is_taught
