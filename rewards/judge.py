@@ -1,7 +1,7 @@
 """Asks a model on an OpenAI-compatible server to grade a group's answers against each other.
 
-Set JUDGE_URL (such as http://127.0.0.1:8080/v1) and JUDGE_MODEL to select the judge. JUDGE_API_KEY
-and JUDGE_RUBRIC are optional.
+Set JUDGE_URL (such as http://127.0.0.1:8080/v1) and JUDGE_MODEL to select the judge. JUDGE_API_KEY,
+JUDGE_RUBRIC and JUDGE_TIMEOUT (in seconds) are optional.
 """
 
 import asyncio
@@ -9,15 +9,15 @@ import itertools
 import json
 import os
 import random
+import re
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import cache
 from typing import Any
 
-import httpx
-
 from playtune import ConfigError, Episode
+from playtune.toolkit import ServedModel
 
-AT_ONCE, TRIES, FIRST_WAIT, TIMEOUT = 8, 4, 1.0, 60.0
+READINGS = 2  # A group is sent again if the judge's marks cannot be used.
 RUBRIC = "A better attempt does what the task asks, correctly and without padding."
 INSTRUCTIONS = (
     "You grade attempts at a task. The user's message is a JSON object with the task and the "
@@ -26,7 +26,7 @@ INSTRUCTIONS = (
     "from 0 to 10, one for each attempt in order."
 )
 
-request_slots = asyncio.Semaphore(AT_ONCE)
+client_for = cache(ServedModel)
 
 
 def variable(name: str) -> str:
@@ -37,29 +37,27 @@ def variable(name: str) -> str:
 async def reward(completions: Any, episodes: list[Episode], **_: Any) -> list[float | None]:
     if not (url := variable("JUDGE_URL")) or not variable("JUDGE_MODEL"):
         raise ConfigError("Set JUDGE_URL, such as http://127.0.0.1:8080/v1, and JUDGE_MODEL")
-    key = variable("JUDGE_API_KEY")
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    groups = (
-        list(members) for _, members in itertools.groupby(episodes, lambda e: (e.seed, e.seat))
-    )
-    async with httpx.AsyncClient(base_url=url, headers=headers, timeout=TIMEOUT) as client:
-        tasks = [asyncio.ensure_future(grade(client, group)) for group in groups]
-        try:
-            return [score for task in tasks for score in await task]
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+    if not re.fullmatch(r"[1-9]\d{0,5}", timeout := variable("JUDGE_TIMEOUT") or "240"):
+        raise ConfigError("Set JUDGE_TIMEOUT to a whole number of seconds")
+    client = client_for(url, variable("JUDGE_MODEL"), "JUDGE_API_KEY", int(timeout))
+    groups = itertools.groupby(episodes, lambda episode: (episode.seed, episode.seat))
+    tasks = [asyncio.ensure_future(grade(client, list(group))) for _, group in groups]
+    try:
+        return [score for scores in await asyncio.gather(*tasks) for score in scores]
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 # A model can learn to please a judge, so the verdict does not use this reward.
 reward.in_verdict = False  # type: ignore[attr-defined]
 
 
-async def grade(client: httpx.AsyncClient, group: Sequence[Episode]) -> list[float | None]:
+async def grade(client: ServedModel, group: Sequence[Episode]) -> list[float | None]:
     """Return a score from 0 to 1 for each episode of a group.
 
-    The scores are None if all attempts are identical, or if the judge's replies cannot be parsed.
+    The scores are None if all attempts are identical, or if the judge gives no usable marks.
     """
     attempts = [json.dumps(transcript(episode)) for episode in group]
     # Send each distinct attempt once. Shuffle them, because judges have a position bias.
@@ -80,41 +78,29 @@ def transcript(episode: Episode) -> list[dict[str, str]]:
     return lines
 
 
-async def ask(client: httpx.AsyncClient, case: dict[str, Any]) -> list[float] | None:
+async def ask(client: ServedModel, case: dict[str, Any]) -> list[float] | None:
     count = len(case["attempts"])
     rules = INSTRUCTIONS.format(rubric=os.environ.get("JUDGE_RUBRIC", RUBRIC), count=count)
     mark = {"type": "integer", "minimum": 0, "maximum": 10}
     marks = {"type": "array", "items": mark, "minItems": count, "maxItems": count}
     schema = {"type": "object", "properties": {"scores": marks}, "required": ["scores"]}
-    request = {
-        "model": variable("JUDGE_MODEL"),
-        "messages": [
-            {"role": "system", "content": rules},
-            # Escape `<`, so that no answer can contain a special token of the judge's chat
-            # template.
-            {"role": "user", "content": json.dumps(case).replace("<", "\\u003c")},
-        ],
-        "response_format": {
-            "type": "json_schema",
-            "json_schema": {"name": "scores", "schema": schema | {"additionalProperties": False}},
-        },
-    }
-    failure: str | None = None
-    for retry in range(TRIES):
-        await asyncio.sleep(FIRST_WAIT * (2**retry - 1))
-        try:
-            async with request_slots:
-                reply = await client.post("chat/completions", json=request)
-        except httpx.TransportError as error:
-            failure = repr(error)
-            continue
-        failure = None if reply.is_success else f"{reply.status_code} {reply.text:.300}"
-        if reply.is_client_error and reply.status_code not in (408, 429):
-            break
-        with suppress(ValueError, LookupError, TypeError):
-            scores = json.loads(reply.json()["choices"][0]["message"]["content"])["scores"]
-            if not failure and len(scores) == count and all(0 <= score <= 10 for score in scores):
-                return list(scores)
-    if failure:
-        raise ConfigError(f"The judge does not answer ({failure}). Check JUDGE_URL and the server")
+    form = {"name": "scores", "strict": True, "schema": schema | {"additionalProperties": False}}
+    # Escape `<`, so that no answer can contain a special token of the judge's chat template.
+    messages = [
+        {"role": "system", "content": rules},
+        {"role": "user", "content": json.dumps(case).replace("<", "\\u003c")},
+    ]
+    for _ in range(READINGS):
+        reply = await client.reply_to(
+            messages, response_format={"type": "json_schema", "json_schema": form}
+        )
+        if not (found := reply and reply.last_json_object()):
+            return None  # The server or the judge has refused, and would do so again.
+        scores = found.get("scores")
+        if isinstance(scores, list) and len(scores) == count and all(map(is_mark, scores)):
+            return scores
     return None
+
+
+def is_mark(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value <= 10

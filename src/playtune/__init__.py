@@ -21,12 +21,14 @@ from playtune.games.types import (
     Turn,
 )
 from playtune.notebook import run_live, show_report
+from playtune.sandbox.programs import CodeResult, run_code, run_programs
 from playtune.utils.errors import ConfigError, TrainingStopped
 from playtune.utils.files import read_text
 
 __all__ = [
     "GRPO",
     "SFT",
+    "CodeResult",
     "ConfigError",
     "Control",
     "DatasetGame",
@@ -50,7 +52,9 @@ __all__ = [
     "load_run",
     "main",
     "read_text",
+    "run_code",
     "run_live",
+    "run_programs",
     "show_report",
     "train",
 ]

@@ -33,6 +33,7 @@ from playtune.rows.source import Source
 from playtune.training.trackers import require_trackers
 from playtune.utils.errors import ConfigError, FaultInUserCode, listed, unknown
 from playtune.utils.seeds import seed_globals
+from playtune.utils.served import is_served, served_model
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,7 @@ def make_plan(settings: Settings) -> Plan:
     require_trackers(settings)
     if settings.final_adapter == "best" and not settings.validation_games:
         raise ConfigError("final_adapter=best needs validation_games above zero.")
+    _check_served(settings)
     if Path(settings.model, "adapter_config.json").is_file():
         raise ConfigError(f"{settings.model} is an adapter. Pass it to --adapter, not --model.")
     if is_missing_folder(settings.model):
@@ -183,6 +185,8 @@ def make_plan(settings: Settings) -> Plan:
     stages, remarks = [], []
     final_games = choose_final_games(settings, game.members.values())
     settings = settings.model_copy(update={"final_games": final_games})
+    if "eval_temperature" not in settings.model_fields_set and game.holds_out_draws:
+        settings = settings.model_copy(update={"eval_temperature": 1.0})
     counts: dict[Split, int] = {"validation": settings.validation_games, "final": final_games}
     # A teacher's traces can take long to write, so the other stages are checked first.
     for stage in sorted(settings.stages, key=lambda stage: isinstance(stage, SFT)):
@@ -217,6 +221,25 @@ def make_plan(settings: Settings) -> Plan:
     plan = Plan(settings, game, stages, remarks)
     _check_imports(plan.imported_files())
     return plan
+
+
+def _check_served(settings: Settings) -> None:
+    teachers = [getattr(stage, "teacher", None) for stage in settings.stages]
+    if any(map(is_served, teachers)):
+        raise ConfigError(
+            "A served model teaches through a file of its games. Write one with `traces RECIPE "
+            "--teacher URL#MODEL --out FILE`, and pass it to --traces."
+        )
+    if is_served(settings.frozen) or (is_served(settings.model) and settings.frozen):
+        raise ConfigError(
+            "The setting frozen works only between two adapters. To train against a served model, "
+            "name it in grpo.opponents."
+        )
+    if is_served(settings.model) and settings.stages:
+        raise ConfigError(
+            "A served model can play, but it cannot be trained. Pass its weights to --model, or "
+            "pass its URL to `eval`."
+        )
 
 
 def _trace_source(stage: SFT, given: objects.Given) -> Source | None:
@@ -289,7 +312,9 @@ def _check_players(stage: GRPO, game: LoadedGame, has_frozen: bool) -> None:
     if game.seats != 2 and stage.estimator == "aligned":
         raise ConfigError(f"{stage.name}: estimator=aligned needs a game of two seats.")
     for name in stage.opponents:
-        if name not in (known := [SELF, POOL, SECOND, *[FROZEN] * has_frozen, *game.opponents()]):
+        if is_served(name):
+            served_model(name)
+        elif name not in (known := [SELF, POOL, SECOND, *[FROZEN] * has_frozen, *game.opponents()]):
             if name == FROZEN:
                 raise ConfigError(
                     "The opponent `frozen` needs an adapter. Pass --set frozen=FOLDER."

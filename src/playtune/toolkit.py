@@ -27,8 +27,10 @@ from playtune.rows.columns import (
 )
 from playtune.rows.source import Record, Wanted, as_row
 from playtune.rows.tables import cells_of, find_header
-from playtune.utils.errors import listed, unknown
+from playtune.sandbox.testing import code_in, pass_tests, tests_of
+from playtune.utils.errors import Outage, listed, unknown
 from playtune.utils.seeds import OwnRandomness, derive_seed
+from playtune.utils.served import ServedModel, key_in, require_plain_url
 from playtune.utils.time_limit import TimedOut, time_limit
 
 __all__ = [
@@ -37,17 +39,20 @@ __all__ = [
     "DecimalMark",
     "Keys",
     "Labelling",
+    "Outage",
     "OwnRandomness",
     "Prompt",
     "Record",
     "Reference",
     "RowKeys",
+    "ServedModel",
     "TimedOut",
     "Wanted",
     "answer_in",
     "as_row",
     "build_prompt",
     "cells_of",
+    "code_in",
     "column_among",
     "deal",
     "derive_seed",
@@ -58,16 +63,20 @@ __all__ = [
     "inert",
     "is_empty",
     "is_right",
+    "key_in",
     "keys_by_game",
     "labelling_of",
     "listed",
     "lower",
     "marked_answer",
     "naming",
+    "pass_tests",
     "plain",
     "read_answer",
     "read_reference",
     "reference_text",
+    "require_plain_url",
+    "tests_of",
     "time_limit",
     "train_and_test",
     "unknown",

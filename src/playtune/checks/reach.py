@@ -6,6 +6,7 @@ from playtune.evaluation.outlook import MOST_GAMES, deal, smallest_gain
 from playtune.games.guarded import GuardedGame
 from playtune.games.traits import traits_of
 from playtune.plan import Plan
+from playtune.utils.seeds import derive_seed
 
 _TRAINING_MATCHES = 512
 _DECLARE = "declare `closed = True` in its class: then all games count."
@@ -20,7 +21,10 @@ def check_reach(plan: Plan, findings: Findings, has_begun: bool) -> None:
     for name, game in plan.game.members.items():
         if name not in plan.trained_games:
             continue
-        of_game, dealt = f" of {name}" if name else "", deal(game, "final", min(count, MOST_GAMES))
+        of_game, dealt = (
+            f" of {name}" if name else "",
+            deal(game, "final", range(min(count, MOST_GAMES))),
+        )
         met = set() if game.closed or game.dataset else _met(plan, name)
         distinct = len({match.unit for match in dealt})
         units = len({match.unit for match in dealt if match.game not in met})
@@ -44,6 +48,8 @@ def check_reach(plan: Plan, findings: Findings, has_begun: bool) -> None:
                 "game. A tenth of the games are held out as final games. Give the dataset at least "
                 "60 different games, or pass test_data. If rows that share a passage or "
                 "differ in punctuation really are different tasks, set group_rows=false."
+                + " If these prompts are the whole task, set game.hold_out=draws."
+                * bool(game.dataset)
                 if game.dataset or game.files()
                 else "Make the final split generate more different games. If the game has no "
                 f"others, {_DECLARE}"
@@ -78,7 +84,8 @@ def _met(plan: Plan, name: str | None) -> set[object]:
         stage, game = planned.stage, planned.game.members.get(name)
         matches = stage.steps * getattr(stage, "groups", stage.answers_per_step)
         if game and matches and not planned.source:
-            met |= {match.game for match in deal(game, "train", min(matches, _TRAINING_MATCHES))}
+            seeds = [derive_seed("outlook", n) for n in range(min(matches, _TRAINING_MATCHES))]
+            met |= {match.game for match in deal(game, "train", seeds)}
     return met
 
 

@@ -1,7 +1,6 @@
 """The commands that use a result: `eval`, `compare`, `ask` and `report`."""
 
 import argparse
-import tempfile
 from pathlib import Path
 
 from jinja2 import UndefinedError
@@ -14,8 +13,8 @@ from playtune.evaluation.between import standings
 from playtune.evaluation.table import aligned, show_interval
 from playtune.games.loop import Decision
 from playtune.jobs.final_games import with_final_games
-from playtune.models.backends import import_stack, load_backend
 from playtune.pipeline.launch import launch
+from playtune.pipeline.players import players_of
 from playtune.pipeline.request import RunRequest
 from playtune.pipeline.targets import EvalTarget, find_target, settings_to_play, stored_settings
 from playtune.plan import make_plan
@@ -26,7 +25,7 @@ from playtune.storage.trust import guarding_run_code
 from playtune.utils.errors import ConfigError
 from playtune.utils.terminal import show
 
-TARGET = "a run directory, an adapter, or a model's folder or name"
+TARGET = "a run directory, an adapter, a model's folder or name, or a served model as URL#MODEL"
 _MOST_CHARACTERS = 100_000
 
 
@@ -156,13 +155,11 @@ def ask(arguments: list[str]) -> None:
         plan = make_plan(settings)
     texts = [text.encode(errors="replace").decode() for text in options.texts]
     decisions = [Decision(plan.game.pose(text), plan.settings.seed) for text in texts]
-    with tempfile.TemporaryDirectory(prefix="playtune-ask-") as scratch:
-        import_stack(plan.settings, Path(scratch))
-        backend = load_backend(plan.settings, Path(scratch))
-        with backend.player(plan.settings.eval_temperature) as player:
-            turns = player.answer(decisions)
+    with players_of(plan.settings, plan.settings.eval_temperature) as [player]:
+        turns = player.answer(decisions)
     for text, turn in zip(texts, turns, strict=True):
-        assert turn
+        if turn is None:
+            raise ConfigError(f"The server refused the text {text!r:.100}. It may be too long.")
         show(f"\n> {text}\n\n{turn.text}{' [cut off]' * turn.truncated}")
         if action := plan.game.interpret(turn.move):
             show(f"\nAction: {action}")

@@ -15,6 +15,7 @@ from playtune.cli.evaluate import ask, compare, evaluate, report
 from playtune.cli.export import export_run
 from playtune.cli.play import play_game
 from playtune.cli.survey import survey
+from playtune.cli.traces import write_traces
 from playtune.cli.train import check_recipe, train, write_gold
 from playtune.config.recipe import Recipe, load_recipe
 from playtune.games import plugins
@@ -41,6 +42,7 @@ def _dispatch(arguments: list[str]) -> None:
         "report": report,
         "export": export_run,
         "gold": write_gold,
+        "traces": write_traces,
         "play": play_game,
         "list": list_bundled,
         "doctor": doctor,

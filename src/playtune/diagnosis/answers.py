@@ -92,7 +92,9 @@ def _why_invalid(game: Record) -> tuple[str, str, str]:
     if not (moves := moves_of(game)) or not moves[-1]:
         return "invalid", "an answer is empty", f"{teach}, and check the chat template."
     # Mask the answer and any numbers in the game's reason, or each game would get its own cause.
-    reason = re.sub(rf"(?<!\w){re.escape(moves[-1])}(?!\w)|\d+", "_", game["action"][:_QUOTED_CHARACTERS])
+    reason = re.sub(
+        rf"(?<!\w){re.escape(moves[-1])}(?!\w)|\d+", "_", game["action"][:_QUOTED_CHARACTERS]
+    )
     symptom = (
         f"an answer is invalid ({quoted(reason)})" if reason.strip("_") else "an answer is invalid"
     )

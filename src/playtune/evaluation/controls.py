@@ -20,6 +20,9 @@ NAMES = BEST_CONSTANT, SHUFFLED_ANSWERS, RANDOM_PLAY = (
     "shuffled_answers",
     "random_play",
 )
+# These take their place where the prompts are few, so that one good answer is the aim.
+NO_ATTEMPT, BEST_OF_START = "no_attempt", "best_of_start"
+NO_ATTEMPT_TEXT = "I cannot do this."
 _CANDIDATES = 4  # This many constants come from the model, and as many from the teacher.
 _DEMONSTRATIONS = 64
 _MOST_RETRIES = 200
@@ -46,6 +49,7 @@ class Controls:
         as_turn: Callable[[str], Turn] = lambda text: Turn([], text),
     ) -> None:
         self._model, self._seeds = model, [episode.seed for episode in model]
+        self._as_turn = as_turn
         self._spare = [turn for episode in model for turn in episode.turns] or [Turn([], "")]
         said = {turn.text: turn for turn in self._spare}
         constants = [said.get(text) or as_turn(text) for text in _likely_constants(game, model)]
@@ -57,10 +61,14 @@ class Controls:
         self._random = [scripted_players(game, [RANDOM])[RANDOM]] if has_random else []
 
     def of_the_library(
-        self, game_controls: Collection[Control], play: Play
+        self, game_controls: Collection[Control], play: Play, holds_out_draws: bool = False
     ) -> Iterator[tuple[str, list[Episode]]]:
         """Play the built-in controls, except those that the game's own controls replace."""
         names = {control.name for control in game_controls}
+        if holds_out_draws:
+            if NO_ATTEMPT not in names:
+                yield NO_ATTEMPT, play(_Guessing([self._as_turn(NO_ATTEMPT_TEXT)]), self._seeds)
+            return
         if BEST_CONSTANT not in names:
             yield BEST_CONSTANT, self._best_preference(play)
         if SHUFFLED_ANSWERS not in names and not any(
@@ -143,6 +151,16 @@ def with_legal_games(
         next((game for game in games if game.valid and game.score >= games[0].score), games[0])
         for games in zip(control, start, model, strict=True)
     ]
+
+
+def replaying_the_best(sampled: Sequence[Episode]) -> Player:
+    """Return a player that answers each prompt as the best of its episodes did."""
+    prompts = [repr(episode.turns[0].messages) for episode in sampled]
+    ranked = sorted(
+        zip(prompts, sampled, strict=True), key=lambda pair: (pair[1].valid, pair[1].score)
+    )
+    best = {prompt: episode.turns for prompt, episode in ranked}
+    return _Replaying([best[prompt] for prompt in prompts], [Turn([], "")])
 
 
 def _likely_constants(game: Game, model: Sequence[Episode]) -> list[str]:

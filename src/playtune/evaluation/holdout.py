@@ -8,17 +8,19 @@ from functools import partial
 from typing import NamedTuple
 
 from playtune.config.settings import FROZEN
-from playtune.evaluation.controls import Controls, Play
+from playtune.evaluation.controls import Controls, Play, replaying_the_best
 from playtune.evaluation.results import Probs
 from playtune.games.loop import Decision, Player, ScriptedPlayer, play_fixed, scripted_players
 from playtune.games.types import EXPERT, Control, Episode, Game, Messages, Split, Turn
 from playtune.models.backends.base import Backend
+from playtune.models.backends.served import ServedBackend
 from playtune.models.weights import Weights
 from playtune.utils.seeds import derive_seed, seed_globals
 
 SAMPLES = 128
 _NEARLY_ALL = 0.95
 
+Playing = Backend | ServedBackend
 Adapters = Sequence[Weights | None]
 """One adapter for all seats, or one for each seat. None means the live adapter."""
 
@@ -36,13 +38,13 @@ def play_validation(backend: Backend, game: Game, ours: Adapters) -> Games:
 
 
 def play_final(
-    backend: Backend, game: Game, controls: Sequence[Control], ours: Adapters
+    backend: Playing,
+    game: Game,
+    controls: Sequence[Control],
+    ours: Adapters,
+    holds_out_draws: bool = False,
 ) -> Iterator[tuple[str, Games]]:
     """Play the final games, and yield the model's (named `model`), then each control's."""
-
-    def as_turn(text: str) -> Turn:
-        return backend.chat.turn([], backend.chat.as_sampled(text))
-
     with _held_out(backend, ours, "final") as (model, play):
 
         def on(game: Game) -> Play:
@@ -55,14 +57,14 @@ def play_final(
             for episode in _play(backend, "final", scripted_players(game, [name]), game, model)
         ]
         yield "model", Games(episodes, _probs(backend, game, model[0]), further)
-        scripts = Controls(game, episodes, as_turn)
+        scripts = Controls(game, episodes, backend.as_turn)
         for control in controls:
             if control.script:
                 played = scripts.legally(ScriptedPlayer(control.script), on(control.game or game))
             else:
                 played = play(control.game or game, model)
             yield control.name, Games(played)
-        for name, played in scripts.of_the_library(controls, on(game)):
+        for name, played in scripts.of_the_library(controls, on(game), holds_out_draws):
             yield name, Games(played)
         if EXPERT in game.opponents() and all(control.name != EXPERT for control in controls):
             yield EXPERT, Games(play(game, [scripted_players(game, [EXPERT])[EXPERT]]))
@@ -73,6 +75,11 @@ def play_baseline(
 ) -> Games:
     with _held_out(backend, adapters, "final", temperature) as (players, play):
         return Games(play(game, players))
+
+
+def play_best_answers(backend: Playing, game: Game, sampled: Sequence[Episode]) -> Games:
+    """Play the final games with the best of these episodes for each prompt."""
+    return Games(_play(backend, "final", None, game, [replaying_the_best(sampled)]))
 
 
 def play_substitute(
@@ -88,7 +95,7 @@ def play_substitute(
 
 @contextmanager
 def _held_out(
-    backend: Backend, adapters: Adapters, split: Split, temperature: float | None = None
+    backend: Playing, adapters: Adapters, split: Split, temperature: float | None = None
 ) -> Iterator[tuple[Sequence[Player], Callable[..., list[Episode]]]]:
     """Provide a player for each adapter, and a function that plays the split's games."""
     frozen = [backend.frozen] if backend.frozen else []
@@ -99,7 +106,7 @@ def _held_out(
 
 
 def _play(
-    backend: Backend,
+    backend: Playing,
     split: Split,
     against: Mapping[str, Player] | None,
     game: Game,
@@ -111,7 +118,7 @@ def _play(
     return play_fixed(game, split, seeds, players, derive_seed(split), against)
 
 
-def _probs(backend: Backend, game: Game, player: Player) -> Probs:
+def _probs(backend: Playing, game: Game, player: Player) -> Probs:
     return answer_probs(player, game.situations(), not backend.spec.eval_temperature)
 
 

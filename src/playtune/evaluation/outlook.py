@@ -12,7 +12,6 @@ from playtune.games.guarded import GuardedGame
 from playtune.games.loop import Decision, play_fixed
 from playtune.games.types import Episode, Split, Turn
 from playtune.utils.errors import FaultInUserCode
-from playtune.utils.seeds import derive_seed
 
 MOST_GAMES = 2048
 # Three models play each final game. Together they cost about as much as one training answer.
@@ -43,18 +42,19 @@ def choose_final_games(settings: Settings, games: Iterable[GuardedGame]) -> int:
 def _useful_games(game: GuardedGame, most: int) -> int:
     if game.closed:
         return most
-    if game.dataset and not game.dataset.rows.is_one_row:
+    if game.dataset and not game.dataset.rows.is_shared:
         return min(game.dataset.rows.size("final"), most)
-    firsts = {match.unit: seed for seed, match in reversed([*enumerate(deal(game, "final", most))])}
+    firsts = {
+        match.unit: seed for seed, match in reversed([*enumerate(deal(game, "final", range(most)))])
+    }
     return max(firsts.values()) + 1
 
 
-def deal(game: GuardedGame, split: Split, count: int) -> list[Dealt]:
-    """Identify the first `count` matches of a split, without a model.
+def deal(game: GuardedGame, split: Split, seeds: Sequence[int]) -> list[Dealt]:
+    """Identify these matches of a split, without a model.
 
     Matches that could turn out to differ during play each count as distinct.
     """
-    seeds = [derive_seed("outlook", n) if split == "train" else n for n in range(count)]
     unknown = [Dealt(seed, (split, seed)) for seed in seeds]
     if game.dataset:  # Use the rows, to avoid starting an environment that generates tasks.
         units = (game.dataset.rows.unit(split, seed) for seed in seeds)
@@ -92,11 +92,11 @@ def _is_one_turn(game: GuardedGame) -> bool:
 
 def _opened(game: GuardedGame, split: Split, seeds: Sequence[int], answer: str) -> list[Episode]:
     """Play the first turn of each match."""
-    return play_fixed(game, split, seeds, [_AnsweringOnce(answer)], 0)
+    return play_fixed(game, split, seeds, [AnsweringOnce(answer)], 0)
 
 
 @dataclass(frozen=True)
-class _AnsweringOnce:
+class AnsweringOnce:
     text: str
 
     def answer(self, decisions: Sequence[Decision]) -> list[Turn | None]:

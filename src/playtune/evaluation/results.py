@@ -70,6 +70,7 @@ class FinalResult(Result):
     required: list[str]
     looks: NotRequired[int]
     closed: NotRequired[bool]
+    held_out: NotRequired[Literal["draws"]]
     range: NotRequired[list[float]]
     seen: NotRequired[float | None]
     prompts_met: NotRequired[int | None]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from playtune.evaluation.controls import BEST_OF_START
 from playtune.evaluation.intervals import Interval, miss_at
 from playtune.evaluation.results import EARLIER_MODELS, Faults, FinalResult, Result, clear_faults
 from playtune.games.types import EXPERT
@@ -79,6 +80,8 @@ def final_remarks(final: FinalResult) -> Iterator[str]:
     if EXPERT in final["vs"] and EXPERT not in final["required"]:
         lead = final.get("vs_all", final["vs"])[EXPERT]["mean"]
         yield f"The ceiling is {EXPERT}, which scores {final['score']['mean'] - lead:+.3f}."
+    if BEST_OF_START in final["vs"] and "held_out" in final:
+        yield f"{BEST_OF_START} repeats the best of the starting model's {final['n']} answers."
     if count := final.get("prompts_met"):
         yield f"The game is closed, and training met {count:,} of its positions."
 
@@ -100,6 +103,8 @@ def game_title(name: str, final: FinalResult) -> str:
 
 
 def describe_games(final: FinalResult) -> str:
+    if "held_out" in final:
+        return f"{final['n']} fresh draws on the training prompts"
     if seen := final.get("seen"):
         met = f"{show_share(seen)} met in training"
         if (counted := final.get("counted", final["n"])) < final["n"]:

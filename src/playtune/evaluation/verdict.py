@@ -104,6 +104,8 @@ def _doubts(final: FinalResult) -> Iterator[str]:
 
 
 def _on_games(final: FinalResult) -> str:
+    if "held_out" in final:
+        return "On fresh samples for the same prompts that it trained on, scored with fresh seeds"
     if final["closed"]:
         return "In a closed game, whose situations training may have met"
     return "On the final games" if final["seen"] is None else "On games it never saw in training"

@@ -8,7 +8,7 @@ from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -46,6 +46,7 @@ class DatasetGame(Game):
     max_tool_calls: int | None = Field(default=None, ge=0)
     tool_timeout: float = Field(default=30, gt=0, le=1_000_000)
     group_rows: bool = True
+    hold_out: Literal["auto", "draws"] = "auto"
 
     def __init__(self, data: Any = None, **options: Any) -> None:
         try:
@@ -62,7 +63,7 @@ class DatasetGame(Game):
         layout = Layout(self.prompt_column, self.choices_column, bool(self.environment_factory))
         train, test, remarks = train_and_test(data, self.test_data, layout.wanted, LABELS)
         indexes = index_sources((train,) if test is None else (train, test), layout)
-        return Rows(indexes, remarks, self.group_rows)
+        return Rows(indexes, remarks, self.group_rows, self.hold_out == "draws")
 
     @cached_property
     def toolboxes(self) -> dict[str | None, Toolbox]:
@@ -131,6 +132,12 @@ class DatasetGame(Game):
             for record in index.source if index.source.record(0).delimiter else ():
                 with naming(record.origin):
                     read_answer(answer_in(record.value), record.delimiter, self.decimal)
+
+    def check_rows(self, check: Callable[[Any], object]) -> None:
+        """Call `check` on every row, and name the row if it raises ValueError."""
+        for record in (record for index in self.rows.indexes for record in index.source):
+            with naming(record.origin):
+                check(as_row(record))
 
     def longest_prompts(self) -> Iterator[tuple[str, Messages]]:
         """Yield the longest prompts with their origins, without any text that `reset` adds."""

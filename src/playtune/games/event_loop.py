@@ -4,13 +4,14 @@ import asyncio
 import atexit
 import ctypes
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from playtune.utils.time_limit import TimedOut
 
+T = TypeVar("T")
 MOST_AT_ONCE = 32
 
 
@@ -65,6 +66,16 @@ def event_loop() -> asyncio.AbstractEventLoop:
     loop = _Loop()
     atexit.register(loop.close)
     return loop
+
+
+def gather(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Run calls concurrently, and return their results. If one fails, the others are cancelled."""
+    tasks = [asyncio.ensure_future(call, loop=event_loop()) for call in calls]
+    try:
+        return list(run_until_done(asyncio.gather(*tasks))) if tasks else []
+    finally:
+        if unfinished := [task for task in tasks if task.cancel()]:
+            run_until_done(asyncio.wait(unfinished, timeout=1))
 
 
 def run_until_done(work: Awaitable[Any]) -> Any:

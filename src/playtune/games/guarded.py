@@ -32,6 +32,11 @@ from playtune.games.user_code import UserCode
 from playtune.utils.errors import FaultInUserCode
 
 MOST_CELLS = 10_000
+_MANY_OPENINGS = 32
+_DRAWS = (
+    "No prompt is held out. The verdict will be on fresh samples for the training prompts, so it "
+    "says nothing about other prompts."
+)
 _MODELS = (SELF, "pool", "second")
 _PLAYERS = ("model", "start", "base", "teacher", "loaded", "start_greedy")
 
@@ -54,7 +59,19 @@ class GuardedGame(Scoring):
 
     @property
     def closed(self) -> bool:  # type: ignore[override]
-        return bool(self.game.closed)
+        return bool(self.game.closed) or self.holds_out_draws
+
+    @cached_property
+    def holds_out_draws(self) -> bool:
+        """Whether evaluation uses the training prompts, with fresh samples and fresh seeds."""
+        if not (dataset := self.dataset) or not dataset.rows.is_shared:
+            return False
+        if not dataset.environment_factory or dataset.hold_out == "draws":
+            return True
+        # An environment may make up each task, or keep it behind its tools.
+        openings = {repr(prompt) for prompt in self.openings("train", _MANY_OPENINGS)}
+        has_tools = any(toolbox.described for toolbox in dataset.toolboxes.values())
+        return not has_tools and len(openings) <= dataset.rows.prompts
 
     @property
     def perfect_information(self) -> bool | None:  # type: ignore[override]
@@ -165,7 +182,8 @@ class GuardedGame(Scoring):
 
     def remarks(self) -> list[str]:
         with self.code.running():
-            return list(map(str, self.game.remarks()))
+            remarks = list(map(str, self.game.remarks()))
+        return remarks + [_DRAWS] * self.holds_out_draws
 
     def controls(self) -> list[Control]:
         with self.code.running():

@@ -1,19 +1,25 @@
 """Wraps a user's match in checks, so that the loop can trust each of its steps."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any
 
 from playtune.games.loop import Waiting, wait_of
 from playtune.games.messages import ROLES, is_plain_message
-from playtune.games.side_by_side import Wait
+from playtune.games.side_by_side import Wait, call_tool, finish, is_interruption
 from playtune.games.types import MOST_CHOICES, Match, Messages, Outcome, Step
 from playtune.games.user_code import UserCode
+from playtune.utils.folders import folder_of
 from playtune.utils.secrets import without_secrets
+from playtune.utils.time_limit import TimedOut
 
 MOST_STEPS = 10_000
+_NO_LIMIT = 1e7  # seconds
 
 
 @dataclass
@@ -24,10 +30,11 @@ class GuardedMatch(Waiting):
     steps: int = 0
     choices: Mapping[int, Sequence[str]] = field(default_factory=dict)
     """The legal moves that the latest step listed, by seat."""
+    awaited: Callable[[], Any] | None = None
+    """A function that returns the result of an async `begin` or `step`, or raises its error."""
 
     def begin(self) -> Step:
-        with self.code.running():
-            step = self.match.begin()
+        step = self._result_of({}, None)
         if not (checked := self._checked(step, None)).observations:
             raise self.code.fault(
                 "ended a match before its first move. Make `match` return one that needs a move"
@@ -35,12 +42,39 @@ class GuardedMatch(Waiting):
         return checked
 
     def wait_for(self, moves: Mapping[int, str]) -> Wait | None:
-        return wait_of(self.match, moves)
+        method = self._method(moves)
+        if not iscoroutinefunction(method):
+            return wait_of(self.match, moves) if moves else None
+        timeout = self.code.timeout or _NO_LIMIT
+        return None if self.awaited else Wait(partial(self._await, method, timeout), timeout)
+
+    def _method(self, moves: Mapping[int, str]) -> Callable[[], Any]:
+        """Return the call that applies the moves. Without moves, it is the call to `begin`."""
+        return partial(self.match.step, moves) if moves else self.match.begin
+
+    async def _await(self, method: Callable[[], Any], timeout: float) -> None:
+        outcome = Future[Any]()
+        try:
+            folder = folder_of(self.code.path)
+            outcome.set_result(await call_tool(method, {}, timeout, folder.in_use))
+        except BaseException as error:
+            if is_interruption(error):
+                raise
+            late = TimedOut(f"no result in {timeout:g} s. If it needs longer, raise code_timeout")
+            outcome.set_exception(late if isinstance(error, TimedOut) else error)
+        self.awaited = outcome.result
+
+    def _result_of(self, moves: Mapping[int, str], answer: str | None) -> Any:
+        is_async = iscoroutinefunction(self.match.step if moves else self.match.begin)
+        if is_async and (wait := self.wait_for(moves)):  # the caller has not waited yet
+            finish([wait])
+        call, self.awaited = self.awaited or self._method(moves), None
+        with self.code.running(answer):
+            return call()
 
     def step(self, moves: Mapping[int, str]) -> Step:
         answer = "\n".join(moves.values())
-        with self.code.running(answer):
-            step = self.match.step(moves)
+        step = self._result_of(moves, answer)
         self.steps += 1
         checked = self._checked(step, answer)
         if checked.observations and self.steps >= MOST_STEPS:

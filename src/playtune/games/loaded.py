@@ -44,6 +44,10 @@ class LoadedGame(Scoring):
         return all(member.closed for member in self.trained)
 
     @property
+    def holds_out_draws(self) -> bool:
+        return all(member.holds_out_draws for member in self.trained)
+
+    @property
     def perfect_information(self) -> bool | None:  # type: ignore[override]
         declared = {member.perfect_information for member in self.trained}
         if False in declared:

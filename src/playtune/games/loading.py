@@ -134,6 +134,8 @@ def _guarded(
             "score=FUNCTION, or pass --set game.score=FILE.py::FUNCTION."
         )
     require_columns(scorers, game.columns)
+    for check in filter(None, (scorer.check_row for scorer in scorers)):
+        game.check_rows(check)
     if bundled["correct"] in paths:
         game.require_clear_answers()
     files += [plugins.locate("reward", spec.source) for spec in specs if not spec.object]

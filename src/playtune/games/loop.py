@@ -39,7 +39,7 @@ class Waiting(Match):
 
     @abstractmethod
     def wait_for(self, moves: Mapping[int, str]) -> Wait | None:
-        """Return what `step` would wait for, given these moves."""
+        """Return what `step` would wait for, given these moves. No moves stand for `begin`."""
 
 
 def wait_of(match: Match, moves: Mapping[int, str]) -> Wait | None:
@@ -184,10 +184,9 @@ def play_seated(
     fresh randomness for the players. The caller must still apply `with_scores`.
     """
     seated = dict(zip(indexes or range(len(seeds)), seating, strict=True))
-    tables = {
-        index: Table(index, game.match(split, seed), game.seats)
-        for index, seed in zip(seated, seeds, strict=True)
-    }
+    matches = {index: game.match(split, seed) for index, seed in zip(seated, seeds, strict=True)}
+    finish([wait for match in matches.values() if (wait := wait_of(match, {}))])
+    tables = {index: Table(index, match, game.seats) for index, match in matches.items()}
     ready = list(tables.values())
     players = {id(player): player for seats in seating for player in seats}
     answers: dict[int, dict[int, Turn | None]] = defaultdict(dict)

@@ -14,7 +14,7 @@ from playtune.games.reward_specs import RewardSpec, parse_rewards
 from playtune.games.trl_style import RewardLog, in_trl_style
 from playtune.games.types import PROMPT, Episode, episode_copy
 from playtune.games.user_code import Calls, UserCode
-from playtune.utils.errors import ConfigError, TrainingStopped
+from playtune.utils.errors import ConfigError, FaultInUserCode
 from playtune.utils.time_limit import TimedOut
 
 OVERLONG = "overlong"
@@ -37,6 +37,11 @@ class Reward:
         """Tell whether the reward is a judge, which may guide training but is never a score."""
         function = self.function.func if isinstance(self.function, partial) else self.function
         return getattr(function, "in_verdict", True) is False
+
+    @property
+    def check_row(self) -> Callable[[Any], object] | None:
+        """Return the function that raises ValueError for a row that the reward cannot use."""
+        return getattr(self.function, "check_row", None)
 
     def submit(
         self, calls: Calls, episodes: Sequence[Episode], log: RewardLog
@@ -86,14 +91,14 @@ class Reward:
         """
         try:
             yield
-        except TrainingStopped as failure:
+        except FaultInUserCode as failure:
             for episode in () if isinstance(failure.__cause__, TimedOut) else episodes:
                 try:
                     with Calls() as calls:
                         calls.submit(
                             self.code, episode.text, self._trl_call([episode], RewardLog())
                         )()
-                except TrainingStopped as alone:
+                except FaultInUserCode as alone:
                     if str(alone).startswith(str(failure)):
                         raise alone from failure.__cause__
             raise

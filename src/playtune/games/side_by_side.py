@@ -25,6 +25,7 @@ from weakref import WeakKeyDictionary
 
 from playtune.games.event_loop import MOST_AT_ONCE, Worker, event_loop, run_until_done
 from playtune.games.thread_bound import is_thread_bound
+from playtune.utils.errors import raising_outages
 from playtune.utils.time_limit import TimedOut, restart_time_limit, time_limit
 
 Surroundings = Callable[[], AbstractContextManager[Any]]
@@ -56,7 +57,8 @@ def finish(waits: Sequence[Wait]) -> None:
     try:
         while not all(task.done() for task in tasks):
             # This timeout catches a task that a tool started itself and that blocks the loop.
-            with suppress(TimedOut), time_limit(2 * max(wait.timeout for wait in waits) + 1):
+            longest = 2 * max(wait.timeout for wait in waits) + 1
+            with raising_outages(), suppress(TimedOut), time_limit(longest):
                 run_until_done(asyncio.wait(tasks))
         for task in tasks:
             task.result()

@@ -12,10 +12,10 @@ from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
 from playtune.games.row_index import Index
-from playtune.games.sameness import games_of, lowest_by_game
+from playtune.games.sameness import games_of, hash_of, lowest_by_game
 from playtune.games.types import Split
-from playtune.rows.columns import lower
-from playtune.rows.source import as_text
+from playtune.rows.columns import answer_in, lower
+from playtune.rows.source import as_row, as_text
 from playtune.utils.errors import ConfigError, listed
 
 # A held-out split takes one game in ten, but at least 2 and at most 5,000.
@@ -102,11 +102,35 @@ def _dealt(indexes: Sequence[Index], group_rows: bool) -> tuple[list[Index], Dea
     return keyed, deal(*keys, most_held_out=_MOST_HELD_OUT)
 
 
+def _has_several_answers(index: Index) -> bool:
+    """Tell whether rows differ in their answer. Such rows are a quiz, which can be memorised."""
+    return len({as_text(answer_in(as_row(record))) for record in index.source}) > 1
+
+
+def _shared_splits(index: Index, only: Any) -> dict[Split, tuple[Index, Any]]:
+    """Split the rows of a few prompts by their other columns, such as a seed, if enough differ."""
+    import numpy as np
+
+    if only is not None:
+        return dict.fromkeys(get_args(Split), (index, only))
+    rows = np.array([hash_of(as_text(record.value)) for record in index.source], dtype=np.uint64)
+    dealt = deal(Keys(rows, rows), most_held_out=_MOST_HELD_OUT)
+    parts: list[Any] = [dealt.train, dealt.validation, dealt.final]
+    prompts = len(np.unique(index.shown_keys))
+    if any(len(part) < 10 or len(np.unique(index.shown_keys[part])) < prompts for part in parts):
+        parts = [_in_order(Keys(rows, rows))[0]] * 3
+    return {split: (index, part) for split, part in zip(get_args(Split), parts, strict=True)}
+
+
 class Rows:
     """The splits of a dataset. Only the order of its rows is kept in memory."""
 
     def __init__(
-        self, indexes: Sequence[Index], remarks: Sequence[str] = (), group_rows: bool = True
+        self,
+        indexes: Sequence[Index],
+        remarks: Sequence[str] = (),
+        group_rows: bool = True,
+        shares_prompts: bool = False,
     ) -> None:
         import numpy as np
 
@@ -115,16 +139,22 @@ class Rows:
         self.indexes, self.remarks, pool = indexes, [*remarks], indexes[0]
         distinct = len(np.unique(pool.keys))
         is_by_row = pool.prompts.layout.is_for_an_environment
-        self.is_one_row = is_by_row and distinct == 1 and len(indexes) == 1
-        """Whether there is only one distinct row, so that the environment generates the tasks."""
-        if self.is_one_row:
-            self._splits = dict.fromkeys(get_args(Split), (pool, dealt.validation))
+        self.prompts = distinct
+        is_one_row = is_by_row and distinct == 1
+        is_too_few = not len(dealt.train) and (is_one_row or not _has_several_answers(pool))
+        self.is_shared = len(indexes) == 1 and (shares_prompts or is_too_few)
+        """Whether all splits have the same prompts, so that only seeds and samples differ."""
+        if self.is_shared:
+            self._splits = _shared_splits(pool, dealt.validation if is_one_row else None)
             return
+        if shares_prompts:
+            raise ConfigError("hold_out=draws has no use for test rows. Leave out either.")
         if not len(dealt.train):
             raise ConfigError(
                 f"{pool.source.name} has {max(distinct - len(dealt.leaked), 0)} different prompts, "
                 "too few to hold some out for the verdict. Add more. Prompts that differ only in "
-                "their system message count as one."
+                "their system message count as one. If these prompts are the whole task, pass "
+                "--set game.hold_out=draws."
             )
         trained = np.flatnonzero(np.isin(pool.keys, pool.keys[dealt.train]))
         self._splits = {
@@ -152,7 +182,7 @@ class Rows:
         return self.size("train")
 
     def held_out(self) -> list[int]:
-        splits = () if self.is_one_row else (self._splits["validation"], self._splits["final"])
+        splits = () if self.is_shared else (self._splits["validation"], self._splits["final"])
         hashes = (keys[order] for index, order in splits for keys in self._hashes(index))
         return list(dict.fromkeys(key for keys in hashes for key in keys.tolist()))
 
@@ -187,7 +217,7 @@ class Rows:
 
     def unit(self, split: Split, seed: int) -> str | None:
         index, place = self.deal(split, seed)
-        return None if self.is_one_row else f"{int(index.keys[place]):016x}"
+        return None if self.is_shared else f"{int(index.keys[place]):016x}"
 
     def deal(self, split: Split, seed: int) -> tuple[Index, int]:
         index, order = self._splits[split]

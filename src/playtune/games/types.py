@@ -136,7 +136,10 @@ def episode_copy(episode: Episode) -> Episode:
 
 
 class Match(ABC):
-    """A single play of a game, from its first move to its end."""
+    """A single play of a game, from its first move to its end.
+
+    `begin` and `step` may be `async`, so that matches that wait for a server do so concurrently.
+    """
 
     @abstractmethod
     def begin(self) -> Step: ...

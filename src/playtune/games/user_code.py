@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from playtune.games.event_loop import event_loop, run_until_done
 from playtune.games.plugins import describe_failure
-from playtune.utils.errors import FaultInUserCode
+from playtune.utils.errors import FaultInUserCode, Outage, raising_outages
 from playtune.utils.folders import folder_of
 from playtune.utils.time_limit import TimedOut, restart_time_limit, time_limit
 
@@ -34,7 +34,7 @@ class UserCode:
             else:
                 with self.surroundings():
                     yield
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Outage):
             raise
         except BaseException as error:
             raise self.failure(error, answer) from error
@@ -42,7 +42,7 @@ class UserCode:
     @contextmanager
     def surroundings(self) -> Iterator[None]:
         """Switch to the code's working directory, and start its time limit."""
-        with folder_of(self.path).in_use(), time_limit(self.timeout):
+        with folder_of(self.path).in_use(), time_limit(self.timeout), raising_outages():
             yield
 
     def failure(self, error: BaseException, answer: str | None = None) -> FaultInUserCode:

@@ -12,6 +12,7 @@ from playtune.diagnosis.causes import as_entries, diagnose
 from playtune.diagnosis.evidence import read_evidence
 from playtune.evaluation.table import describe_diagnosis
 from playtune.models.backends import import_stack
+from playtune.models.backends.served import ServedBackend
 from playtune.pipeline.models import forget_models, with_model_in_place
 from playtune.pipeline.request import RunRequest
 from playtune.plan import Plan
@@ -112,6 +113,14 @@ class Attempt:
             self.findings,
             starting_model,
         )
+
+    def evaluate_served(self) -> None:
+        """Play the final games with a served model. No weights are loaded, so none are checked."""
+        from playtune.pipeline.final_eval import Earlier, FinalEvaluation
+
+        backend, directory = ServedBackend(self.plan.settings), self.directory
+        evaluation = FinalEvaluation(backend, self.plan, {}, Earlier(), directory, self.findings)
+        self._results = evaluation.run()
 
     def _stored_state(self) -> "State | None":
         from playtune.storage.checkpoints import load_checkpoint

@@ -13,8 +13,8 @@ from playtune.diagnosis.causes import add_diagnosis
 from playtune.diagnosis.evidence import read_evidence
 from playtune.distillation.holdout import closeness, measure_distance
 from playtune.distillation.teachers import Teacher
-from playtune.evaluation.controls import NAMES, with_legal_games
-from playtune.evaluation.holdout import Games, play_baseline, play_final
+from playtune.evaluation.controls import BEST_OF_START, NAMES, with_legal_games
+from playtune.evaluation.holdout import Games, Playing, play_baseline, play_best_answers, play_final
 from playtune.evaluation.played import as_record, unit_of
 from playtune.evaluation.results import GREEDY_START, FinalResult, Probs, compare
 from playtune.evaluation.seen import met_in_training, prompts_met
@@ -39,21 +39,24 @@ Right = dict[str, list[bool | None]]
 class Earlier(NamedTuple):
     """The earlier models and results that the final evaluation needs."""
 
-    start: Weights | Backend
-    """The starting point: adapter weights, or a backend that holds a different model."""
-    loaded: Sequence[Weights]
-    teacher: Teacher | None
-    verdicts: int
+    start: Weights | Backend | None = None
+    """The starting point: adapter weights, or a backend that holds a different model.
+
+    A served model has none, so it is its own starting point.
+    """
+    loaded: Sequence[Weights] = ()
+    teacher: Teacher | None = None
+    verdicts: int = 0
     """How many verdicts the run has had on these games."""
-    rolled_back: Sequence[str]
+    rolled_back: Sequence[str] = ()
     """The names of the stages that were rolled back."""
-    ranges: Mapping[str, Sequence[float]]
+    ranges: Mapping[str, Sequence[float]] = {}
     """The score ranges of a run that is evaluated again, keyed by a mixture's game or by ""."""
 
 
 @dataclass(frozen=True)
 class FinalEvaluation:
-    backend: Backend
+    backend: Playing
     plan: Plan
     seats: Seats
     earlier: Earlier
@@ -112,14 +115,23 @@ class FinalEvaluation:
             if not control.required and control.name not in NAMES
         ]
         optional += [EXPERT] * all(control.name != EXPERT for control in game.controls())
-        final = self._compared(game, players, ["teacher", *optional], probs, right, member)
+        final = self._compared(
+            game,
+            players,
+            ["teacher", *optional, *[BEST_OF_START] * game.holds_out_draws],
+            probs,
+            right,
+            member,
+        )
         if for_metrics:
             final["metrics"] |= game.metrics([*players["model"], *for_metrics])
         final["no_legal_move"] = ties
-        if game.closed and not member:
+        if game.holds_out_draws:
+            final["held_out"] = "draws"
+        elif game.closed and not member:
             final["prompts_met"] = prompts_met(self.directory.path)
         start, teacher = self.earlier.start, self.earlier.teacher
-        if teacher and not isinstance(start, Backend):
+        if teacher and isinstance(self.backend, Backend) and not isinstance(start, Backend):
             before, after = (
                 measure_distance(self.backend, weights, teacher, game, "final")
                 for weights in (start, None)
@@ -154,11 +166,14 @@ class FinalEvaluation:
         Return each player's episodes, all games of the trained model, and how many games each
         control was given as ties because it had no legal move.
         """
-        playing = play_final(self.backend, game, game.controls(), by_seat(self.seats))
+        playing = play_final(
+            self.backend, game, game.controls(), by_seat(self.seats), game.holds_out_draws
+        )
         by_player = dict(self._announced(playing))
         model = (played := by_player.pop("model")).episodes
         earlier = {
-            name: games.episodes for name, games in self._announced(self._earlier_models(game))
+            name: games.episodes
+            for name, games in self._announced(self._earlier_models(game, played))
         }
         controls = {
             name: with_legal_games(games.episodes, earlier["start"], model)
@@ -173,7 +188,10 @@ class FinalEvaluation:
             self.directory.say(f"  {name} has played")
             yield name, games
 
-    def _earlier_models(self, game: Game) -> Iterator[tuple[str, Games]]:
+    def _earlier_models(self, game: GuardedGame, model: Games) -> Iterator[tuple[str, Games]]:
+        if not isinstance(self.backend, Backend):
+            yield "start", model
+            return
         start, loaded, teacher, *_ = self.earlier
         backend, weights = (start, None) if isinstance(start, Backend) else (self.backend, start)
         yield "start", (before := play_baseline(backend, [weights], game))
@@ -185,6 +203,8 @@ class FinalEvaluation:
         # baseline is therefore only for games of one seat.
         if game.seats == 1 and backend.spec.eval_temperature:
             yield GREEDY_START, play_baseline(backend, [weights], game, temperature=0)
+        if game.holds_out_draws:
+            yield BEST_OF_START, play_best_answers(self.backend, game, before.episodes)
         if teacher:
             yield "teacher", play_baseline(teacher.backend, [teacher.weights], game)
 

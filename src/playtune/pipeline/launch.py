@@ -17,6 +17,7 @@ from playtune.storage.documents import is_finished
 from playtune.storage.resume import begun_run, check_unchanged, extendable_stages, has_more_steps
 from playtune.training.trackers import tracking
 from playtune.utils.errors import ConfigError
+from playtune.utils.served import is_served
 from playtune.utils.terminal import show
 
 _RUN_LOCK = threading.Lock()
@@ -66,7 +67,10 @@ def launch(request: RunRequest) -> Path:
         if not config:  # A run that has begun is not changed until the preflight has passed.
             attempt.store_request()
         attempt.introduce(f"in {directory.path}", remarks)
-        attempt.prepare().run(request.stop_after)
+        if is_served(settings.model):
+            attempt.evaluate_served()
+        else:
+            attempt.prepare().run(request.stop_after)
     return directory.path
 
 

@@ -18,6 +18,7 @@ from playtune.storage.documents import read_config, require_config
 from playtune.storage.endings import whole_run
 from playtune.storage.resume import (
     Flags,
+    at_new_address,
     begun_run,
     changed_settings,
     extendable_stages,
@@ -79,7 +80,7 @@ def make_request(
             profile, why = config["settings"]["profile"], "as before"
         if begun_run(out):
             flags = with_steps_by_stage(flags, config["flags"], extendable_stages(out, config))
-            settings, remarks = _resumed_settings(config, recipe, name, given)
+            settings, remarks = _resumed_settings(at_new_address(config, flags), recipe, name, given)
             settings = with_flags(settings, new_flags(config, flags))
             # A different recipe or profile is refused later, like any other forbidden change.
             settings = settings.model_copy(update={"recipe": name, "profile": profile})
@@ -137,7 +138,8 @@ def rebased(stored: Mapping[str, Any], before: Settings, after: Settings) -> dic
 def with_choices_of(config: Mapping[str, Any], settings: Settings) -> Settings:
     """Fill automatic settings with the values chosen at the run's start, so resuming is exact."""
     left_open = {"cpu_precision": "auto", "final_games": None}
-    chosen = (key for key, value in left_open.items() if getattr(settings, key) == value)
+    chosen = [key for key, value in left_open.items() if getattr(settings, key) == value]
+    chosen += {"eval_temperature"} - settings.model_fields_set
     return settings.model_copy(update={key: config["settings"][key] for key in chosen})
 
 

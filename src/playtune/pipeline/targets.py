@@ -16,6 +16,7 @@ from playtune.storage.directory import checkpoint_folders, is_run, run_of
 from playtune.storage.documents import read_summary, require_config
 from playtune.storage.resume import Flags
 from playtune.utils.errors import ConfigError
+from playtune.utils.served import is_served, served_model
 
 _PLAYING = {
     "game",
@@ -44,6 +45,9 @@ class EvalTarget:
 
 
 def find_target(name: str) -> EvalTarget:
+    if is_served(name):
+        served_model(name)
+        return EvalTarget(name, [("model", name)])
     path = Path(name).expanduser()
     if not name or is_missing_folder(name):
         raise ConfigError(f"There is no run, adapter or model at {name!r}. Pass its folder.")
@@ -157,6 +161,8 @@ def settings_to_play(
 ) -> Settings:
     """Return the settings that evaluate the target on the games of `like`, without training."""
     kept = like.model_dump(include=_PLAYING | (_MACHINE if profile == like.profile else set()))
+    if "eval_temperature" not in like.model_fields_set:  # The game may choose it.
+        del kept["eval_temperature"]
     game = [(f"game.{name}", value) for name, value in kept.pop("game").items()]
     kept["score_rewards"] = like.scoring_rewards
     everything = [*kept.items(), *game, ("export", False), *target.weights, *flags]

@@ -26,6 +26,7 @@ MAY_CHANGE = {
 if TYPE_CHECKING:
     from playtune.storage.checkpoints import State
 
+_ADDRESS = "game.url"  # A game's server may come back at another address.
 _FINAL_RESULTS = ("final", "verdict", "pictures", "export")
 
 
@@ -46,6 +47,14 @@ def new_flags(config: Mapping[str, Any], flags: Flags) -> Flags:
     """Return `flags` without the reward edits that the run already has, which apply only once."""
     made = [(key, value) for key, value in config["flags"] if key.endswith("rewards")]
     return [flag for flag in flags if flag not in made]
+
+
+def at_new_address(config: Mapping[str, Any], flags: Flags) -> Mapping[str, Any]:
+    """Return the stored configuration, with the address that `flags` give the game's server."""
+    if (url := dict(flags).get(_ADDRESS)) is None:
+        return config
+    settings = config["settings"] | {"game": config["settings"]["game"] | {"url": url}}
+    return {**config, "settings": settings, "flags": [*config["flags"], (_ADDRESS, url)]}
 
 
 def check_unchanged(
@@ -86,7 +95,7 @@ def changed_settings(
             has_steps_left = key in taken and now.get(key, 0) >= taken[key]
             # cpu_precision is not in MAY_CHANGE, because it is part of an ablation's name. It may
             # still change here, since a run may move to another processor.
-            is_free = _may_change(key) or key == "cpu_precision"
+            is_free = _may_change(key) or key in ("cpu_precision", _ADDRESS)
             (allowed if is_free or has_steps_left else refused).append(change)
     return allowed, refused
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from playtune.config.settings import FROZEN, GRPO, POOL, SECOND, Distill, seat_name
-from playtune.games.loop import Player, matchup, play_seated, scripted_players, with_scores
+from playtune.games.loop import Player, matchup, play_seated, with_scores
 from playtune.games.random_play import RandomPlay
 from playtune.games.rewards import OVERLONG, Reward, compute_rewards, overlong_by_round
+from playtune.games.served_player import opponents_named
 from playtune.games.trl_style import RewardLog
 from playtune.games.types import SELF, Episode, Game
 from playtune.models.backends.base import Backend
@@ -70,14 +71,14 @@ def play_matches(
     if backend.frozen and FROZEN in stage.opponents:
         adapters[FROZEN] = backend.frozen
     adapters |= {seat_name(seat): adapter for seat, adapter in auxiliary.seats.items()}
-    scripted = [name for name in stage.opponents if name not in adapters]
+    fixed = [name for name in stage.opponents if name not in adapters]
     with (
         timed("sampling"),
         backend.players(stage.temperature, list(adapters.values())) as models,
         timed("games"),
     ):
         choosers = _choosing(models, game, stage, backend.spec.max_answer_tokens)
-        players = scripted_players(game, scripted) | dict(zip(adapters, choosers, strict=True))
+        players = opponents_named(game, fixed) | dict(zip(adapters, choosers, strict=True))
         seated = [_seat(game, players, *pairing) for pairing in matchups]
         seating, learners = [lineup for lineup, _ in seated], [seats for _, seats in seated]
         seed = derive_seed(run_seed, stage.name, number)

@@ -7,6 +7,7 @@ import signal
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import ClassVar
 
 from pydantic import ValidationError
 
@@ -39,6 +40,32 @@ class TrainingStopped(PlaytuneError):
 
 class FaultInUserCode(TrainingStopped):
     """A game or a reward failed."""
+
+
+class Outage(TrainingStopped):
+    """The sandbox or a server has failed. It is no fault of the answer, which gets no score."""
+
+    latest: ClassVar["Outage | None"] = None
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        Outage.latest = self
+
+
+@contextmanager
+def raising_outages() -> Iterator[None]:
+    """Raise any outage that occurs in the block, even if the block catches it.
+
+    Many rewards and tools catch every exception, and would score an outage as a wrong answer.
+    """
+    before = Outage.latest
+    try:
+        yield
+    except Exception:
+        if Outage.latest is before:
+            raise
+    if Outage.latest and Outage.latest is not before:
+        raise Outage.latest
 
 
 class Interrupted(KeyboardInterrupt):

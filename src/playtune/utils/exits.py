@@ -24,6 +24,7 @@ _PACKAGES = {
     "sentencepiece": "sentencepiece",
     "submitit": "submitit",
     "textarena": "textarena",
+    "websockets": "websockets",
 }
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import random
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,10 +22,24 @@ def seed_globals(*purpose: int | str) -> None:
     """
     seed = derive_seed("globals", *purpose)
     random.seed(seed)
+    _Fresh.base, _Fresh.counts = seed, Counter()
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
+
+
+class _Fresh:
+    base, counts = random.SystemRandom().getrandbits(64), Counter[int]()
+
+
+def fresh_seed(purpose: str) -> int:
+    """Return a new seed at each call, in a sequence that `seed_globals` and `purpose` determine.
+
+    Unlike a global generator, this gives the same seeds in whatever order threads ask for them.
+    """
+    _Fresh.counts[key := derive_seed(purpose)] += 1
+    return derive_seed(_Fresh.base, key, _Fresh.counts[key])
 
 
 class OwnRandomness:

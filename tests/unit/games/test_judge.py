@@ -1,54 +1,32 @@
 """The example judge, against a server on loopback that speaks OpenAI's protocol."""
 
 import json
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from email.utils import formatdate
 
 import numpy as np
 import pytest
 
 from helpers import episode
 from playtune import TrainingStopped
-from playtune.games import plugins
 from playtune.games.rewards import load_rewards
+from playtune.utils import served
+from servers import chat_server
 
 
-class Grader(BaseHTTPRequestHandler):
-    """An attempt's score is its length, once the server's `faults` are used up."""
-
-    def do_POST(self):
-        server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
-        with server.lock:
-            server.requests.append((self.path, self.headers["Authorization"], json.loads(body)))
-            server.busy += 1
-            server.busiest = max(server.busiest, server.busy)
-            fault = server.faults.pop(0) if server.faults else None
-        time.sleep(0.05)
-        attempts = json.loads(json.loads(body)["messages"][1]["content"])["attempts"]
-        scores = json.dumps({"scores": [min(len(each[0]["wrote"]), 10) for each in attempts]})
-        content = fault if isinstance(fault, str) else scores
-        with server.lock:
-            server.busy -= 1
-        self.send_response(fault if isinstance(fault, int) else 200)
-        self.end_headers()
-        self.wfile.write(json.dumps({"choices": [{"message": {"content": content}}]}).encode())
-
-    def log_message(self, *_):
-        pass
+def by_length(request):
+    attempts = json.loads(request["messages"][1]["content"])["attempts"]
+    return json.dumps({"scores": [min(len(each[0]["wrote"]), 10) for each in attempts]})
 
 
 @pytest.fixture
 def server(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Grader) as server:
-        vars(server).update(requests=[], faults=[], busy=0, busiest=0, lock=threading.Lock())
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setenv("JUDGE_URL", f"http://127.0.0.1:{server.server_port}/v1")
+    with chat_server(by_length, delay=0.05) as server:
+        monkeypatch.setenv("JUDGE_URL", server.url)
         monkeypatch.setenv("JUDGE_MODEL", "grader")
-        monkeypatch.setenv("JUDGE_API_KEY", "secret")
-        monkeypatch.setattr(plugins.load("reward", "judge"), "FIRST_WAIT", 0.001)
+        monkeypatch.setenv("JUDGE_API_KEY", "for-the-judge")
+        monkeypatch.setattr(served, "FIRST_WAIT", 0.001)
         yield server
-        server.shutdown()
 
 
 def judged(*groups):
@@ -59,7 +37,9 @@ def judged(*groups):
 def test_each_answer_gets_its_own_score_within_the_limit_of_calls(server):
     assert judged(*[["abc", "a", "abcde", "a"]] * 30) == [0.3, 0.1, 0.5, 0.1] * 30
     assert len(server.requests) == 30 and 1 < server.busiest <= 8
-    assert {each[:2] for each in server.requests} == {("/v1/chat/completions", "Bearer secret")}
+    assert {each[:2] for each in server.requests} == {
+        ("/v1/chat/completions", "Bearer for-the-judge")
+    }
     assert len({each[2]["messages"][1]["content"] for each in server.requests}) > 2  # shuffled
 
 
@@ -76,12 +56,53 @@ def test_it_tries_again(server):
     assert judged(["a", "ab"]) == [0.1, 0.2]
 
 
-def test_unreadable_replies_leave_a_group_unjudged(server):
-    server.faults = ["Both are fine.", '{"scores": [NaN, 1]}', '{"scores": [11, 1]}', "[]"]
-    assert np.isnan(judged(["a", "ab"])).all()
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '```json\n{"scores": [3, 3]}\n```',
+        '<think>Perhaps {"scores": [0, 0]}</think>{"scores": [3, 3]}',
+        'The form is {"scores": [...]}, or {"scores": [1, 1]}. So: {"scores": [3, 3], "a": {}}.',
+    ],
+)
+def test_the_last_json_object_is_read_at_the_first_try(server, reply):
+    server.faults = [reply]
+    assert judged(["a", "ab"]) == [0.3, 0.3] and len(server.requests) == 1
+    assert server.requests[0][2]["response_format"]["json_schema"]["strict"] is True
 
 
-@pytest.mark.parametrize(("faults", "tries"), [([401], 1), ([500] * 9, 4)])
+@pytest.mark.parametrize(
+    "faults",
+    [
+        ["I cannot grade this."],
+        [{"content": None, "refusal": "No."}],
+        ['<think>{"scores": [0, 0]}'],
+        [400],
+        ['{"scores": [NaN, 1]}', '{"scores": [11, 1]}'],
+    ],
+)
+def test_a_refusal_or_bad_marks_leave_only_that_group_unjudged(server, faults):
+    server.faults = list(faults)
+    assert np.isnan(judged(["a", "ab"])).all() and len(server.requests) == len(faults)
+    assert judged(["a", "ab"]) == [0.1, 0.2]
+
+
+def test_a_server_that_refuses_everything_stops_the_run(server):
+    server.faults = [(400, {}, "no such format")] * 99
+    with pytest.raises(TrainingStopped, match=r"refused 8 requests in a row .400 no such format"):
+        judged(*[["a", "ab"]] * 9)
+
+
+@pytest.mark.parametrize(("header", "wait"), [("7", 7), (60, 60), ("9999", 120), ("soon", 0.001)])
+def test_retry_after_is_honoured_up_to_a_limit(server, monkeypatch, header, wait):
+    waits, sleep = [], served.asyncio.sleep
+    monkeypatch.setattr(served.asyncio, "sleep", lambda seconds: sleep(waits.append(seconds) or 0))
+    text = formatdate(time.time() + header, usegmt=True) if header == 60 else header
+    server.faults = [(429, {"Retry-After": text}, "")]
+    assert judged(["a", "ab"]) == [0.1, 0.2]
+    assert max(waits) == pytest.approx(wait, rel=0.5)
+
+
+@pytest.mark.parametrize(("faults", "tries"), [([401], 1), ([500] * 9, 6)])
 def test_a_server_that_fails_stops_the_run(server, faults, tries):
     server.faults = list(faults)
     with pytest.raises(TrainingStopped, match=f"does not answer .{faults[0]}"):

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from playtune.config.settings import ModelSpec
+from playtune.games.types import Turn
 from playtune.models.adapters import read_adapter
 from playtune.models.chat import Chat
 from playtune.models.player import ModelPlayer
@@ -253,6 +254,10 @@ class Backend(LiveWeights, ABC):
                 )
                 for slot in range(len(adapters))
             ]
+
+    def as_turn(self, text: str) -> Turn:
+        """Return a scripted answer as if it had been sampled."""
+        return self.chat.turn([], self.chat.as_sampled(text))
 
     def save_adapter(self, folder: Path, weights: Weights | None = None) -> None:
         with self.using(weights):

@@ -5,6 +5,7 @@ from functools import cache
 from typing import TypeVar
 
 from playtune.config.settings import ModelSpec
+from playtune.utils.served import is_served
 
 _WORTHWHILE_GAIN = 1.3
 Spec = TypeVar("Spec", bound=ModelSpec)
@@ -14,7 +15,7 @@ def with_precision(spec: Spec) -> Spec:
     """Return the settings with a measured precision in place of `auto`."""
     if spec.cpu_precision != "auto":
         return spec
-    allows_bf16 = spec.backend == "cpu" and not spec.full_training
+    allows_bf16 = spec.backend == "cpu" and not spec.full_training and not is_served(spec.model)
     precision = "bf16" if allows_bf16 and bf16_gain() > _WORTHWHILE_GAIN else "fp32"
     return spec.model_copy(update={"cpu_precision": precision})
 

@@ -1,0 +1,1 @@
+"""Runs Python that a model wrote, without access to the machine."""
