@@ -15,6 +15,7 @@ from playtune.data.traces import open_traces, read_traces
 from playtune.games.loading import load_game
 from playtune.games.loop import ScriptedPlayer, play
 from playtune.games.rewards import load_rewards
+from playtune.toolkit import pass_tests
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 # These fields identify a run or a stage, and `--set` cannot change them.
@@ -62,6 +63,15 @@ def test_the_example_answer_and_rewards_work(tmp_path):
     rewards = load_rewards([f"{tmp_path}/mine.py", f"{tmp_path}/mine.py::brevity"])
     assert [reward(episodes)[0] for reward in rewards] == pytest.approx([-0.2, -len(answer) / 1000])
     assert all(f"`{fact}`" in page("rewards.md") for fact in episodes[0].facts)
+
+
+def test_the_examples_of_programs_work():
+    rows = list(map(json.loads, blocks("programs.md", "json")[0].splitlines()))
+    programs = ["add = lambda a, b: a + b", "print(sum(map(int, input().split())))"]
+    assert pass_tests(programs * 2, rows + rows[::-1], 5, 512) == [True, True, False, False]
+    exec(blocks("programs.md", "python")[0], names := {})
+    answers = [[{"content": f"```python\nprint({text})\n```"}] for text in ("2, 3, 5, 7", "2")]
+    assert names["prints_the_primes"](answers) == [1, 0]
 
 
 def test_the_example_traces_are_the_same_trace(tmp_path, chat):
