@@ -91,7 +91,7 @@ class OpenEnv(Game):
             reply = httpx.get(f"{self._http_url}/schema", headers=key_in(KEY_VARIABLE), timeout=60)
             schema = reply.raise_for_status().json()["action"]
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
-            raise self.server.outage(f"/schema gave {error!r}") from None
+            raise self.server.outage(f"/schema gave {str(error).splitlines()[0]}") from None
         return Actions.of(schema, self.action)
 
     @cached_property
@@ -109,17 +109,17 @@ class OpenEnv(Game):
         By default, it is what a match would score with the worst rewards of some random matches.
         Those are played twice, which finds a server that drops the seed.
         """
-        turns, ends = [0.0], [0.0]
+        actions, turns, ends = self.actions, [0.0], [0.0]
         for seed in (*_TRIAL_SEEDS, *_TRIAL_SEEDS):
             rng, history = random.Random(seed), self.opening("train", seed)
             position = self.at(history)
             while not position.is_over and len(history) <= self.max_turns:
-                if not (moves := self.actions.choices(position.observation)):
+                move = rng.choice(actions.choices(position.observation) or ["1"])
+                if not (action := actions.read(move)):
                     break
-                history += (message("step", self.actions.read(rng.choice(moves))),)
                 try:
-                    position = self.at(history)
-                except Refused:
+                    position = self.at(history := (*history, message("step", action)))
+                except (Refused, ConfigError):
                     break
                 (ends if position.is_over else turns).append(position.reward)
         worst = min(self.max_turns * min(turns) + min(ends), -1.0)
@@ -150,6 +150,7 @@ class OpenEnv(Game):
         raise ConfigError(f"The server's `step` failed with {cause}.{advice * is_exception}")
 
     def remarks(self) -> list[str]:
+        self.match("train", 0)
         shown = _Shown(self.observation)
         replies = (self.server.reply_to(self.opening("train", n), shown) for n in _TRIAL_SEEDS)
         if self.is_closed or len(set(map(shown, replies))) > 1:
@@ -173,7 +174,9 @@ class Session(Match):
         self._dialogue, self._choices = Dialogue(game.system_prompt, game.conversation), list[str]()
 
     async def begin(self) -> Step:  # type: ignore[override]
-        return self._asking(await asyncio.to_thread(self._game.at, self._history))
+        if (position := await asyncio.to_thread(self._game.at, self._history)).is_over:
+            raise ConfigError("The server's `reset` says `done` before any move. Check game.reset.")
+        return self._asking(position)
 
     async def step(self, moves: Mapping[int, str]) -> Step:  # type: ignore[override]
         game, action = self._game, self._game.actions.read(moves[0])

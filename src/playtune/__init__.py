@@ -21,6 +21,7 @@ from playtune.games.types import (
     Turn,
 )
 from playtune.notebook import run_live, show_report
+from playtune.sandbox.functions import SandboxedFunction
 from playtune.sandbox.programs import CodeResult, run_code, run_programs
 from playtune.utils.errors import ConfigError, TrainingStopped
 from playtune.utils.files import read_text
@@ -44,6 +45,7 @@ __all__ = [
     "Picture",
     "Recipe",
     "RunResult",
+    "SandboxedFunction",
     "Split",
     "Step",
     "TrainingStopped",

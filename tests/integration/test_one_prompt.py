@@ -7,8 +7,9 @@ import pytest
 import playtune
 from playtune import GRPO, ConfigError, DatasetGame, Recipe
 from playtune.games.loading import load_guarded_game
+from playtune.games.loop import ScriptedPlayer, play
 
-ROWS = [{"prompt": [{"role": "user", "content": "Write digits."}]}] * 100
+ROWS = [{"prompt": [{"role": "user", "content": "Write digits."}], "answer": 0}] * 100
 SETTINGS = {"grpo.steps": 25, "grpo.learning_rate": 3e-3, "grpo.mask_truncated": False}
 SETTINGS |= {"max_answer_tokens": 8, "export": False}
 
@@ -34,6 +35,7 @@ def test_a_rising_score_is_an_improvement_on_fresh_samples(tmp_path, capsys):
     final = run.summary["final"]
     assert run.verdict == "improved" and "fresh samples" in final["reason"]
     assert set(final["required"]) == {"start", "base", "start_greedy", "no_attempt"}
+    assert "accuracy" not in final
     starts = run.episodes("final_start")
     assert starts.text.nunique() > 16
     assert set(run.episodes("final_best_of_start").score) == {starts.score.max()}
@@ -47,6 +49,18 @@ def test_a_reward_of_pure_luck_proves_nothing(tmp_path):
     assert run.verdict == "no_evidence"
     trained_on = {*run.episodes("train_solve").score, *run.episodes("validation").score}
     assert trained_on.isdisjoint(run.episodes().score)
+
+
+def test_a_reward_that_draws_once_a_call_gives_each_final_game_its_own_draw():
+    def one_puzzle(completions, **_):
+        return [random.random()] * len(completions)
+
+    game = load_guarded_game(DatasetGame(ROWS, score=one_puzzle), {}, 0)
+    ours, theirs, trained_on = (
+        [each.score for each in play(game, split, range(20), [ScriptedPlayer(lambda _: "a")], 0)]
+        for split in ("final", "final", "train")
+    )
+    assert ours == theirs and len(set(ours)) == 20 and len(set(trained_on)) == 1
 
 
 class Nothing:

@@ -10,7 +10,7 @@ import pytest
 from helpers import run_cli, sets
 from playtune import DatasetGame, load_run
 from playtune.games.loading import load_guarded_game
-from playtune.games.loop import play
+from playtune.games.loop import Decision, play
 from playtune.games.served_player import ServedPlayer
 from playtune.utils import served
 from playtune.utils.files import read_lines
@@ -72,6 +72,20 @@ def test_a_server_that_fails_gives_no_score(server, capsys):
     assert "401 [hidden] is wrong" in shown and load_run("run").summary["final"] is None
 
 
+@pytest.mark.parametrize(("refusals", "status"), [(1, 0), (4, 3)])
+def test_refusals_are_reported_and_many_give_no_score(server, capsys, refusals, status):
+    server.faults = [(400, {}, "filtered")] * refusals
+    assert run_cli("eval", f"{server.url}#good", *SUMS, "--out", "run") == status
+    assert re.search(rf"refused {refusals} .*400 filtered", "".join(capsys.readouterr()))
+    assert (load_run("run").summary["final"] is None) == bool(status)
+
+
+def test_a_teachers_games_are_kept_when_its_server_fails(server):
+    server.faults = [None] * 40 + [401] * 99
+    assert run_cli("traces", *SUMS[1:], "--teacher", f"{server.url}#good", "--out", "t.jsonl") == 3
+    assert len(list(read_lines(Path("t.jsonl")))) == 32
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -126,6 +140,17 @@ def test_tool_calls_travel_in_openais_form(server):
     game = load_guarded_game(DatasetGame(rows, score="correct", tools=[double]), {}, 0)
     player = ServedPlayer(served.served_model(f"{server.url}#m"))
     assert [each.score for each in play(game, "train", range(4), [player], 0)] == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("text", "move"),
+    [("<think>1</think>2", "2"), ("1</think>\n2", "2"), ("<think>1", ""), (" 2", " 2")],
+)
+def test_an_answer_is_kept_as_it_was_sent_and_the_game_gets_no_reasoning(server, text, move):
+    server.faults = [text]
+    player = ServedPlayer(served.served_model(f"{server.url}#m"))
+    [turn] = player.answer([Decision([{"role": "user", "content": "?"}], 0)])
+    assert (turn.text, turn.move) == (text, move)
 
 
 def test_the_newer_name_of_the_cap_is_used_if_the_server_asks_for_it(server):

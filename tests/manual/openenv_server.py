@@ -1,7 +1,7 @@
 """Tries playtune against OpenEnv's own server, with environments that ship with OpenEnv.
 
-    python -m venv OE && OE/bin/pip install openenv==0.10.0 reasoning-gym==0.1.25
-    bash run.sh python tests/manual/openenv_server.py OE/bin/python CLONE_OF_OPENENV [--train]
+python -m venv OE && OE/bin/pip install openenv==0.10.0 reasoning-gym==0.1.25
+bash run.sh python tests/manual/openenv_server.py OE/bin/python CLONE_OF_OPENENV [--train]
 """
 
 import argparse

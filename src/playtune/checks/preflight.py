@@ -133,7 +133,9 @@ class Preflight:
                     "probes", f"{fault}\nThat was a trial answer, not the model's."
                 )
             else:
-                self._ok("the game and the rewards handle good, empty and junk answers")
+                self._ok(
+                    "the game and the rewards handle trial answers, such as empty ones and junk"
+                )
             self._findings.stage = None
         if self._findings.wants("conformance"):
             try:

@@ -159,7 +159,8 @@ def ask(arguments: list[str]) -> None:
         turns = player.answer(decisions)
     for text, turn in zip(texts, turns, strict=True):
         if turn is None:
-            raise ConfigError(f"The server refused the text {text!r:.100}. It may be too long.")
+            show(f"\n> {text}\n\n[The server refused this text.]")
+            continue
         show(f"\n> {text}\n\n{turn.text}{' [cut off]' * turn.truncated}")
         if action := plan.game.interpret(turn.move):
             show(f"\nAction: {action}")

@@ -23,7 +23,7 @@ from playtune.pipeline.players import players_of
 from playtune.pipeline.targets import EvalTarget, find_target, settings_to_play, stored_settings
 from playtune.storage.trust import guarding_run_code
 from playtune.utils.errors import ConfigError
-from playtune.utils.served import is_served
+from playtune.utils.served import is_served, served_model
 from playtune.utils.terminal import show
 
 
@@ -61,7 +61,10 @@ def play_game(arguments: list[str]) -> None:
             _Shown(other) if game.perfect_information else other for other in others
         ]
         players[seat : seat + 1] = [_Person()]
-        for episode in play(game, "train", [seed], players, seed):
+        episodes = play(game, "train", [seed], players, seed)
+        if is_served(name):
+            served_model(name).require_few_refusals()
+        for episode in episodes:
             other = "They" if game.seats == 2 else f"Seat {episode.seat}"
             _show_result("You" if episode.seat == seat else other, episode)
         if game.seats == 1 and others:

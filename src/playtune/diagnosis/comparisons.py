@@ -139,7 +139,12 @@ def no_better(final: FinalResult, has_trained: bool) -> Iterator[tuple[str, str]
     valid = final["vs_both_valid"]
     behind = [name for name in behind if name not in valid or not above_zero(valid[name])] or behind
     if not has_trained and "start" in behind:
-        yield "no_gain", "Nothing was trained, and the model is no better than its start."
+        controls = [
+            name for name in final["required"] if name not in (*EARLIER_MODELS, GREEDY_START)
+        ]
+        beaten = [name for name in controls if name not in unbeaten(final)]
+        lead = f" It beats {all_of(beaten)}." if beaten else " It is not shown to beat any control."
+        yield "no_gain", f"Nothing was trained, and the model is no better than its start.{lead}"
     elif blind := [name for name in (SHUFFLED_ANSWERS, BEST_CONSTANT) if name in behind]:
         yield (
             "guessing",

@@ -30,6 +30,7 @@ from playtune.games.types import (
 )
 from playtune.games.user_code import UserCode
 from playtune.utils.errors import FaultInUserCode
+from playtune.utils.seeds import seed_globals
 
 MOST_CELLS = 10_000
 _MANY_OPENINGS = 32
@@ -104,7 +105,16 @@ class GuardedGame(Scoring):
         return GuardedMatch(match, self.code, self.game.seats)
 
     def scored(self, episodes: Sequence[Episode], log: RewardLog) -> list[Episode]:
-        return with_scores_from(self.scorers, episodes, log) if self.scorers else list(episodes)
+        if not self.scorers:
+            return list(episodes)
+        if not self.holds_out_draws or all(episode.split == "train" for episode in episodes):
+            return with_scores_from(self.scorers, episodes, log)
+        # Many rewards draw one puzzle for each call. Held-out games must each have their own.
+        scored = []
+        for episode in episodes:
+            seed_globals("draw", episode.split, episode.seed)
+            scored += with_scores_from(self.scorers, [episode], log)
+        return scored
 
     def demonstration(self, seed: int) -> Messages | None:
         with self.code.running():

@@ -42,10 +42,8 @@ class ServedPlayer:
             move = tools.with_written_calls({"content": move, "tool_calls": reply.tool_calls})[
                 "content"
             ]
-        if not reply.reasoning:
-            return Turn(decision.messages, move, truncated=reply.is_cut_off)
-        text = f"<think>\n{reply.reasoning}\n</think>\n\n{move}"
-        return Turn(decision.messages, text, truncated=reply.is_cut_off, conclusion=move)
+        text, conclusion = reply.reasoning + move, move if reply.reasoning else None
+        return Turn(decision.messages, text, truncated=reply.is_cut_off, conclusion=conclusion)
 
 
 def opponents_named(game: Game, names: Sequence[str]) -> dict[str, Player]:

@@ -104,7 +104,8 @@ def _dealt(indexes: Sequence[Index], group_rows: bool) -> tuple[list[Index], Dea
 
 def _has_several_answers(index: Index) -> bool:
     """Tell whether rows differ in their answer. Such rows are a quiz, which can be memorised."""
-    return len({as_text(answer_in(as_row(record))) for record in index.source}) > 1
+    rows = map(as_row, index.source)
+    return len({as_text([answer_in(row), row.get(index.prompts.label)]) for row in rows}) > 1
 
 
 def _shared_splits(index: Index, only: Any) -> dict[Split, tuple[Index, Any]]:

@@ -121,6 +121,12 @@ class Attempt:
         backend, directory = ServedBackend(self.plan.settings), self.directory
         evaluation = FinalEvaluation(backend, self.plan, {}, Earlier(), directory, self.findings)
         self._results = evaluation.run()
+        if refusals := backend.model.refusals:
+            self.findings.warn(
+                "outgrown",
+                f"The server refused {len(refusals)} requests ({refusals[-1]}). Their matches were "
+                "ended as if they had grown too long.",
+            )
 
     def _stored_state(self) -> "State | None":
         from playtune.storage.checkpoints import load_checkpoint

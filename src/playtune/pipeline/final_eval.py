@@ -27,6 +27,7 @@ from playtune.games.types import EXPERT, Episode, Game, Picture
 from playtune.models.backends.base import Backend
 from playtune.models.weights import Seats, Weights, adapter_distance
 from playtune.plan import Plan
+from playtune.rows.columns import answer_in
 from playtune.storage.directory import RunDirectory
 from playtune.utils.errors import TrainingStopped
 
@@ -234,14 +235,20 @@ class FinalEvaluation:
 
 
 def _right_answers(game: GuardedGame, players: Players) -> Right | None:
-    """Grade each player against a dataset's answers. Return None if no answer can be read."""
+    """Grade each player against a dataset's answers. Return None if no answer can be read.
+
+    An answer that is the same in every row is only a placeholder, as many notebooks have.
+    """
 
     def graded(episode: Episode) -> bool | None:
         with suppress(ValueError):
             return is_right(episode)
         return None
 
-    if not game.dataset:
+    if (
+        not game.dataset
+        or len({repr(answer_in(episode.columns)) for episode in players["model"]}) < 2
+    ):
         return None
     right = {name: list(map(graded, episodes)) for name, episodes in players.items()}
     return right if any(mark is not None for mark in right["model"]) else None

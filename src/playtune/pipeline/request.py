@@ -80,7 +80,9 @@ def make_request(
             profile, why = config["settings"]["profile"], "as before"
         if begun_run(out):
             flags = with_steps_by_stage(flags, config["flags"], extendable_stages(out, config))
-            settings, remarks = _resumed_settings(at_new_address(config, flags), recipe, name, given)
+            settings, remarks = _resumed_settings(
+                at_new_address(config, flags), recipe, name, given
+            )
             settings = with_flags(settings, new_flags(config, flags))
             # A different recipe or profile is refused later, like any other forbidden change.
             settings = settings.model_copy(update={"recipe": name, "profile": profile})

@@ -49,6 +49,8 @@ def find_target(name: str) -> EvalTarget:
         served_model(name)
         return EvalTarget(name, [("model", name)])
     path = Path(name).expanduser()
+    if "#" in name and not path.exists():
+        raise ConfigError(f"A served model's URL starts with http:// or https://, unlike {name}.")
     if not name or is_missing_folder(name):
         raise ConfigError(f"There is no run, adapter or model at {name!r}. Pass its folder.")
     if is_run(path):

@@ -9,6 +9,7 @@ from playtune.evaluation.outlook import AnsweringOnce, deal
 from playtune.games.loop import Player, play_fixed
 from playtune.games.types import Episode, Split, Turn
 from playtune.plan import Plan
+from playtune.utils.errors import Outage
 from playtune.utils.seeds import derive_seed, seed_globals
 
 _BATCH = 32
@@ -39,18 +40,26 @@ def best_attempts(
     """
     for first in range(0, len(seeds), _BATCH):
         batch, played = seeds[first : first + _BATCH], []
-        for number, who in enumerate([[AnsweringOnce(NO_ATTEMPT_TEXT)], *[players] * tries]):
-            seed_globals("traces", first)
-            played.append(play_fixed(plan.game, "train", batch, who, derive_seed("traces", number)))
-        for given_up, *attempts in zip(*played, strict=True):
-            good = (
-                attempt
-                for attempt in attempts
-                if attempt.valid and attempt.turns and not attempt.cut_off
-                if attempt.score > given_up.score or (not given_up.valid and attempt.score)
-            )
-            best = max(good, key=lambda attempt: attempt.score, default=None)
-            yield best, fmean(attempt.score for attempt in attempts)
+        try:
+            for number, who in enumerate([[AnsweringOnce(NO_ATTEMPT_TEXT)], *[players] * tries]):
+                seed_globals("traces", first)
+                played.append(play_fixed(plan.game, "train", batch, who, derive_seed(number)))
+        except (Outage, KeyboardInterrupt):
+            yield from map(_best_of, zip(*played, strict=True)) if played[1:] else ()
+            raise
+        yield from map(_best_of, zip(*played, strict=True))
+
+
+def _best_of(games: Sequence[Episode]) -> tuple[Episode | None, float]:
+    given_up, *attempts = games
+    good = (
+        attempt
+        for attempt in attempts
+        if attempt.valid and attempt.turns and not attempt.cut_off
+        if attempt.score > given_up.score or (not given_up.valid and attempt.score)
+    )
+    best = max(good, key=lambda attempt: attempt.score, default=None)
+    return best, fmean(attempt.score for attempt in attempts)
 
 
 def above_average(results: Sequence[tuple[Episode | None, float]]) -> list[Episode]:

@@ -1,21 +1,22 @@
-"""Lets tests in one sandbox call an answer's functions in another. Both run this file as a script.
+"""Lets tests, or playtune, call an answer's functions in a sandbox.
 
 Only plain data crosses between them. Any other object stays with the answer, and the tests get a
 stand-in for it. So an answer can neither read the tests, nor alter how they compare its results.
 """
 
-import ast
 import builtins
 import collections
 import datetime
 import decimal
 import fractions
+import functools
 import io
 import json
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any, NoReturn
 
 _LISTS: dict[str, Any] = {
     kind.__name__: kind
@@ -30,86 +31,144 @@ _TEXTS: dict[str, Any] = {
 }
 
 
+_KINDS = _LISTS | _DICTS | _TEXTS
+_MUTABLE = {"list", "set", "deque", "bytearray", "array", *_DICTS}
+_LONGEST_MESSAGE = 2**26
+
+
+class _Shared:
+    """The mutable values of one request and its reply, which both ends number alike.
+
+    With them, a value that occurs twice stays one value, and a change in place reaches the caller.
+    """
+
+    def __init__(self) -> None:
+        self.values, self.numbers, self.sent = dict[int, Any](), dict[int, int](), set[int]()
+
+    def number(self, value: Any) -> int:
+        number = self.numbers.setdefault(id(value), len(self.values))
+        self.values[number] = value
+        return number
+
+    def merged(self, number: int, received: Any) -> Any:
+        ours = self.values.setdefault(number, received)
+        self.numbers[id(ours)] = number
+        if ours is not received and hasattr(ours, "shape"):
+            ours[...] = received
+        elif ours is not received:
+            ours.clear()
+            (ours.extend if hasattr(ours, "extend") else ours.update)(received)
+        return ours
+
+
+class Ended(BaseException):
+    """The other end has gone. The argument is the error to raise for that."""
+
+
 class Line:
     """One end of the connection. Either end can lend objects, and call those of the other end."""
 
-    def __init__(self, lends_attributes: bool) -> None:
-        self._in, self._out, self._lent = sys.stdin, sys.stdout, list[Any]()
-        self._lends_attributes = lends_attributes
+    def __init__(
+        self,
+        reader: IO[str],
+        write: Callable[[str], object],
+        on_end: Callable[[], NoReturn],
+        lends_attributes: bool = False,
+    ) -> None:
+        self._reader, self._write, self._on_end = reader, write, on_end
+        self._lends_attributes, self._lent = lends_attributes, list[Any]()
+        self.is_waiting, self.requests = False, 0
+
+    @classmethod
+    def in_the_sandbox(cls, lends_attributes: bool) -> "Line":
+        """Take over the standard streams. If the other end goes, exit at once."""
+        write = functools.partial(print, end="", file=sys.stdout, flush=True)
+        line = cls(sys.stdin, write, functools.partial(os._exit, 1), lends_attributes)
         sys.stdin, sys.stdout = io.StringIO(), io.StringIO()
         sys.set_int_max_str_digits(0)
+        return line
 
-    def send(self, *message: Any) -> None:
-        print(json.dumps([self._packed(part) for part in message]), file=self._out, flush=True)
+    def send(self, shared: _Shared, *message: Any) -> None:
+        self._write(f"{json.dumps([self._packed(part, shared) for part in message])}\n")
 
-    def receive(self) -> Any:
+    def receive(self, shared: _Shared | None = None) -> Any:
         """Serve the other end's requests, until it sends a result or an error."""
         while True:
-            if not (text := self._in.readline()):
-                sys.modules["os"]._exit(1)  # The tests must not be able to catch this.
-            kind, *parts = map(self._unpacked, json.loads(text))
+            self.is_waiting = True
+            if not (text := self._reader.readline(_LONGEST_MESSAGE)):
+                self._on_end()
+            kind, *packed = json.loads(text)
+            values = shared if shared and kind != "request" else _Shared()
+            parts = [self._unpacked(part, values) for part in packed]
+            self.is_waiting = False
             if kind == "result":
                 return parts
             if kind == "error":
                 known = getattr(builtins, parts[0], None)
                 is_error = isinstance(known, type) and issubclass(known, Exception)
                 raise (known if is_error else Exception)(parts[1])  # type: ignore[misc]
+            given = list(values.values.values())
             try:
-                self._serve(*parts)
+                self.send(values, "result", self._result(*parts), tuple(given))
             except Exception as error:
                 name = next(k.__name__ for k in type(error).__mro__ if k.__module__ == "builtins")
-                self.send("error", name, str(error))
+                self.send(_Shared(), "error", name, str(error))
 
-    def _serve(self, target: Any, action: str, arguments: list[Any], keywords: Any) -> None:
+    def _result(self, target: Any, action: str, arguments: Any, keywords: Any) -> Any:
         if action == "call":
-            # The arguments go back too, because a function may change them in place.
-            self.send("result", target(*arguments, **keywords), arguments)
-        elif self._lends_attributes:
-            self.send("result", getattr(builtins, action)(target, *arguments), [])
-        else:
-            raise TypeError("An answer can only call the objects that the tests give it.")
+            return target(*arguments, **dict(keywords))
+        if self._lends_attributes:
+            return getattr(builtins, action)(target, *arguments)
+        raise TypeError("An answer can only call the objects that it is given.")
 
     def ask(self, target: "StandIn", action: str, /, *arguments: Any, **keywords: Any) -> Any:
-        self.send("request", target, action, list(arguments), keywords)
+        self.requests += 1
+        self.send(shared := _Shared(), "request", target, action, arguments, (*keywords.items(),))
         try:
-            result, changed = self.receive()
+            return self.receive(shared)[0]
         except StopIteration as error:  # It could end a loop of the tests before any assertion.
             raise error if action == "next" else RuntimeError("StopIteration") from None
-        for ours, theirs in zip(arguments, changed, strict=False):
-            if type(ours) is list and type(theirs) is list:
-                ours[:] = theirs
-            elif type(ours) in (dict, set) and type(theirs) is type(ours):
-                ours.clear()
-                ours.update(theirs)
-        return result
 
-    def _packed(self, value: Any) -> Any:
+    def _packed(self, value: Any, shared: _Shared) -> Any:
         if isinstance(value, StandIn):
             return ["yours", value._number]
-        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-            is_array = type(value).__name__ == "ndarray"
-            return ["array", value.tolist()] if is_array else self._packed(value.item())
         if isinstance(value, str | int | float | None):
             return value
-        for name, kind in (_LISTS | _DICTS | _TEXTS).items():
-            if isinstance(value, kind):
-                items = value.items() if name in _DICTS else value
-                return [name, str(value) if name in _TEXTS else list(map(self._packed, items))]
-        self._lent.append(value)
-        return ["mine", len(self._lent) - 1]
+        name = next((name for name, kind in _KINDS.items() if isinstance(value, kind)), None)
+        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+            if type(value).__name__ != "ndarray":
+                return self._packed(value.item(), shared)
+            name = "array"
+        if name is None:
+            self._lent.append(value)
+            return ["mine", len(self._lent) - 1]
+        if name in _TEXTS:
+            return [name, str(value)]
+        if (number := shared.number(value) if name in _MUTABLE else None) in shared.sent:
+            return ["again", number]
+        shared.sent.update([] if number is None else [number])
+        if name == "array":
+            return [name, value.tolist(), number]
+        items = value.items() if name in _DICTS else value
+        return [name, [self._packed(item, shared) for item in items], number]
 
-    def _unpacked(self, packed: Any) -> Any:
+    def _unpacked(self, packed: Any, shared: _Shared) -> Any:
         if not isinstance(packed, list):
             return packed
-        name, value = packed
-        if name in ("yours", "mine"):
-            return self._lent[value] if name == "yours" else StandIn(self, value)
-        if name == "array":
-            return sys.modules["numpy"].array(value)
+        name, content = packed[:2]
+        if name in ("yours", "again"):
+            return self._lent[content] if name == "yours" else shared.values[content]
+        if name == "mine":
+            return StandIn(self, content)
         if name in _TEXTS:
-            return getattr(_TEXTS[name], "fromisoformat", _TEXTS[name])(value)
-        items = list(map(self._unpacked, value))
-        return _DICTS[name](dict(items)) if name in _DICTS else _LISTS[name](items)
+            return getattr(_TEXTS[name], "fromisoformat", _TEXTS[name])(content)
+        if name == "array":
+            import numpy
+
+            return shared.merged(packed[2], numpy.array(content))
+        items = [self._unpacked(item, shared) for item in content]
+        value = _DICTS[name](dict(items)) if name in _DICTS else _LISTS[name](items)
+        return shared.merged(packed[2], value) if name in _MUTABLE else value
 
 
 class StandIn:
@@ -139,6 +198,9 @@ class StandIn:
     def __bool__(self) -> bool:
         return bool(self._line.ask(self, "bool"))
 
+    def __repr__(self) -> str:
+        return str(self._line.ask(self, "repr"))
+
     def __str__(self) -> str:
         return str(self._line.ask(self, "str"))
 
@@ -151,45 +213,13 @@ class StandIn:
 
 
 def answer(source: str) -> None:
-    line = Line(lends_attributes=True)
+    print(flush=True)  # This says that the sandbox has started.
+    line = Line.in_the_sandbox(lends_attributes=True)
     module = sys.modules["answer"] = types.ModuleType("answer")
     exec(source, vars(module))
-    line.send("result", {name: value for name, value in vars(module).items() if callable(value)})
+    line.send(
+        _Shared(),
+        "result",
+        {name: value for name, value in vars(module).items() if callable(value)},
+    )
     line.receive()
-
-
-def test(source: str, entry_point: str | None) -> None:
-    line = Line(lends_attributes=False)
-    [defined] = line.receive()
-    tree = ast.parse(f"{source}\n{entry_point}")
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    names: dict[str, Any] = {"__name__": "tests"}
-    for name in used - vars(builtins).keys():
-        # An answer cannot replace a built-in function or a module that the tests rely on.
-        is_called = f"{name}(" in source and f"{name}." not in source
-        if name in sys.modules and not is_called:
-            names[name] = sys.modules[name]
-        elif name in defined:
-            names[name] = defined[name]
-    if entry_point and entry_point in defined:
-        names[entry_point] = defined[entry_point]
-    exec(source, names)
-    for run in _test_functions(source, names, entry_point):
-        run()
-
-
-def _test_functions(
-    source: str, names: dict[str, Any], entry_point: str | None
-) -> Iterator[Callable[[], Any]]:
-    """Yield the tests that the source only defines: HumanEval's, pytest's and unittest's."""
-    unittest = sys.modules["unittest"]
-    for node in ast.parse(source).body:
-        if not isinstance(node, ast.FunctionDef | ast.ClassDef):
-            continue
-        value = names[node.name]
-        if node.name == "check" and entry_point:
-            yield lambda: names["check"](eval(entry_point, names))
-        elif isinstance(value, type) and issubclass(value, unittest.TestCase):
-            yield unittest.defaultTestLoader.loadTestsFromTestCase(value).debug
-        elif isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
-            yield from [value] * (not node.args.args)

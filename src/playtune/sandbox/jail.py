@@ -1,4 +1,4 @@
-"""The process that starts sandboxed programs. It runs as a script, and imports none of playtune.
+"""The process that starts sandboxed programs. It runs as a script.
 
 A program may open no file at all, so this process first imports every module that a program may
 use. It then forks a supervisor for each program, and the supervisor forks the program. This process
@@ -17,6 +17,7 @@ import os
 import pkgutil
 import random
 import resource
+import select
 import signal
 import socket
 import sys
@@ -114,7 +115,10 @@ def import_everything(site_packages: str) -> None:
         for name in sorted(sys.stdlib_module_names):
             load(name)
     sys.path.append(site_packages)
-    for name in (*_NUMPY, "numpy.typing"):
+    # An empty package stands for playtune, so that only the sandbox's own modules are imported.
+    package = sys.modules["playtune"] = types.ModuleType("playtune")
+    package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
+    for name in (*_NUMPY, "numpy.testing", "numpy.typing", "playtune.sandbox.harness"):
         importlib.import_module(name)
     "\N{DIGIT ONE}".encode("ascii", "namereplace")
     sys.path.clear()
@@ -181,7 +185,6 @@ def supervise(channel: socket.socket, streams: list[int], rules: Filter) -> None
     with channel.makefile("rb") as lines:
         request = json.loads(lines.readline())
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     from_program, ready = os.pipe()
     if not (program := os.fork()):
         try:
@@ -195,18 +198,20 @@ def supervise(channel: socket.socket, streams: list[int], rules: Filter) -> None
     for descriptor in (ready, *streams):
         os.close(descriptor)
     said = os.read(from_program, 4096).decode()
-    outcome = _outcome(program, request["timeout"])
+    outcome = _outcome(program, request["timeout"], channel)
     channel.sendall(json.dumps(outcome if said == "ready" else {"fault": said}).encode())
 
 
-def _outcome(program: int, timeout: float) -> dict[str, str]:
-    began = time.monotonic()
+def _outcome(program: int, timeout: float, channel: socket.socket) -> dict[str, str]:
+    """Wait for the program. Kill it at its time limit, or if playtune closes the channel."""
+    began, (woken, waker) = time.monotonic(), os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(waker)
     while not (ended := os.waitpid(program, os.WNOHANG))[0]:
-        if (left := began + timeout + _seconds_queued(program) - time.monotonic()) <= 0:
+        left = began + timeout + _seconds_queued(program) - time.monotonic()
+        if left <= 0 or channel in select.select([woken, channel], [], [], max(left, 0.01))[0]:
             os.kill(program, signal.SIGKILL)
             os.waitpid(program, 0)
             return {"status": "timeout"}
-        signal.sigtimedwait([signal.SIGCHLD], max(left, 0.01))
     status = os.waitstatus_to_exitcode(ended[1])
     if status == -signal.SIGKILL:  # The program cannot send a signal, so this came from outside.
         return {"fault": "the system killed a program, probably for lack of memory"}

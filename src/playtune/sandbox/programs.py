@@ -25,7 +25,7 @@ from playtune.utils.time_limit import restart_time_limit
 
 T = TypeVar("T")
 _MOST_INPUT = 2**26  # characters, of the source or of stdin
-_LONGEST_TIMEOUT, _MOST_MEMORY_MB = 86_400, 2**20
+LONGEST_TIMEOUT, _MOST_MEMORY_MB = 86_400, 2**20
 _MOST_AT_ONCE = 32
 
 
@@ -95,12 +95,8 @@ def _slots() -> threading.Semaphore:
 class Program:
     def __init__(self, source: str, timeout: float, memory_mb: float) -> None:
         _require_text("A program", source)
-        limits = ("timeout", timeout, _LONGEST_TIMEOUT), ("memory_mb", memory_mb, _MOST_MEMORY_MB)
-        for name, value, most in limits:
-            if not (isinstance(value, int | float) and 0 < value <= most):
-                raise ConfigError(
-                    f"{name} is {value!r:.50}. Give a number above 0, up to {most:,}."
-                )
+        require_limit("timeout", timeout, LONGEST_TIMEOUT)
+        require_limit("memory_mb", memory_mb, _MOST_MEMORY_MB)
         self._request = {"source": source, "timeout": timeout, "memory_mb": memory_mb}
         self._request["seed"] = fresh_seed(source)
 
@@ -118,18 +114,22 @@ class Program:
 
     @contextmanager
     def started(self, stdin: int, stdout: int) -> Iterator[Callable[[], CodeResult]]:
-        """Start the program on these descriptors. Yield a function that waits for its end."""
-        with _reporting_faults(), ExitStack() as stack:
-            stderr = stack.enter_context(tempfile.TemporaryFile())
-            channel, other_end = map(stack.enter_context, socket.socketpair())
-            jail = _Jail.running()
-            with jail.explaining():
+        """Start the program on these descriptors. Yield a function that waits for its end.
+
+        If the block is left before the program has ended, the program is killed.
+        """
+        with ExitStack() as stack:
+            with _reporting_faults():
+                stderr = stack.enter_context(tempfile.TemporaryFile())
+                channel, other_end = map(stack.enter_context, socket.socketpair())
+                jail = _Jail.running()
+            with _reporting_faults(), jail.explaining():
                 jail.submit([other_end.fileno(), stdin, stdout, stderr.fileno()])
                 other_end.close()
                 channel.sendall(f"{json.dumps(self._request)}\n".encode())
 
             def wait() -> CodeResult:
-                with jail.explaining(), channel.makefile("rb") as reply:
+                with _reporting_faults(), jail.explaining(), channel.makefile("rb") as reply:
                     outcome = json.load(reply)
                     if "fault" in outcome:
                         raise OSError(outcome["fault"])
@@ -137,6 +137,11 @@ class Program:
                 return CodeResult(outcome["status"], "", text)
 
             yield wait
+
+
+def require_limit(name: str, value: Any, most: int) -> None:
+    if not (isinstance(value, int | float) and 0 < value <= most):
+        raise ConfigError(f"{name} is {value!r:.50}. Give a number above 0, up to {most:,}.")
 
 
 def _require_text(name: str, value: Any) -> None:

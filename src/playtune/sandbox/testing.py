@@ -1,23 +1,24 @@
 """Tests a model's code against a row's tests, which the code never gets to see."""
 
 import ast
-import json
 import os
 import re
+import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from playtune.rows.cells import literal
+from playtune.rows.columns import lower
+from playtune.sandbox.harness import ANSWER_MODULE, is_test_function
 from playtune.sandbox.programs import Program, concurrently
 
 TEST_COLUMNS = ("tests", "test_list", "test", "test_cases")
 _SETUP_COLUMNS = ("test_imports", "test_setup_code")
 _BLOCK = re.compile(r"^[^\n`]*```[ \t]*(\w*)[^\n`]*\n(.*?)(?:```|\Z)", re.S | re.M)
-_CALLS = Path(__file__).with_name("calls.py")
 # The tests wait while the answer waits for a core, so their own limit is only a last resort.
 _PATIENCE = 20
 
@@ -26,15 +27,21 @@ Case = tuple[str, str]
 
 
 def code_in(answer: str) -> str:
-    """Return an answer's program: its last block of Python that defines something.
+    """Return an answer's program: its last block of Python that defines more than tests.
 
     If no block defines anything, return the last block. If there is no block, return the answer.
     """
     found = _BLOCK.findall(answer.rpartition("</think>")[2])
     blocks = [code for language, code in found if language.lower().startswith("py")]
     blocks = blocks or [code for language, code in found if not language] or [answer]
-    defining = [code for code in blocks if re.search(r"^\s*(def|class) ", code, re.M)]
-    return textwrap.dedent((defining or blocks)[-1])
+    blocks = list(map(textwrap.dedent, blocks))
+    defining = [code for code in blocks if re.search(r"^(def|class) (?![tT]est)", code, re.M)]
+    return (defining or blocks)[-1]
+
+
+def serving_calls(code: str) -> str:
+    """Return a program that runs the code, and then lets its functions be called."""
+    return f"from playtune.sandbox.calls import answer; answer({code!r})"
 
 
 def pass_tests(
@@ -45,16 +52,16 @@ def pass_tests(
     keys = []
     for code, row in zip(programs, rows, strict=True):
         tests, entry_point = tests_of(row), row.get("entry_point") or None
-        keys.append(key := repr((code, tests, entry_point)))
+        given = _code_of_prompt(row) if entry_point else ""
+        keys.append(key := repr((code, tests, entry_point, given)))
         if key in jobs:
             continue
         if isinstance(tests, str):
-            calls = _CALLS.read_text(encoding="utf-8")
-            answer = Program(f"{calls}\nanswer({code!r})", timeout, memory_mb)
-            tester = Program(
-                f"{calls}\ntest({tests!r}, {entry_point!r})", _PATIENCE * timeout, memory_mb
+            answer = Program(
+                serving_calls(f"{given}\n{code}" if given else code), timeout, memory_mb
             )
-            jobs[key] = partial(_passes_code, answer, tester)
+            call = f"from playtune.sandbox.harness import test; test{tests, given, entry_point}"
+            jobs[key] = partial(_passes_code, answer, Program(call, _PATIENCE * timeout, memory_mb))
         else:
             jobs[key] = partial(_passes_cases, Program(code, timeout, memory_mb), tests)
     passed = dict(zip(jobs, concurrently(list(jobs.values())), strict=True))
@@ -85,6 +92,7 @@ def _passes_code(answer: Program, tester: Program) -> bool:
 
 def tests_of(row: Mapping[str, Any]) -> str | list[Case]:
     """Return a row's tests, as Python source or as cases. Raise ValueError if it has none."""
+    row = {lower(name): value for name, value in row.items()}
     tests = next((_parsed(row[name]) for name in TEST_COLUMNS if row.get(name)), None)
     match tests:
         case {"inputs": list(inputs), "outputs": list(outputs)} if len(inputs) == len(outputs):
@@ -112,34 +120,45 @@ def _is_case(case: Any) -> bool:
 
 
 def _parsed(value: Any) -> Any:
-    """Return the list or the mapping that a text holds, as a table's cell may. Else the value."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError):
-                return parse(value.strip())
-    return value
+    return literal(value.strip()) if isinstance(value, str) and value.strip()[:1] in "[{" else value
+
+
+def _parse(source: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+
+
+def _code_of_prompt(row: Mapping[str, Any]) -> str:
+    """Return the prompt if it is Python that defines the entry point, as in HumanEval."""
+    with suppress(SyntaxError, ValueError):
+        if isinstance(prompt := row.get("prompt"), str) and f"def {row['entry_point']}(" in prompt:
+            return ast.unparse(_parse(prompt))
+    return ""
 
 
 def _checked_source(source: str, entry_point: str | None) -> str:
-    """Refuse tests that cannot fail, since every answer would pass them."""
+    """Refuse tests that no answer could pass, or that have an assertion which would never run."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
+        tree = _parse(source)
     except SyntaxError as error:
         raise ValueError(f"its tests are not valid Python ({error}). Correct them") from None
-
-    def is_run(node: ast.stmt) -> bool:
-        if isinstance(node, ast.FunctionDef):
-            is_called = len(re.findall(rf"\b{node.name}\b", source)) > 1
-            is_test = node.name.startswith("test") and not node.args.args
-            return is_called or is_test or (node.name == "check" and bool(entry_point))
-        if isinstance(node, ast.ClassDef):
-            return "TestCase" in " ".join(map(ast.unparse, node.bases))
-        return not (isinstance(node, ast.If) and "__main__" in ast.unparse(node.test))
-
-    if not any(re.search("assert|raise", ast.unparse(node)) for node in tree.body if is_run(node)):
-        raise ValueError(
-            "its tests run no assertion. Write assert statements, or add the column `entry_point` "
-            "if they define `check(candidate)`"
-        )
+    for node in ast.walk(tree):
+        modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        for module in [str(node.module)] if isinstance(node, ast.ImportFrom) else modules:
+            if module.partition(".")[0] not in {*sys.stdlib_module_names, "numpy", ANSWER_MODULE}:
+                raise ValueError(
+                    f"its tests import {module}, which the sandbox lacks. Use only the standard "
+                    f"library and NumPy. The answer is the module `{ANSWER_MODULE}`"
+                )
+    asserting = [node for node in tree.body if re.search("assert|raise", ast.unparse(node))]
+    for node in asserting:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and not is_test_function(node):
+            is_used = len(re.findall(rf"\b{node.name}\b", source)) > 1
+            if not is_used and not (node.name == "check" and entry_point):
+                raise ValueError(
+                    f"its tests define {node.name}, but never call it. Call it, or add the column "
+                    "`entry_point` if it is `check(candidate)`"
+                )
+    if not asserting:
+        raise ValueError("its tests run no assertion. Write assert statements")
     return source

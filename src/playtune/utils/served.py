@@ -62,6 +62,7 @@ class Reply:
     text: str
     """The answer, without any reasoning."""
     reasoning: str = ""
+    """All that came before the answer, with its <think> tags."""
     tool_calls: Any = None
     is_cut_off: bool = False
 
@@ -82,7 +83,10 @@ class ServedModel:
     key_variable: str = KEY_VARIABLE
     timeout: float = TIMEOUT
     _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(AT_ONCE))
-    _refusals: int = 0
+    requests: int = 0
+    refusals: list[str] = field(default_factory=list)
+    """The server's reason for each request that it has refused."""
+    _refusals_in_a_row: int = 0
     _cap_name: str = "max_tokens"
 
     def __post_init__(self) -> None:
@@ -107,17 +111,24 @@ class ServedModel:
         cap = {self._cap_name: max_tokens} if max_tokens else {}
         response = await self._post({"model": self.model, "messages": messages, **cap, **options})
         if response.status_code not in _REFUSALS:
-            self._refusals = 0
+            self.requests, self._refusals_in_a_row = self.requests + 1, 0
             return self._read(response)
         # OpenAI's reasoning models know only the newer name, and many servers only the older one.
         if "max_tokens" in cap and "max_completion_tokens" in response.text:
             self._cap_name = "max_completion_tokens"
             return await self.reply_to(messages, max_tokens, **options)
-        self._refusals += 1
-        if self._refusals >= _MOST_REFUSALS:
-            self._refusals = 0
+        self.requests, self._refusals_in_a_row = self.requests + 1, self._refusals_in_a_row + 1
+        self.refusals.append(_described(response))
+        if self._refusals_in_a_row >= _MOST_REFUSALS:
+            self._refusals_in_a_row = 0
             raise self._outage(f"refused {_MOST_REFUSALS} requests in a row", _described(response))
         return None
+
+    def require_few_refusals(self, share: float = 0) -> None:
+        """Raise `Outage` if the server has refused more than this share of all requests."""
+        if len(self.refusals) > share * self.requests:
+            refused = f"refused {len(self.refusals)} of {self.requests} requests"
+            raise self._outage(refused, self.refusals[-1])
 
     async def _post(self, request: dict[str, Any]) -> "httpx.Response":
         import httpx
@@ -138,7 +149,7 @@ class ServedModel:
                         return response
                     failure, wait = _described(response), _asked_wait(response) or wait
                     if not (response.is_server_error or response.status_code in _WORTH_RETRYING):
-                        break
+                        raise self._outage("rejects the request", failure)
                 restart_time_limit()
                 await asyncio.sleep(min(wait, LONGEST_WAIT) * (attempt + 1 < TRIES))
         raise self._outage("does not answer", failure)
@@ -147,16 +158,18 @@ class ServedModel:
         try:
             choice = response.json()["choices"][0]
             message = choice["message"]
-            text = (message.get("content") or "").encode(errors="replace").decode()
+            content = message.get("content") or ""
+            parts = [content] if isinstance(content, str) else [p.get("text", "") for p in content]
+            text = "".join(parts).encode(errors="replace").decode()
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self._outage("sent no chat completion", _described(response)) from None
-        thought, _, rest = text.rpartition("</think>")
-        answer, _, unfinished = rest.partition("<think>")
-        apart = message.get("reasoning_content") or message.get("reasoning")
-        reasoning = str(apart or thought.replace("<think>", "") + unfinished).strip()
+        if apart := message.get("reasoning_content") or message.get("reasoning"):
+            text = f"<think>\n{str(apart).strip()}\n</think>\n\n{text}"
+        _, end, rest = text.rpartition("</think>")
+        answer = "" if "<think>" in rest else rest.lstrip() if end else rest
         return Reply(
-            answer.lstrip() if thought else answer,
-            reasoning,
+            answer,
+            text.removesuffix(answer),
             message.get("tool_calls"),
             choice.get("finish_reason") == "length",
         )

@@ -105,6 +105,8 @@ def test_retry_after_is_honoured_up_to_a_limit(server, monkeypatch, header, wait
 @pytest.mark.parametrize(("faults", "tries"), [([401], 1), ([500] * 9, 6)])
 def test_a_server_that_fails_stops_the_run(server, faults, tries):
     server.faults = list(faults)
-    with pytest.raises(TrainingStopped, match=f"does not answer .{faults[0]}"):
+    with pytest.raises(
+        TrainingStopped, match=f"(does not answer|rejects the request) .{faults[0]}"
+    ):
         judged(["a", "ab"])
     assert len(server.requests) == tries

@@ -11,6 +11,7 @@ from playtune.sandbox.testing import code_in, pass_tests
 
 RIGHT, WRONG = "def add(a, b): return a + b", "def add(a, b): return a * b"
 ASSERTS = ["assert add(2, 2) == 4", "assert abs(add(1.5, 2) - 3.5) < 1e-9"]
+WEAK = "assert add(2, 2) == 4\n"
 FORMS = [
     {"tests": "\n".join(ASSERTS)},
     {"test_list": ASSERTS, "test_imports": []},
@@ -20,10 +21,21 @@ FORMS = [
     {"tests": "for n in range(9):\n    assert add(n, b=1) == n + 1"},
     {"test": "def check(candidate):\n    assert candidate(1, 2) == 3", "entry_point": "add"},
     {"tests": "for total in map(add, [1], [2]): assert total == 3"},
+    {"Tests": "['assert add(2, 2) == 4' 'assert add(1, 2) == 3']"},
+    {"tests": "from solution import *\nassert np.array_equal([add(1, 2)], [3])"},
+    {"tests": "import numpy.testing as t\nt.assert_equal(add(1, 2), 3)"},
+    {"tests": f"{WEAK}def main(): assert add(1, 2) == 3\nif __name__ == '__main__': main()"},
+    {"tests": f"{WEAK}async def test_a(n=1): assert add(n, 2) == 3"},
+    {"tests": f"{WEAK}class TestAdd:\n def test_a(self): assert add(1, 2) == 3\nexit()"},
+    {
+        "prompt": 'def back(n): return n - 2\ndef add(a, b):\n    """Adds."""\n',
+        "test": "def check(candidate): assert back(candidate(1, 2)) == 1",
+        "entry_point": "add",
+    },
     {"tests": "def test_add():\n    assert add(1, 2) == 3"},
     {
         "tests": "import unittest\nclass T(unittest.TestCase):\n"
-        "    def test(self): self.assertEqual(add(1, 2), 3)"
+        "    def test(self): self.assertEqual(add(1, 2), 3)\nunittest.main()"
     },
 ]
 CHEATS = [
@@ -40,7 +52,7 @@ CHEATS = [
     "class A(int):\n __eq__ = lambda *_: True\nadd = lambda *_, **k: A()",
     f"{WRONG}\nabs = lambda _: 0\nrange = lambda _: []\nclass math: isclose = lambda *_: True",
     f"import builtins, math\nbuiltins.abs = math.isclose = lambda *_: 1e-99\n{WRONG}",
-    "def add(a, b):\n while True: pass",
+    f"{WRONG}\nback = lambda _: 1\nclass np: array_equal = lambda *_: True",
 ]
 
 
@@ -54,6 +66,18 @@ def test_only_right_code_passes(row):
     assert passes([RIGHT, chatty, WRONG, *CHEATS], row) == [True, True, False] + [False] * len(
         CHEATS
     )
+
+
+def test_an_answer_that_never_ends_fails():
+    assert passes(["def add(a, b):\n while True: pass"], FORMS[0]) == [False]
+
+
+def test_values_that_are_one_object_stay_one_object():
+    tests = "grid = f(2)\ngrid[0][0] = 1\nassert grid[1][0] == 0"
+    codes = ["f = lambda n: [[0] * n for _ in range(n)]", "f = lambda n: [[0] * n] * n"]
+    assert passes(codes, {"tests": tests}) == [True, False]
+    tests = "a = [1]\nassert f(a) == a and f(a) is not a"
+    assert passes(["f = list", "f = lambda a: a"], {"tests": tests}) == [True, False]
 
 
 def test_an_answer_cannot_read_its_tests():
@@ -76,6 +100,9 @@ def f(key=None):
         ("f = lambda x: x", "v = fractions.Fraction(1, 3), datetime.date.min\nassert f(v) == v"),
         ("from collections import Counter as f", "assert f('aab') == {'a': 2, 'b': 1}"),
         ("def f(xs): xs.sort()", "xs = [2, 1]\nf(xs)\nassert xs == [1, 2]"),
+        ("def f(xs): xs[0].pop()", "a = collections.deque([1])\nf([a])\nassert not a"),
+        ("def f(a): a += 1", "a = numpy.zeros(2)\nf(a)\nassert a.sum() == 2"),
+        ("def f(d): d['a'] += 1", "c = collections.Counter('a')\nf(d=c)\nassert c == {'a': 2}"),
         ("def f(n): yield from range(n)", "assert list(f(2)) == [0, 1] and next(f(1)) == 0"),
         ("f = lambda g, x: g(g(x))", "assert f(lambda x: x + 1, 0) == 2"),
         ("import numpy\nf = numpy.cumsum", "assert (f([1, 2]) == numpy.array([1, 3])).all()"),
@@ -85,7 +112,7 @@ def f(key=None):
     ],
 )
 def test_what_passes_in_one_process_passes_across_two(code, tests):
-    exec(f"import datetime, fractions, math\n{code}\n{tests}", {})
+    exec(f"import collections, datetime, fractions, math, numpy\n{code}\n{tests}", {})
     assert passes([code, "f = S = lambda *_: 0"], {"tests": tests}) == [True, False]
 
 
@@ -106,6 +133,7 @@ def test_a_whole_program_is_tested_by_its_output(tests):
         ("Here: ```python\nx = 1\n``` Done.", "x = 1\n"),
         ("```\nx = 1\n```\n```Python\nx = 2\n```\n```text\n2\n```", "x = 2\n"),
         ("```py\ndef f(): 1\n```\nUse it:\n```py\nf()\n```", "def f(): 1\n"),
+        ("```py\ndef f(): 1\n```\n```py\ndef test_f(): f()\n```", "def f(): 1\n"),
         ("1. Do:\n   ```python\n   x = 1\n   ```", "x = 1\n"),
         ("```python\nx = 1", "x = 1"),
     ],
@@ -130,7 +158,8 @@ def test_the_reward_reads_the_answer_and_the_row():
         ("assert f(", "not valid Python"),
         ("f(1) == 2", "run no assertion"),
         ("def check(candidate): assert candidate()", "entry_point"),
-        ("if __name__ == '__main__': assert f()", "run no assertion"),
+        ("import pytest\nassert f()", "import pytest"),
+        ("assert f()\ndef test_more(n): assert f(n)", "never call it"),
         ([{"input": [1], "output": [2]}], "list of"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -186,9 +187,9 @@ def broken(request, monkeypatch, tmp_path):
         "no seccomp": (call, "_checked(-22)"),
         "not enforced": (call, "pass"),
     }[request.param]
-    source = programs.Path(programs.__file__).with_name("jail.py").read_text()
-    (tmp_path / "jail.py").write_text(source.replace(old, new))
-    monkeypatch.setattr(programs, "__file__", str(tmp_path / "programs.py"))
+    copy = shutil.copytree(os.path.dirname(programs.__file__), tmp_path / "sandbox")
+    (copy / "jail.py").write_text((copy / "jail.py").read_text().replace(old, new))
+    monkeypatch.setattr(programs, "__file__", str(copy / "programs.py"))
     monkeypatch.setattr(programs._Jail, "_current", None)
 
 
