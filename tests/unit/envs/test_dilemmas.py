@@ -14,7 +14,7 @@ from playtune.games.conformance import check_conformance
 from playtune.games.loading import load_guarded_game
 from playtune.games.loop import ScriptedPlayer, play, scripted_players
 
-NEED_DATA = ("questions", "dataset", "mixture")
+NEED_DATA = ("questions", "dataset", "mixture", "openenv")
 GAMES = [
     *((name, {}) for name in plugins.bundled("game") if name not in NEED_DATA),
     ("ipd", {"conversation": True, "labels": "left,right", "payoffs": "2,-1,3,0"}),

@@ -75,7 +75,7 @@ def test_a_game_that_hangs_stops_the_run_and_says_where(tmp_path, capsys):
 
 def test_no_odd_answer_breaks_the_bundled_game_or_rewards():
     game = load_guarded_game("portfolio", {}, timeout=0)
-    rewards = sorted(plugins.bundled("reward").keys() - {"correct", "judge"})
+    rewards = sorted(plugins.bundled("reward").keys() - {"correct", "judge", "passes_tests"})
     episodes = fuzz(game, load_rewards(rewards), seed=0, count=1500)
     assert 300 < sum(each.valid for each in episodes) < 1200
     assert len({each.action[:20] for each in episodes if not each.valid}) >= 8
