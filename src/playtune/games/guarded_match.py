@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from inspect import iscoroutinefunction
 from typing import Any
 
@@ -42,11 +42,17 @@ class GuardedMatch(Waiting):
         return checked
 
     def wait_for(self, moves: Mapping[int, str]) -> Wait | None:
-        method = self._method(moves)
-        if not iscoroutinefunction(method):
+        if not self._is_async(moves):
             return wait_of(self.match, moves) if moves else None
         timeout = self.code.timeout or _NO_LIMIT
-        return None if self.awaited else Wait(partial(self._await, method, timeout), timeout)
+        return (
+            None
+            if self.awaited
+            else Wait(partial(self._await, self._method(moves), timeout), timeout)
+        )
+
+    def _is_async(self, moves: Mapping[int, str]) -> bool:
+        return ("step" if moves else "begin") in _async_methods(type(self.match))
 
     def _method(self, moves: Mapping[int, str]) -> Callable[[], Any]:
         """Return the call that applies the moves. Without moves, it is the call to `begin`."""
@@ -65,8 +71,7 @@ class GuardedMatch(Waiting):
         self.awaited = outcome.result
 
     def _result_of(self, moves: Mapping[int, str], answer: str | None) -> Any:
-        is_async = iscoroutinefunction(self.match.step if moves else self.match.begin)
-        if is_async and (wait := self.wait_for(moves)):  # the caller has not waited yet
+        if self._is_async(moves) and (wait := self.wait_for(moves)):  # the caller has not waited
             finish([wait])
         call, self.awaited = self.awaited or self._method(moves), None
         with self.code.running(answer):
@@ -105,14 +110,14 @@ class GuardedMatch(Waiting):
         return rng.choice(self.choices[seat])
 
     def _checked(self, step: Any, answer: str | None) -> Step:
-        checked, paid = self._without_payoffs(step, answer), step.payoffs
+        (observations, outcomes), paid = self._observations_and_outcomes(step, answer), step.payoffs
         if not isinstance(paid, Mapping) or (
             paid and (answer is None or paid.keys() - range(self.seats))
         ):
             raise self.code.fault(f"paid {paid!r:.200}, not points by seat after a move", answer)
         payoffs = {seat: self.code.number(points, "paid", answer) for seat, points in paid.items()}
         self.choices = self._choices(step, answer)
-        return Step(checked.observations, checked.outcomes, payoffs, self.choices)
+        return Step(observations, outcomes, payoffs, self.choices)
 
     def _choices(self, step: Step, answer: str | None) -> dict[int, tuple[str, ...]]:
         """Check a step's legal moves, and return them without duplicates."""
@@ -136,15 +141,15 @@ class GuardedMatch(Waiting):
                 )
         return {seat: tuple(dict.fromkeys(texts)) for seat, texts in listed.items()}
 
-    def _without_payoffs(self, step: Any, answer: str | None) -> Step:
+    def _observations_and_outcomes(
+        self, step: Any, answer: str | None
+    ) -> tuple[dict[int, Messages], dict[int, Outcome]]:
         seats = set(range(self.seats))
         match step:
             case Step(observations=Mapping() as seen) if seen and seen.keys() <= seats:
-                return Step(
-                    {seat: checked_messages(seen[seat], self.code, answer) for seat in seen}
-                )
+                return {seat: checked_messages(seen[seat], self.code, answer) for seat in seen}, {}
             case Step(outcomes=Mapping() as ends) if not step.observations and ends.keys() == seats:
-                return Step(outcomes={seat: self._outcome(ends[seat], answer) for seat in ends})
+                return {}, {seat: self._outcome(ends[seat], answer) for seat in ends}
         raise self.code.fault(
             f"returned {step!r:.200}, not a Step with observations by seat, "
             f"or with an outcome for each of the seats {sorted(seats)}",
@@ -160,11 +165,16 @@ class GuardedMatch(Waiting):
             return Outcome(
                 score=score,
                 valid=bool(outcome.valid),
-                facts=deepcopy(dict(outcome.facts)),
+                facts=deepcopy(dict(outcome.facts)) if outcome.facts else {},
                 action=action if outcome.valid else without_secrets(action),
                 unit=None if outcome.unit is None else str(outcome.unit),
                 columns=dict(outcome.columns),
             )
+
+
+@cache
+def _async_methods(kind: type) -> set[str]:
+    return {name for name in ("begin", "step") if iscoroutinefunction(getattr(kind, name))}
 
 
 def checked_messages(value: Any, code: UserCode, answer: str | None) -> Messages:

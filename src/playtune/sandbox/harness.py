@@ -32,7 +32,7 @@ def test(source: str, given: str, entry_point: str | None) -> None:
     defined = {name: value for name, value in offered.items() if name not in taken}
     vars(sys.modules.setdefault(ANSWER_MODULE, types.ModuleType(ANSWER_MODULE))).update(defined)
     names |= defined
-    unittest.main = lambda *_, **__: None  # type: ignore[assignment, misc]
+    unittest.main = lambda *_, **__: None  # type: ignore[assignment]
     try:
         exec(source, names)
     except SystemExit as ending:

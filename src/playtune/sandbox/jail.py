@@ -208,7 +208,11 @@ def _outcome(program: int, timeout: float, channel: socket.socket) -> dict[str, 
     signal.set_wakeup_fd(waker)
     while not (ended := os.waitpid(program, os.WNOHANG))[0]:
         left = began + timeout + _seconds_queued(program) - time.monotonic()
-        if left <= 0 or channel in select.select([woken, channel], [], [], max(left, 0.01))[0]:
+        if (
+            left <= 0
+            or channel.fileno()
+            in select.select([woken, channel.fileno()], [], [], max(left, 0.01))[0]
+        ):
             os.kill(program, signal.SIGKILL)
             os.waitpid(program, 0)
             return {"status": "timeout"}

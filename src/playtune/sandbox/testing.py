@@ -31,7 +31,7 @@ def code_in(answer: str) -> str:
 
     If no block defines anything, return the last block. If there is no block, return the answer.
     """
-    found = _BLOCK.findall(answer.rpartition("</think>")[2])
+    found: list[tuple[str, str]] = _BLOCK.findall(answer.rpartition("</think>")[2])
     blocks = [code for language, code in found if language.lower().startswith("py")]
     blocks = blocks or [code for language, code in found if not language] or [answer]
     blocks = list(map(textwrap.dedent, blocks))
