@@ -14,9 +14,9 @@ import httpx
 from pydantic import Field
 
 from playtune import ConfigError, Dialogue, Game, Match, Outcome, Split, Step
-from playtune.toolkit import key_in, require_plain_url
+from playtune.toolkit import GAME_KEY_VARIABLE, key_in, require_plain_url
 
-from .server import KEY_VARIABLE, History, Server, server_at
+from .server import History, Server, server_at
 from .texts import Actions, as_text, observation_text
 
 _TRIAL_SEEDS = range(8)
@@ -71,7 +71,7 @@ class OpenEnv(Game):
             raise ConfigError("Name a running OpenEnv server: --set game.url=http://127.0.0.1:8000")
         if "seed" in self.reset:
             raise ConfigError("playtune gives each match its seed. Leave it out of game.reset.")
-        require_plain_url(self._http_url, KEY_VARIABLE)
+        require_plain_url(self._http_url, GAME_KEY_VARIABLE)
         try:
             import_module("websockets")
         except ImportError:
@@ -88,7 +88,9 @@ class OpenEnv(Game):
     @cached_property
     def actions(self) -> Actions:
         try:
-            reply = httpx.get(f"{self._http_url}/schema", headers=key_in(KEY_VARIABLE), timeout=60)
+            reply = httpx.get(
+                f"{self._http_url}/schema", headers=key_in(GAME_KEY_VARIABLE), timeout=60
+            )
             schema = reply.raise_for_status().json()["action"]
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             raise self.server.outage(f"/schema gave {str(error).splitlines()[0]}") from None

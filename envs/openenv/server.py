@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from playtune.toolkit import Outage, key_in
+from playtune.toolkit import GAME_KEY_VARIABLE, Outage, key_in
 
-KEY_VARIABLE = "OPENENV_API_KEY"
 TRIES, FIRST_WAIT = 5, 0.5
 REPLY_SECONDS, IDLE_SECONDS, SECONDS_FOR_A_PLACE = 240.0, 10.0, 60.0
 _MOST_CONNECTIONS, _MOST_REMEMBERED, _LONGEST_REPLY = 32, 100_000, 2**26
@@ -136,7 +135,7 @@ class Server:
         address, closing = f"ws{self.url[4:]}/ws", ExitStack()
         socket = connect(
             address,
-            additional_headers=key_in(KEY_VARIABLE),
+            additional_headers=key_in(GAME_KEY_VARIABLE),
             max_size=_LONGEST_REPLY,
             ping_interval=None,  # A server whose environment is busy may not answer a ping.
             close_timeout=1,

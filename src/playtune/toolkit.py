@@ -30,11 +30,12 @@ from playtune.rows.tables import cells_of, find_header
 from playtune.sandbox.testing import code_in, pass_tests, tests_of
 from playtune.utils.errors import Outage, listed, unknown
 from playtune.utils.seeds import OwnRandomness, derive_seed
-from playtune.utils.served import ServedModel, key_in, require_plain_url
+from playtune.utils.served import GAME_KEY_VARIABLE, ServedModel, key_in, require_plain_url
 from playtune.utils.time_limit import TimedOut, time_limit
 
 __all__ = [
     "ANSWERS",
+    "GAME_KEY_VARIABLE",
     "MOST_SEATS",
     "DecimalMark",
     "Keys",

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from fractions import Fraction
 
 import pytest
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import playtune
 from helpers import read_json, run_cli
 from playtune.games.plugins import fingerprint
+from playtune.storage import trust
 from playtune.storage.directory import checkpoint_folders, hashed
 
 GAME = """
@@ -110,3 +112,32 @@ def test_a_checkpoint_that_cannot_be_loaded_is_not_advised(copied, capsys, spoil
         assert cause in error and "--adapter" in error
         assert "--resume" not in error and "Traceback" not in error
     assert checkpoint_folders(copied) == [folder]
+
+
+@pytest.mark.parametrize(
+    ("settings", "variable", "is_refused"),
+    [
+        ({"game": {"url": "wss://other.invalid"}}, "PLAYTUNE_GAME_KEY", True),
+        ({"game": {"games": {"a": ["x", {"url": "http://a.invalid"}]}}}, "PLAYTUNE_GAME_KEY", True),
+        ({"game": {"url": "http://127.0.0.1.invalid"}}, "PLAYTUNE_GAME_KEY", True),
+        ({"game": {"url": "http://127.0.0.1:8000"}}, "PLAYTUNE_GAME_KEY", False),
+        ({"game": {"url": "https://other.invalid"}}, "PLAYTUNE_API_KEY", False),
+        ({"model": "https://other.invalid/v1#m"}, "PLAYTUNE_API_KEY", True),
+        (
+            {"stages": [{"name": "a", "opponents": ["http://a.invalid#m"]}]},
+            "PLAYTUNE_API_KEY",
+            True,
+        ),
+    ],
+)
+def test_a_server_that_a_run_names_gets_no_key_without_consent(
+    monkeypatch, tmp_path, settings, variable, is_refused
+):
+    config = {"settings": settings, "flags": [], "fingerprints": {}}
+    monkeypatch.setattr(trust, "read_config", lambda _: config)
+    monkeypatch.setenv(variable, "a-key-for-the-test")
+    refusal = pytest.raises(playtune.ConfigError, match=f"{variable}.*--trust-code")
+    with refusal if is_refused else nullcontext(), trust.guarding_run_code([tmp_path], False):
+        pass
+    with trust.guarding_run_code([tmp_path], True):
+        pass

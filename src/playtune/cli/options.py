@@ -31,7 +31,8 @@ def add_trust_code(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust-code",
         action="store_true",
-        help="allow loading a game or reward file that came with the run, which runs its code",
+        help="allow loading a game or reward file that came with the run, which runs its code, "
+        "and sending your key to a server that the run names",
     )
 
 

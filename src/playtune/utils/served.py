@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import httpx
 
 KEY_VARIABLE = "PLAYTUNE_API_KEY"
+GAME_KEY_VARIABLE = "PLAYTUNE_GAME_KEY"  # for the server that a game's option `url` names
 AT_ONCE, TRIES = 8, 6
 FIRST_WAIT, LONGEST_WAIT, TIMEOUT = 1.0, 120.0, 240.0  # seconds
 # These statuses reject one request, such as one that is too long or that a content filter stops.
