@@ -78,7 +78,7 @@ class Server:
                 if isinstance(error, _Full) and not self._open and time.monotonic() > patience:
                     raise self.outage("all of its sessions are taken by other clients") from None
                 if not isinstance(error, _Full) and (failures := failures + 1) == TRIES:
-                    raise self.outage(repr(error)) from None
+                    raise self.outage(str(error) or repr(error)) from None
                 time.sleep(FIRST_WAIT * (2**failures // 2 if self._open else 2**failures))
             else:
                 with self._changed:

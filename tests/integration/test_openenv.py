@@ -2,6 +2,7 @@
 
 import random
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -98,16 +99,15 @@ def test_a_server_without_room_is_reported():
 
 
 @pytest.mark.slow
-def test_a_run_whose_server_dies_resumes_elsewhere_and_learns_the_same(capsys):
+def test_a_run_whose_server_dies_resumes_elsewhere_and_ends_the_same(capsys):
     def train(server, out, *more):
         options = sets(f"game.url={server.url}", "export=false", "game.conversation=false")
-        return run_cli(
-            "openenv", "--profile", "smoke", "--steps", 20, *options, "--out", out, *more
-        )
+        return run_cli("openenv", "--profile", "smoke", "--steps", 6, *options, "--out", out, *more)
 
     with Coins(capacity=32, turns=1).running() as server:
         assert train(server, "whole") == 0
-        server.steps, server.dies_at = 0, server.steps - 450
+        log = Path("cut/metrics.jsonl")
+        server.is_dead = lambda: log.exists() and log.read_bytes().count(b"\n") >= 3
         assert train(server, "cut") == 3
     assert "does not answer" in (shown := capsys.readouterr().err) and "--resume" in shown
     whole, cut = load_run("whole"), load_run("cut")
@@ -115,4 +115,13 @@ def test_a_run_whose_server_dies_resumes_elsewhere_and_learns_the_same(capsys):
     with Coins(capacity=2, turns=1).running() as server:
         assert train(server, "cut", "--resume") == 0
     adapters = [run.path / "adapters/play/adapter_model.safetensors" for run in (whole, cut)]
-    assert adapters[0].read_bytes() == adapters[1].read_bytes() and cut.verdict == "improved"
+    assert adapters[0].read_bytes() == adapters[1].read_bytes()
+    assert cut.summary["final"] == whole.summary["final"]
+
+
+@pytest.mark.slow
+def test_the_recipe_learns_to_call_the_coin():
+    with Coins(capacity=32, turns=1).running() as server:
+        options = sets(f"game.url={server.url}", "export=false", "validation_games=0")
+        assert run_cli("openenv", "--profile", "smoke", *options, "--out", "run") == 0
+    assert load_run("run").verdict == "improved"

@@ -91,6 +91,7 @@ def check():
 def train():
     with serving("reasoning_gym_env") as url:
         settings = {"game.url": url, "game.reset": SUMS, "max_answer_tokens": 24, "export": False}
+        settings |= {"grpo.groups": 4, "grpo.steps": 40, "final_games": 256}
         playtune.train("openenv", profile="cpu", seed=given.seed, settings=settings)
 
 

@@ -67,8 +67,8 @@ class Coins:
 
     def __init__(self, capacity=4, turns=2, drops_seed="", delay=0.0, lists=True):
         vars(self).update(capacity=capacity, turns=turns, drops_seed=drops_seed, delay=delay)
-        self.sessions = self.busy = self.busiest = self.steps = 0
-        self.dies_at, self.lock = None, threading.Lock()
+        self.sessions = self.busy = self.busiest = 0
+        self.is_dead, self.lock = lambda: False, threading.Lock()
         side = {"type": "string"} | ({"enum": ["heads", "tails"]} if lists else {})
         fields = {"metadata": {"type": "object"}, "side": {"$ref": "#/$defs/Side"}}
         self.schema = {"properties": fields, "required": ["side"], "$defs": {"Side": side}}
@@ -79,16 +79,13 @@ class Coins:
             self.url = f"http://127.0.0.1:{server.socket.getsockname()[1]}"
             threading.Thread(target=server.serve_forever, daemon=True).start()
             yield self
-            self.dies_at = 0
+            self.is_dead = lambda: True
 
     def _http(self, connection, request):
-        if self._is_dead():
+        if self.is_dead():
             return connection.respond(503, "")
         if request.path == "/schema":
             return connection.respond(200, json.dumps({"action": self.schema}))
-
-    def _is_dead(self):
-        return self.dies_at is not None and self.steps >= self.dies_at
 
     def _session(self, socket):
         with self.lock:
@@ -99,7 +96,7 @@ class Coins:
         state = {}
         with suppress(ConnectionClosed):
             for text in socket:
-                if self._is_dead():
+                if self.is_dead():
                     break
                 socket.send(json.dumps(self._reply(state, **json.loads(text))))
         with self.lock:
@@ -115,7 +112,7 @@ class Coins:
             return {"type": "error", "data": {"code": code, "message": "no such side"}}
         else:
             with self.lock:
-                self.steps, self.busy = self.steps + 1, self.busy + 1
+                self.busy += 1
                 self.busiest = max(self.busiest, self.busy)
             time.sleep(self.delay)
             with self.lock:

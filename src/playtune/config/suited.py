@@ -131,7 +131,7 @@ def _for_legal_moves(traits: Traits, size: _Size, settings: Settings) -> dict[st
         "grpo.steps": size.steps,
         "grpo.groups": max(round(matches / 2), 2),
         "grpo.group_size": 2,
-        "grpo.playouts": max(int(playouts), _FEWEST_PLAYOUTS),
+        "grpo.playouts": max(0 if traits.waits else int(playouts), _FEWEST_PLAYOUTS),
         "grpo.schedule": "linear",
         "grpo.entropy_weight": 0.2,
         "grpo.eval_every": size.steps // 6,

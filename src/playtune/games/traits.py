@@ -9,7 +9,7 @@ from os.path import commonprefix
 from statistics import fmean
 from typing import Literal
 
-from playtune.games.loop import Decision, Player, play_seated, scripted_players
+from playtune.games.loop import Decision, Player, play_seated, scripted_players, wait_of
 from playtune.games.random_play import RandomPlay
 from playtune.games.types import RANDOM, Episode, Game, Turn
 from playtune.games.visits import visits_in
@@ -35,6 +35,8 @@ class Traits:
     """The share of the variance between the playouts of different moves that is noise."""
     tokens: list[float]
     """Estimates of the tokens that a model would read in the first match, the first two, etc."""
+    waits: bool = False
+    """Whether a match is async, as one that calls a server is. Its steps are then costly."""
 
     @property
     def is_small(self) -> bool:
@@ -93,6 +95,7 @@ def traits_of(game: Game) -> Traits | None:
         _hides_something(matches) if is_open is None else not is_open,
         _luck(game, matches, player.drawn if is_drawn else player.listed),
         list(_tokens(matches, _TEMPLATE_TOKENS + moves_a_turn * move_tokens)),
+        wait_of(game.match("train", 0), {}) is not None,
     )
 
 
