@@ -4,8 +4,9 @@ import asyncio
 import atexit
 import ctypes
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -70,9 +71,16 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 def gather(calls: Iterable[Awaitable[T]]) -> list[T]:
     """Run calls concurrently, and return their results. If one fails, the others are cancelled."""
+    with as_tasks(calls) as tasks:
+        return list(run_until_done(asyncio.gather(*tasks))) if tasks else []
+
+
+@contextmanager
+def as_tasks(calls: Iterable[Awaitable[T]]) -> Iterator[list["asyncio.Task[T]"]]:
+    """Schedule the calls. Cancel those that are unfinished when the block ends, as after Ctrl-C."""
     tasks = [asyncio.ensure_future(call, loop=event_loop()) for call in calls]
     try:
-        return list(run_until_done(asyncio.gather(*tasks))) if tasks else []
+        yield tasks
     finally:
         if unfinished := [task for task in tasks if task.cancel()]:
             run_until_done(asyncio.wait(unfinished, timeout=1))

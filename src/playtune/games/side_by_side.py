@@ -23,7 +23,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from playtune.games.event_loop import MOST_AT_ONCE, Worker, event_loop, run_until_done
+from playtune.games.event_loop import MOST_AT_ONCE, Worker, as_tasks, run_until_done
 from playtune.games.thread_bound import is_thread_bound
 from playtune.utils.errors import raising_outages
 from playtune.utils.time_limit import TimedOut, restart_time_limit, time_limit
@@ -53,8 +53,7 @@ def finish(waits: Sequence[Wait]) -> None:
     if not waits:
         return
     slots = asyncio.Semaphore(MOST_AT_ONCE)
-    tasks = [event_loop().create_task(in_turn(slots, wait)) for wait in waits]
-    try:
+    with as_tasks(in_turn(slots, wait) for wait in waits) as tasks:
         while not all(task.done() for task in tasks):
             # This timeout catches a task that a tool started itself and that blocks the loop.
             longest = 2 * max(wait.timeout for wait in waits) + 1
@@ -62,9 +61,6 @@ def finish(waits: Sequence[Wait]) -> None:
                 run_until_done(asyncio.wait(tasks))
         for task in tasks:
             task.result()
-    finally:
-        if unfinished := [task for task in tasks if task.cancel()]:  # for example, after Ctrl-C
-            run_until_done(asyncio.wait(unfinished, timeout=1))
 
 
 class _Progress:

@@ -7,7 +7,7 @@ from typing import Any
 from playtune.evaluation.controls import NO_ATTEMPT_TEXT
 from playtune.evaluation.outlook import AnsweringOnce, deal
 from playtune.games.loop import Player, play_fixed
-from playtune.games.types import Episode, Split, Turn
+from playtune.games.types import Episode, Split
 from playtune.plan import Plan
 from playtune.utils.errors import Outage
 from playtune.utils.seeds import derive_seed, seed_globals
@@ -71,8 +71,5 @@ def as_traces(episode: Episode) -> Iterator[dict[str, Any]]:
     """Yield a trace for each turn. Its prompt gets no loss, since it may hold earlier answers."""
     for turn in episode.turns:
         if turn.move.strip():
-            yield {"prompt": turn.messages, "completion": [_answer(turn)]}
-
-
-def _answer(turn: Turn) -> dict[str, str]:
-    return {"role": "assistant", "content": turn.move}
+            answer = {"role": "assistant", "content": turn.move}
+            yield {"prompt": turn.messages, "completion": [answer]}
