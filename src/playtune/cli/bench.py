@@ -25,7 +25,7 @@ FORMAT = 1
 _MOST_ROUNDS = 100
 _SETTINGS = (
     *("model", "lora_rank", "lora_alpha", "context", "token_budget"),
-    *("cpu_precision", "load_in_4bit", "sampler", "prefix_sharing", "unsloth_loss"),
+    *("cpu_precision", "load_in_4bit", "sampler", "prefix_sharing", "unsloth_loss", "drafts"),
 )
 
 

@@ -275,6 +275,7 @@ class ModelSpec(_Frozen):
     cpu_precision: Literal["auto", "fp32", "bf16"] = "fp32"
     load_in_4bit: bool = False
     prefix_sharing: bool = True
+    drafts: bool = True
     unsloth_loss: bool = False
     sampler: Literal["vllm", "model", "vllm_or_model"] = "vllm"
     max_num_seqs: int | None = Field(default=None, ge=1, le=MOST_SEQUENCES)

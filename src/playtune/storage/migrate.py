@@ -30,6 +30,7 @@ _MISSING_FROM_1: dict[str, Document] = {
         "score_rewards": None,
         "chat_template": None,
         "group_rows": False,
+        "drafts": False,
     },
     "sft": {"keep_leaked": True, "keep_reasoning": False, "teacher": None},
     "grpo": {
@@ -123,6 +124,8 @@ def _state_from_1(state: Document) -> Document:
         trainer.setdefault("trees", None)
         if "cast" in trainer:
             trainer["auxiliary"] = {"replay": {}} | trainer.pop("cast")
+        if "auxiliary" in trainer:
+            trainer["auxiliary"].setdefault("recent_answers", ())
     if "drought" in (groups := state["watchdog"].get("groups", {})):
         groups["flat_streak"] = groups.pop("drought")
     state["results"] = migrate_results(state["results"])

@@ -20,6 +20,7 @@ Flags = Sequence[tuple[str, Any]]
 # rounding.
 MAY_CHANGE = {
     *("checks", "dead_group_limit", "code_timeout", "token_budget", "prefix_sharing", "sampler"),
+    "drafts",
     *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "export", "export_precision"),
     *("report_to", "max_num_seqs", "unsloth_loss"),
 }

@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from playtune.config.settings import GRPO, POOL, SECOND, seat_name
 from playtune.models.backends.base import Backend
+from playtune.models.drafts import Drafter
 from playtune.models.weights import Seats, Weights
 from playtune.training.critic import Critic
 from playtune.utils.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from playtune.training.rollout import Rollout
 
 MOST_REPLAYS = 4  # The limit stops a task whose reward is only noise from being replayed for ever.
 _REMEMBERED_STEPS = 8
@@ -31,6 +35,7 @@ class AuxiliaryAdapters:
         self.pool = [backend.snapshot()] if POOL in stage.opponents else []
         self.baselines: list[float] = []
         self.replay = Replay()
+        self.drafter = Drafter()
         self.critic: Critic | None = None
         self.seats: Seats = {
             seat: self._add(seat_name(seat), (earlier or {}).get(seat, backend.live))
@@ -58,11 +63,12 @@ class AuxiliaryAdapters:
         seed = derive_seed(self._backend.spec.seed, self._stage.name, POOL, number)
         return self.pool[seed % len(self.pool)]
 
-    def after_rollout(
-        self, number: int, baselines: list[float] | None, teaches: Mapping[int, bool]
-    ) -> None:
-        self.baselines = baselines or self.baselines
-        self.replay = self.replay.after(self._stage, teaches)
+    def after_rollout(self, rollout: "Rollout") -> None:
+        number, self.baselines = rollout.number, rollout.baselines or self.baselines
+        self.replay = self.replay.after(self._stage, rollout.teaching_seeds())
+        if self._backend.spec.drafts:
+            turns = (turn for episode in rollout.episodes for turn in episode.turns)
+            self.drafter = self.drafter.after(turns)
         if self.pool and number and number % self._stage.snapshot_every == 0:
             self.pool = [*self.pool, self._backend.snapshot()][-self._stage.pool_size :]
 
@@ -76,12 +82,14 @@ class AuxiliaryAdapters:
             "pool": self.pool,
             "baselines": self.baselines,
             "replay": vars(self.replay),
+            # Drafts change the batches of the forward passes, and so their rounding.
+            "recent_answers": self.drafter.answers,
         }
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.pool, self.baselines = state["pool"], state["baselines"]
-        self.replay = Replay(**state["replay"])
+        self.replay, self.drafter = Replay(**state["replay"]), Drafter(state["recent_answers"])
         for name, weights in self.trained.items():
             for key, parameter in weights.items():
                 parameter.copy_(state["trained"][name][key])

@@ -159,6 +159,7 @@ class StepMixin:
         self._calls["training_step"] += 1
         waited = sum(self.backend.stopwatch.lap().values())
         self.backend.prompt_tokens.clear()
+        self.backend.decoded.clear()
         total = torch.zeros((), device=self.accelerator.device)
         with self.backend.stopwatch.part("gradient"), self.backend.one_step():
             for loss in self.chunk_losses(self.state.global_step):
@@ -178,6 +179,7 @@ class StepMixin:
             "train/accepted": float(not self.accelerator.optimizer_step_was_skipped),
             "memory/peak_gib": peak_memory(self.accelerator.device) / 2**30,
             **{f"sampler/{kind}_tokens": n for kind, n in self.backend.prompt_tokens.items()},
+            **{f"sampler/{name}": n for name, n in self.backend.decoded.items()},
             **self._times(),
         }
         self.hooks.after_update(self.state.global_step, scalars)

@@ -22,10 +22,9 @@ class BenchJob:
     def warm_up_steps(self) -> int:
         """Return the number of untimed steps.
 
-        A GPU compiles its kernels in the first steps. A CPU gets no warm-up, since a step of the
-        stock trainer takes minutes there.
+        A GPU compiles its kernels in the first steps, and a CPU's first step touches new memory.
         """
-        return 3 if self.settings.backend == "gpu" else 0
+        return 3 if self.settings.backend == "gpu" else 1
 
     @property
     def stage(self) -> GRPO:

@@ -16,6 +16,7 @@ from playtune.config.settings import ModelSpec
 from playtune.games.types import Turn
 from playtune.models.adapters import read_adapter
 from playtune.models.chat import Chat
+from playtune.models.drafts import Drafter
 from playtune.models.player import ModelPlayer
 from playtune.models.prefix_tree.head import Pass
 from playtune.models.samples import Completion, Request, Sample
@@ -83,6 +84,9 @@ class Backend(LiveWeights, ABC):
         self.stopwatch = Stopwatch()
         self.prompt_tokens: Counter[str] = Counter()
         """The numbers of prompt tokens that the sampler has `computed` and has found `cached`."""
+        self.decoded: Counter[str] = Counter()
+        """The sampler's `decode_steps`, `drafted_tokens` and `accepted_tokens`."""
+        self.drafter = Drafter()
         self.say: Callable[[str], None] = show
         if spec.has_lora:
             # Unsloth may have loaded a quantised copy, but the adapter must name the model that the
@@ -113,6 +117,15 @@ class Backend(LiveWeights, ABC):
         """Enclose one step's sampling and gradient, so that a backend can reuse work."""
         yield
 
+    @contextmanager
+    def drafting(self, drafter: Drafter) -> Iterator[None]:
+        """Let the sampler check this drafter's guesses until the block ends."""
+        self.drafter = drafter
+        try:
+            yield
+        finally:
+            self.drafter = Drafter()
+
     @abstractmethod
     def train_mode(self) -> None: ...
 
@@ -140,6 +153,7 @@ class Backend(LiveWeights, ABC):
     def read(self, samples: Sequence[Sample], temperature: float) -> list[float]:
         """Return the log-probability of each whole answer."""
         logprobs = self._read(samples, temperature)
+        self.decoded.update(decode_steps=1)
         sums: list[float] = torch.stack([logprobs[i].sum() for i in range(len(samples))]).tolist()
         return sums
 

@@ -85,9 +85,11 @@ class CpuBackend(Backend):
     def sample(
         self, requests: Sequence[Request], temperature: float, max_tokens: int
     ) -> list[Completion]:
-        decoding, decoder = Decoding(temperature, max_tokens, self.chat.stop_ids), self._decoder()
+        decoder = self._decoder()
         before = decoder.cache.computed
-        answers = decoder.sample(requests, decoding)
+        answers = decoder.sample(
+            requests, Decoding(temperature, max_tokens, self.chat.stop_ids, self.drafter)
+        )
         computed, asked = (
             decoder.cache.computed - before,
             sum(len(request.prompt) for request in requests),
@@ -102,7 +104,9 @@ class CpuBackend(Backend):
     def _decoder(self) -> Decoder:
         if self._slot not in self._decoders:
             budget = self.spec.token_budget
-            self._decoders[self._slot] = Decoder(self._network, budget, self._activations())
+            self._decoders[self._slot] = Decoder(
+                self._network, budget, self._activations(), self.decoded
+            )
         return self._decoders[self._slot]
 
     def scorer(self, trainer: Any) -> Scorer:

@@ -45,7 +45,7 @@ class GpuBackend(Backend):
         self._sampler = (
             VllmSampler(self, scratch)
             if self.samples_with_vllm
-            else ModelSampler(model, self.chat, spec.token_budget)
+            else ModelSampler(model, self.chat, spec.token_budget, self.decoded)
         )
 
     @property

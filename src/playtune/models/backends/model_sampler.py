@@ -1,5 +1,6 @@
 """Sampling on a GPU with the model itself, where vLLM is not used."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,8 +17,8 @@ class ModelSampler:
     name = "the model itself, which is much slower than vLLM"
     BUDGETS_AT_ONCE = 4  # A token in the KV cache takes far less memory than one in training.
 
-    def __init__(self, model: Any, chat: Chat, token_budget: int) -> None:
-        self._model, self._chat = model, chat
+    def __init__(self, model: Any, chat: Chat, token_budget: int, counts: Counter[str]) -> None:
+        self._model, self._chat, self._counts = model, chat, counts
         self._tokens_at_once = self.BUDGETS_AT_ONCE * token_budget
 
     @contextmanager
@@ -59,6 +60,7 @@ class ModelSampler:
             logits_processor=[recorder],
             **sampling,
         )
+        self._counts.update(decode_steps=output.shape[1] - prompts.shape[1])
         answers = zip(output[:, prompts.shape[1] :].tolist(), recorder.finish(output), strict=True)
         return [self._up_to_stop(ids, logprobs) for ids, logprobs in answers]
 

@@ -2,16 +2,18 @@
 
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import torch
 
+from playtune.models.drafts import Drafter
 from playtune.models.prefix_tree.activations import Activations
-from playtune.models.prefix_tree.cache import DecodingBatch, PromptCache
+from playtune.models.prefix_tree.cache import PromptCache
 from playtune.models.prefix_tree.head import Pass
+from playtune.models.prefix_tree.lanes import DecodingBatch, Extension, Place
 from playtune.models.prefix_tree.network import Network
 from playtune.models.prefix_tree.tree import plan_whole_trees
 from playtune.models.samples import Completion, Ids, Request, Sample, common_length
@@ -23,6 +25,8 @@ _WAVE_ANSWER_TOKENS = 1024  # Short answers mostly agree, so a wave can take mor
 _REMEMBERED_TOKENS, _MEMO_SIZE = 4, 256
 
 _TOKENS_A_PAGE = 512
+# A forward pass reads all the weights, which takes about as long as computing this many tokens.
+_PASS_COST = 16
 
 
 @dataclass(frozen=True)
@@ -65,17 +69,20 @@ class Decoding:
     """The sampling temperature. At 0, decoding is greedy."""
     max_tokens: int
     stop_ids: Collection[int]
+    drafter: Drafter
 
     def has_ended(self, ids: list[int]) -> bool:
         return ids[-1] in self.stop_ids or len(ids) == self.max_tokens
 
 
 @dataclass
-class _Draft:
+class _Answer:
     rng: random.Random
     """Each answer has its own generator, so that it does not depend on the rest of its batch."""
     prompt: Ids
-    lane: int = 0
+    place: Place
+    draft: Ids = ()
+    """The guessed tokens that the latest pass computed, after the last token of `ids`."""
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -84,7 +91,7 @@ class _Draft:
         self.ids.append(token)
         self.logprobs.append(logprob)
 
-    def answer(self) -> Completion:
+    def completion(self) -> Completion:
         return Completion(tuple(self.ids), tuple(self.logprobs))
 
 
@@ -92,11 +99,14 @@ class Decoder:
     """Samples and scores answers. It caches results, so it is valid for one set of weights."""
 
     @torch.inference_mode()
-    def __init__(self, network: Network, token_budget: int, activations: Activations) -> None:
+    def __init__(
+        self, network: Network, token_budget: int, activations: Activations, counts: Counter[str]
+    ) -> None:
         self.cache, self._budget = PromptCache(network, activations), token_budget
         self._memo: dict[tuple[Ids, Ids, float], NextToken] = {}
         """Next-token distributions, keyed by the prompt, the answer so far and the temperature."""
         self._is_first_turn = True
+        self._counts = counts
 
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request], how: Decoding) -> list[Completion]:
@@ -140,40 +150,61 @@ class Decoder:
         """
         if (request.prompt, (), how.temperature) not in self._memo:
             return None
-        draft = _Draft(random.Random(request.seed), request.prompt)
-        while probs := self._memo.get((request.prompt, tuple(draft.ids), how.temperature)):
-            draft.extend(probs)
-            if how.has_ended(draft.ids):
-                return draft.answer()
+        answer = _Answer(random.Random(request.seed), request.prompt, Place(0, 0))
+        while probs := self._memo.get((request.prompt, tuple(answer.ids), how.temperature)):
+            answer.extend(probs)
+            if how.has_ended(answer.ids):
+                return answer.completion()
         return None
 
     def _decode(self, requests: Sequence[Request], how: Decoding) -> list[Completion]:
         counts = Counter(request.prompt for request in requests)
         paths, hidden = self.cache.read(list(counts), self._budget)
-        lane_of = {prompt: lane for lane, prompt in enumerate(counts)}
-        drafts = [
-            _Draft(random.Random(request.seed), request.prompt, lane_of[request.prompt])
+        places = {prompt: Place(lane, lane) for lane, prompt in enumerate(counts)}
+        answers = [
+            _Answer(random.Random(request.seed), request.prompt, places[request.prompt])
             for request in requests
         ]
-        running, lanes = drafts, None
+        running, lanes = answers, None
         while running := self._extend(running, hidden, how):
             lanes = lanes or DecodingBatch(self.cache, paths, counts, how.max_tokens - 1)
-            steps = sorted({(draft.lane, draft.ids[-1]) for draft in running})
-            assigned, hidden = lanes.advance(steps)
-            new_lanes = dict(zip(steps, assigned, strict=True))
-            for draft in running:
-                draft.lane = new_lanes[draft.lane, draft.ids[-1]]
-        return [draft.answer() for draft in drafts]
+            hidden = self._advance(lanes, running, how)
+        return [answer.completion() for answer in answers]
 
-    def _extend(self, drafts: list[_Draft], hidden: torch.Tensor, how: Decoding) -> list[_Draft]:
-        """Add one token to each draft, and return the drafts that have not ended."""
-        by_lane = next_tokens(self.cache.network.logits(hidden).float(), how.temperature)
-        for draft in drafts:
-            if len(draft.ids) < _REMEMBERED_TOKENS and len(self._memo) < _MEMO_SIZE:
-                key = draft.prompt, tuple(draft.ids), how.temperature
-                self._memo[key] = self._memo.get(key) or by_lane[draft.lane].copied()
-            draft.extend(by_lane[draft.lane])
-        return [draft for draft in drafts if not how.has_ended(draft.ids)]
+    def _extend(self, answers: list[_Answer], hidden: torch.Tensor, how: Decoding) -> list[_Answer]:
+        """Extend each answer until it departs from its draft, and return the unfinished answers.
+
+        Every token is drawn from the model in the same way as without a draft. A draft only means
+        that the next distribution may have been computed already.
+        """
+        by_row = next_tokens(self.cache.network.logits(hidden).float(), how.temperature)
+        self._counts.update(decode_steps=1)
+        for answer in answers:
+            for row, guess in enumerate([*answer.draft, None], answer.place.row):
+                if len(answer.ids) < _REMEMBERED_TOKENS and len(self._memo) < _MEMO_SIZE:
+                    key = answer.prompt, tuple(answer.ids), how.temperature
+                    self._memo[key] = self._memo.get(key) or by_row[row].copied()
+                answer.extend(by_row[row])
+                if answer.ids[-1] != guess or how.has_ended(answer.ids):
+                    break
+            accepted = row - answer.place.row
+            self._counts.update(drafted_tokens=len(answer.draft), accepted_tokens=accepted)
+        return [answer for answer in answers if not how.has_ended(answer.ids)]
+
+    def _advance(self, lanes: DecodingBatch, answers: list[_Answer], how: Decoding) -> torch.Tensor:
+        """Compute each distinct answer's last token and its draft, and return the hidden states."""
+        alike: dict[tuple[int, int, int], list[_Answer]] = defaultdict(list)
+        for answer in answers:
+            alike[answer.place.lane, len(answer.ids) - 1, answer.ids[-1]].append(answer)
+        extensions = []
+        for (lane, kept, token), [first, *_] in alike.items():
+            draft = how.drafter.draft((*first.prompt, *first.ids), len(alike), _PASS_COST)
+            extensions.append(Extension(lane, kept, (token, *draft)[: how.max_tokens - 1 - kept]))
+        places, hidden = lanes.advance(extensions)
+        for copies, extension, place in zip(alike.values(), extensions, places, strict=True):
+            for answer in copies:
+                answer.place, answer.draft = place, extension.tokens[1:]
+        return hidden
 
 
 def _waves(prompts: dict[int, Ids], max_tokens: int, room: int) -> Iterator[list[int]]:

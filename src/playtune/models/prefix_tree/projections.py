@@ -1,8 +1,8 @@
 """A model's linear layers on a CPU, with LoRA. Layers with the same input share one product.
 
 The matrix products use oneDNN, because torch's default library does not use AVX-512 on AMD
-processors. On a processor that has only AVX2, the default library is a tenth faster for weights
-that are not packed.
+processors. On a processor that has only AVX2, the default library is a tenth faster, unless there
+are few rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,22 +18,32 @@ from playtune.models.prefix_tree.activations import Memo
 Project = Callable[[torch.Tensor, torch.Tensor | None, Memo], torch.Tensor]
 """A projection, which takes input rows, an optional residual to add and a memo, and gives rows."""
 
-_USUAL_ROWS = 64
+_USUAL_ROWS, _FEW_ROWS = 64, 48
+_LARGE_WEIGHT = 2**17
 _HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
 _HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def product(
-    rows: torch.Tensor, weight: torch.Tensor, plus: torch.Tensor | None = None
+    rows: torch.Tensor, weight: torch.Tensor, onto: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Return `rows @ weight.T + plus`, without a gradient."""
-    usual_is_faster = _HAS_ONLY_AVX2 and rows.dtype == torch.float32 and not weight.is_mkldnn
-    if usual_is_faster or not has_fast_products(rows):
-        return linear(rows, weight) if plus is None else torch.addmm(plus, rows, weight.T)
+    """Return `rows @ weight.T + onto`, without a gradient. This may overwrite `onto`."""
     onednn: Any = torch.ops.mkldnn._linear_pointwise
-    if plus is None:
-        return onednn.default(rows, weight, None, "none", [], "")  # type: ignore[no-any-return]
-    return onednn.binary(rows, plus, weight, None, "add")  # type: ignore[no-any-return]
+    if has_fast_products(rows) and not _is_fp32_on_avx2(rows):
+        if onto is None:
+            return onednn.default(rows, weight, None, "none", [], "")  # type: ignore[no-any-return]
+        return onednn.binary(rows, onto, weight, None, "add")  # type: ignore[no-any-return]
+    is_large = weight.is_contiguous() and weight.numel() > _LARGE_WEIGHT
+    if len(rows) <= _FEW_ROWS and is_large and has_fast_products(rows):
+        # oneDNN rearranges only its second operand, so with the operands swapped it reads the
+        # weights once, in place.
+        swapped: torch.Tensor = onednn.default(weight, rows, None, "none", [], "").T
+        return swapped.contiguous() if onto is None else onto.add_(swapped)
+    return linear(rows, weight) if onto is None else onto.addmm_(rows, weight.T)
+
+
+def _is_fp32_on_avx2(like: torch.Tensor) -> bool:
+    return _HAS_ONLY_AVX2 and like.dtype == torch.float32
 
 
 def has_fast_products(like: torch.Tensor) -> bool:
@@ -48,14 +58,14 @@ class FrozenWeight:
     def __init__(self, weight: torch.Tensor, packs: bool) -> None:
         """Wrap a frozen weight. With `packs`, also keep a copy in the kernel's memory layout.
 
-        The packed copy makes decoding faster.
+        The packed copy makes decoding faster, except in fp32 with AVX2, where none is kept.
         """
         self.plain = self._packed = weight.detach()
-        if packs and has_fast_products(weight):
+        if packs and has_fast_products(weight) and not _is_fp32_on_avx2(weight):
             self._packed = torch.ops.mkldnn._reorder_linear_weight(self.plain, _USUAL_ROWS)
 
-    def times(self, rows: torch.Tensor, plus: torch.Tensor | None = None) -> torch.Tensor:
-        return product(rows, self._packed, plus)
+    def times(self, rows: torch.Tensor, onto: torch.Tensor | None = None) -> torch.Tensor:
+        return product(rows, self._packed, onto)
 
 
 class Fused:
@@ -109,7 +119,10 @@ def _with_lora_output(
 
     A small output would be lost if it were added to a result that is already in 16 bits.
     """
-    outputs = frozen.times(rows, product(narrow, up))
+    return _plus(frozen.times(rows, product(narrow, up)), plus)
+
+
+def _plus(outputs: torch.Tensor, plus: torch.Tensor | None) -> torch.Tensor:
     return outputs if plus is None else outputs.add_(plus)
 
 
@@ -118,7 +131,7 @@ def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _plain(frozen: FrozenWeight) -> Project:
-    return lambda rows, plus, _: frozen.times(rows, plus)
+    return lambda rows, plus, _: _plus(frozen.times(rows), plus)
 
 
 def _trained(weight: torch.Tensor) -> Project:
@@ -132,7 +145,7 @@ class _Trained(torch.autograd.Function):
         context: Any, rows: torch.Tensor, plus: torch.Tensor | None, weight: torch.Tensor
     ) -> torch.Tensor:
         context.save_for_backward(rows, weight)
-        return product(rows, weight, plus)
+        return _plus(product(rows, weight), plus)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
