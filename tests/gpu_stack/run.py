@@ -35,6 +35,7 @@ CHECKS = {
     "vllm_recipe": Tests("check_vllm_recipe.py", A100 | VLLM, are_apart=True),
     "unsloth_recipe": Tests("check_unsloth_recipe.py", T4, are_apart=True),
     "vllm_engine": Tests("check_vllm_engine.py", A100 | VLLM),
+    "vllm_drafts": Tests("check_vllm_drafts.py", A100 | VLLM),
     "unsloth_4bit": Tests("check_unsloth.py", A100 | {"FAKE_CARD_4BIT": "1"}),
     "unsloth_bf16": Tests("check_unsloth.py", A100),
     "unsloth_fp16": Tests("check_unsloth.py", T4),

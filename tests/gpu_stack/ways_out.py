@@ -6,7 +6,7 @@ from pathlib import Path
 
 import playtune
 from helpers import settings_for
-from playtune.diagnostics.bench import runner
+from playtune.diagnostics.bench import processes, runner
 from playtune.diagnostics.bench.workloads import WORKLOADS
 from playtune.pipeline import attempt
 
@@ -45,7 +45,7 @@ def wake_fails():
 def bench_worker():
     settings = runner.with_model_at_hand(settings_for(backend="gpu"), Path.cwd())
     job = runner._job(settings, WORKLOADS["matrix"], Path.cwd())
-    if runner._apart(settings, Path.cwd(), "ways_out:sleep_as_the_stock_trainer_does", job):
+    if processes.apart(settings, Path.cwd(), "ways_out:sleep_as_the_stock_trainer_does", job):
         print("The worker's engine slept.")
 
 
@@ -53,7 +53,7 @@ def sleep_as_the_stock_trainer_does(job):
     """That trainer has no sampler of playtune's, and handles the engine by itself."""
     from playtune.diagnostics.bench import stock
 
-    engine = stock._load(job)[0].vllm_engine
+    engine = stock.load(job.settings)[0].vllm_engine
     engine.sleep(level=1)
     return engine.llm_engine.is_sleeping()
 

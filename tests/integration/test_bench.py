@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 from helpers import prefixes, read_json, run_cli
 from playtune.config.profiles import RANDOM_MODELS
-from playtune.diagnostics.bench import runner
+from playtune.diagnostics.bench import processes, runner
 from playtune.diagnostics.bench.results import Measurement, PeerSettings, compare, growth
 from playtune.diagnostics.bench.workloads import WORDS, WORKLOADS, group_prompts, reply_ids
 from playtune.models.chat import Chat
@@ -24,14 +24,14 @@ def wordy_model(tmp_path_factory):
 @pytest.fixture
 def in_this_process(monkeypatch):
     """Spares each call its imports, except those whose names a test adds to the list."""
-    kept_apart, apart = [], runner._apart
+    kept_apart, apart = [], processes.apart
 
     def call(settings, scratch, name, *more):
         if name in kept_apart:
             return apart(settings, scratch, name, *more)
         return resolve_name(name)(*pickle.loads(pickle.dumps(more)))
 
-    monkeypatch.setattr(runner, "_apart", call)
+    monkeypatch.setattr(processes, "apart", call)
     monkeypatch.setattr("trl.trainer.utils._ChunkedLogProbFunction", None, raising=False)
     return kept_apart
 

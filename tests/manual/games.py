@@ -9,21 +9,19 @@ counts 1, and one that it trains on counts 2. The warm start and the evaluations
 
 import argparse
 import time
-from pathlib import Path
 
 import torch
 
 import playtune
 from playtune.training.grpo import GameGRPOTrainer
 
-LOCK = playtune.Recipe(game=str(Path(__file__).with_name("lock.py")))
 GAMES = {
     "kuhn_poker": ("kuhn_poker", {}),
     "tictactoe": ("tictactoe_selfplay", {}),
     "frozen_lake": ("frozen_lake", {}),
-    "easy_lock": (LOCK, {"game.digits": 2, "game.tries": 2}),
+    "easy_lock": ("lock", {"game.digits": 2, "game.tries": 2}),
     "portfolio": ("portfolio_quarterly", {}),
-    "lock": (LOCK, {}),
+    "lock": ("lock", {}),
     "nim": ("openspiel", {"game.name": "nim"}),
     "leduc_poker": ("openspiel", {"game.name": "leduc_poker"}),
 }

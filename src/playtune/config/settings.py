@@ -275,7 +275,8 @@ class ModelSpec(_Frozen):
     cpu_precision: Literal["auto", "fp32", "bf16"] = "fp32"
     load_in_4bit: bool = False
     prefix_sharing: bool = True
-    drafts: bool = True
+    drafts: bool | None = None
+    """None means on for a CPU. A GPU has them off, since they need vLLM's older model runner."""
     unsloth_loss: bool = False
     sampler: Literal["vllm", "model", "vllm_or_model"] = "vllm"
     max_num_seqs: int | None = Field(default=None, ge=1, le=MOST_SEQUENCES)

@@ -37,11 +37,7 @@ class Drafter:
 
     def after(self, turns: Iterable[Turn]) -> "Drafter":
         """Return a drafter that also knows these turns, and has forgotten the oldest ones."""
-        new = (
-            (turn.prompt_ids[-LONGEST_CONTEXT:], turn.answer_ids)
-            for turn in turns
-            if turn.answer_ids and not turn.legal
-        )
+        new = ((turn.prompt_ids[-LONGEST_CONTEXT:], turn.answer_ids) for turn in turns)
         kept, room = [], MOST_KEPT_TOKENS
         for ending, answer in reversed([*self.answers, *new]):
             if (room := room - len(answer)) < 0:

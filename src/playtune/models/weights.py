@@ -44,6 +44,12 @@ class LiveWeights:
             self.restore(live)
 
 
+def lora_weights(model: torch.nn.Module) -> Weights:
+    """Return the parameters of a model's LoRA adapter, under the names that PEFT stores them by."""
+    parameters = model.named_parameters()
+    return {name.replace(".default.", "."): value for name, value in parameters if ".lora_" in name}
+
+
 def adapter_distance(weights: Weights, other: Weights | None = None) -> float:
     """Return the Euclidean distance of `weights` from `other`, or from zero if that is None."""
     parts = (

@@ -125,7 +125,7 @@ def _state_from_1(state: Document) -> Document:
         if "cast" in trainer:
             trainer["auxiliary"] = {"replay": {}} | trainer.pop("cast")
         if "auxiliary" in trainer:
-            trainer["auxiliary"].setdefault("recent_answers", ())
+            trainer["auxiliary"].setdefault("drafting", {"answers": (), "is_faster": None})
     if "drought" in (groups := state["watchdog"].get("groups", {})):
         groups["flat_streak"] = groups.pop("drought")
     state["results"] = migrate_results(state["results"])

@@ -8,9 +8,9 @@ import torch
 
 from playtune.config.settings import GRPO, POOL, SECOND, seat_name
 from playtune.models.backends.base import Backend
-from playtune.models.drafts import Drafter
 from playtune.models.weights import Seats, Weights
 from playtune.training.critic import Critic
+from playtune.training.drafting import Drafting
 from playtune.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class AuxiliaryAdapters:
         self.pool = [backend.snapshot()] if POOL in stage.opponents else []
         self.baselines: list[float] = []
         self.replay = Replay()
-        self.drafter = Drafter()
+        self.drafting = Drafting(backend, stage.temperature)
         self.critic: Critic | None = None
         self.seats: Seats = {
             seat: self._add(seat_name(seat), (earlier or {}).get(seat, backend.live))
@@ -66,9 +66,7 @@ class AuxiliaryAdapters:
     def after_rollout(self, rollout: "Rollout") -> None:
         number, self.baselines = rollout.number, rollout.baselines or self.baselines
         self.replay = self.replay.after(self._stage, rollout.teaching_seeds())
-        if self._backend.spec.drafts:
-            turns = (turn for episode in rollout.episodes for turn in episode.turns)
-            self.drafter = self.drafter.after(turns)
+        self.drafting.after_rollout(rollout.episodes)
         if self.pool and number and number % self._stage.snapshot_every == 0:
             self.pool = [*self.pool, self._backend.snapshot()][-self._stage.pool_size :]
 
@@ -82,14 +80,14 @@ class AuxiliaryAdapters:
             "pool": self.pool,
             "baselines": self.baselines,
             "replay": vars(self.replay),
-            # Drafts change the batches of the forward passes, and so their rounding.
-            "recent_answers": self.drafter.answers,
+            "drafting": self.drafting.state_dict(),
         }
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.pool, self.baselines = state["pool"], state["baselines"]
-        self.replay, self.drafter = Replay(**state["replay"]), Drafter(state["recent_answers"])
+        self.replay = Replay(**state["replay"])
+        self.drafting.load_state_dict(state["drafting"])
         for name, weights in self.trained.items():
             for key, parameter in weights.items():
                 parameter.copy_(state["trained"][name][key])

@@ -48,6 +48,8 @@ def collect(
     """Play and reward the stage's rollout with this `number`, and compute its advantages."""
     timed, cap = backend.stopwatch.part, backend.spec.max_answer_tokens
     matches = play_matches(backend, game, stage, auxiliary, number)
+    turns = (turn for match in matches.episodes for episode in match for turn in episode.turns)
+    backend.decoded.update(sampled_tokens=sum(len(turn.answer_ids) for turn in turns))
     with timed("rewards"):
         log = RewardLog(number * stage.updates_per_rollout, stage.steps)
         matches = score_matches(game, matches, log)

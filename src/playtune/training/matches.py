@@ -74,7 +74,7 @@ def play_matches(
     fixed = [name for name in stage.opponents if name not in adapters]
     with (
         timed("sampling"),
-        backend.drafting(auxiliary.drafter),
+        backend.drafting(auxiliary.drafting.in_use),
         backend.players(stage.temperature, list(adapters.values())) as models,
         timed("games"),
     ):

@@ -27,9 +27,8 @@ class Meter(TrainerCallback):  # type: ignore[misc]
         self, completions: Any, completion_ids: Sequence[Sequence[int]], **others: Any
     ) -> list[float]:
         """Score and count the answers. This has TRL's signature, so both trainers can call it."""
-        # `sampled_ids` leaves out the user's replies in a conversation.
-        answers = others.get("sampled_ids", completion_ids)
-        if "episodes" in others:
+        answers = completion_ids
+        if "episodes" in others:  # These leave out the user's replies in a conversation.
             answers = [[t for turn in e.turns for t in turn.answer_ids] for e in others["episodes"]]
         if self._timing:
             size = self._job.workload.group_size

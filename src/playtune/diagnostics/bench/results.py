@@ -1,5 +1,6 @@
 """The benchmark's jobs and measurements, and their summaries as JSON and as a table."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -43,6 +44,15 @@ class PeerSettings:
     micro_batch: int
     attention: str | None = None
     """The attention implementation, as transformers names it. Unsloth uses its own."""
+
+    @classmethod
+    def untuned(cls, settings: Settings, rollouts: int, on_a_cpu: int) -> "PeerSettings":
+        """Return the usual best settings. `on_a_cpu` is the micro-batch to aim for there."""
+        if settings.backend == "gpu":
+            return cls(rollouts)
+        # torch's fused attention gains nothing from bf16 instructions.
+        attention = "eager" if settings.cpu_precision == "bf16" else "sdpa"
+        return cls(math.gcd(rollouts, on_a_cpu), attention)
 
 
 @dataclass(frozen=True)
@@ -108,7 +118,7 @@ def _summary(rounds: Sequence[Measurement], flops_per_sec: float) -> dict[str, A
     }
 
 
-def race_table(result: Mapping[str, Any]) -> str:
+def step_table(result: Mapping[str, Any]) -> str:
     rounds = result["speedup_by_round"]
     return _table(
         result,

@@ -1,24 +1,17 @@
-"""Runs each trainer in turn in a fresh process, so that their peak memory is measured apart."""
+"""Times the steps of each trainer in turn, for several rounds."""
 
-import math
-import multiprocessing
-import os
-import pkgutil
-import threading
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from playtune.config.profiles import RANDOM_MODELS
 from playtune.config.settings import MOST_SEQUENCES, Settings
+from playtune.diagnostics.bench import processes
 from playtune.diagnostics.bench.results import BenchJob, Measurement, PeerSettings, compare, growth
 from playtune.diagnostics.bench.workloads import WORDS, Workload
-from playtune.models.backends import import_stack
 from playtune.utils.errors import ConfigError
 from playtune.utils.terminal import show
 
 SCALE = 10
-_NO_MEMORY = "To use less memory, pass a smaller --model or lower token_budget."
 # These functions are given by name, so that this process imports no heavy library.
 _BUILD_MODEL = "playtune.models.random_qwen3:build_random_model"
 _OURS = "playtune.diagnostics.bench.ours:measure"
@@ -31,15 +24,18 @@ def with_model_at_hand(settings: Settings, scratch: Path) -> Settings:
     if settings.model not in RANDOM_MODELS:
         return settings
     folder, texts = scratch / "model", [f"{WORDS} {WORDS}"]
-    _apart(settings, scratch, _BUILD_MODEL, folder, texts, settings.model)
+    processes.apart(settings, scratch, _BUILD_MODEL, folder, texts, settings.model)
     return settings.model_copy(update={"model": str(folder)})
 
 
-def race(
+def against_stock(
     settings: Settings, workload: Workload, rounds: int, scratch: Path, tunes_peer: bool = True
 ) -> dict[str, Any]:
     job = _job(settings, workload, scratch)
-    how = _apart(settings, scratch, _PEER_SETTINGS, job) if tunes_peer else _untuned(job)
+    if tunes_peer:
+        how = processes.apart(settings, scratch, _PEER_SETTINGS, job)
+    else:
+        how = PeerSettings.untuned(settings, workload.rollouts, on_a_cpu=4)
     attention = f" and {how.attention} attention" if how.attention else ""
     verb = "is fastest with" if tunes_peer else "has"
     show(f"  The stock trainer {verb} micro-batches of {how.micro_batch}{attention}.")
@@ -48,14 +44,6 @@ def race(
         ours.append(_measure(f"round {number}, playtune", _OURS, job))
         stock.append(_measure(f"round {number}, stock", _STOCK, job, how))
     return compare(workload, ours, stock, how)
-
-
-def _untuned(job: BenchJob) -> PeerSettings:
-    if job.settings.backend == "gpu":
-        return PeerSettings(job.workload.rollouts)
-    # torch's fused attention gains nothing from bf16 instructions.
-    attention = "eager" if job.settings.cpu_precision == "bf16" else "sdpa"
-    return PeerSettings(math.gcd(job.workload.rollouts, 4), attention)
 
 
 def scale(settings: Settings, workload: Workload, rounds: int, scratch: Path) -> dict[str, Any]:
@@ -77,7 +65,7 @@ def _job(settings: Settings, workload: Workload, scratch: Path) -> BenchJob:
 
 
 def _measure(label: str, function: str, job: BenchJob, *more: Any) -> Measurement:
-    measured: Measurement = _apart(job.settings, job.scratch, function, job, *more)
+    measured: Measurement = processes.apart(job.settings, job.scratch, function, job, *more)
     if measured.tokens_generated != (wanted := job.workload.tokens_generated):
         raise ConfigError(
             f"In {label}, a step generated {measured.tokens_generated:g} tokens and not {wanted}, "
@@ -85,34 +73,3 @@ def _measure(label: str, function: str, job: BenchJob, *more: Any) -> Measuremen
         )
     show(f"  {label}: {', '.join(f'{seconds:.2f}' for seconds in measured.seconds)} s")
     return measured
-
-
-def _apart(settings: Settings, scratch: Path, function: str, *arguments: Any) -> Any:
-    """Call the named function in a fresh process, and return its result."""
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        try:
-            return process.submit(_call, settings, scratch, function, arguments).result()
-        except BrokenExecutor:
-            raise ConfigError(f"A process of the benchmark was killed. {_NO_MEMORY}") from None
-        except KeyboardInterrupt:
-            # Otherwise the pool would wait for the child's step to end.
-            for child in multiprocessing.active_children():
-                child.terminate()
-            raise
-
-
-def _call(settings: Settings, scratch: Path, function: str, arguments: tuple[Any, ...]) -> Any:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    import_stack(settings, scratch)
-    import torch
-
-    try:
-        return pkgutil.resolve_name(function)(*arguments)
-    except torch.OutOfMemoryError:
-        raise ConfigError(f"The GPU is out of memory. {_NO_MEMORY}") from None
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

@@ -3,8 +3,9 @@
 import os
 import random
 import timeit
-from functools import partial
-from itertools import compress, product
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,9 +15,17 @@ from datasets import Dataset
 from transformers import AutoTokenizer, PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from playtune.config.settings import GRPO, Settings
 from playtune.diagnostics.bench.meter import Meter, now
 from playtune.diagnostics.bench.results import BenchJob, Measurement, PeerSettings
-from playtune.diagnostics.bench.workloads import WORDS, Workload, group_prompts, reply_ids
+from playtune.diagnostics.bench.stock_games import StockGames
+from playtune.diagnostics.bench.workloads import (
+    WORDS,
+    PromptGame,
+    Workload,
+    group_prompts,
+    reply_ids,
+)
 from playtune.games.types import Messages
 from playtune.models.backends import cpu, gpu_loading
 from playtune.models.backends.upstream import internal
@@ -105,73 +114,72 @@ def _pass_seconds(trainer: Any, shape: tuple[int, int], size: int) -> float:
 
 
 def _trainer(job: BenchJob, how: PeerSettings, loaded: Loaded | None) -> tuple[Any, Meter]:
-    workload, stage, micro_batch = job.workload, job.stage, how.micro_batch
-    model, tokenizer = loaded or _load(job)
+    workload, (model, tokenizer) = job.workload, (loaded := loaded or load(job.settings))
+    meter, prompts, games = Meter(job, model), group_prompts(workload, Chat(tokenizer)), None
+    if workload.turns > 1:
+        games = StockGames(PromptGame(prompts=prompts, turns=workload.turns))
+        prompts = [games.prompt(seed) for seed in range(len(prompts))]
+    endless = {"min_new_tokens": workload.answer_tokens}
+    generation = {"ignore_eos": True} if hasattr(model, "vllm_engine") else endless
+    shared = loaded, job.settings, job.stage, job.scratch
+    return stock_trainer(*shared, how, prompts, meter.reward, games, generation), meter
+
+
+def stock_trainer(
+    loaded: Loaded,
+    settings: Settings,
+    stage: GRPO,
+    scratch: Path,
+    how: PeerSettings,
+    prompts: list[Messages],
+    reward: Callable[..., list[float]],
+    games: StockGames | None,
+    generation: dict[str, Any] | None = None,
+) -> Any:
+    """Return a stock trainer with the stage's sizes and optimizer settings."""
+    model, tokenizer = loaded
     _set_attention(model, how.attention)
-    if job.settings.backend == "cpu":
+    if settings.backend == "cpu":
         internal("trl.trainer.utils:_ChunkedLogProbFunction")
         trl.trainer.utils._ChunkedLogProbFunction = SimpleNamespace(apply=_logprob_step)
-    meter = Meter(job, model)
-    endless = {"min_new_tokens": workload.answer_tokens}
-    arguments = training_arguments(job.settings, model, stage, job.scratch)
+    arguments = training_arguments(settings, model, stage, scratch)
     # Set this on a CPU too, or PEFT would compute LoRA's products in fp32.
     arguments["bf16"] = model.get_input_embeddings().weight.dtype == torch.bfloat16
     config = GRPOConfig(
         **arguments,
-        num_generations=workload.group_size,
-        max_completion_length=workload.answer_tokens,
-        generation_kwargs={"ignore_eos": True} if hasattr(model, "vllm_engine") else endless,
+        num_generations=stage.group_size,
+        max_completion_length=settings.max_answer_tokens,
+        generation_kwargs=generation,
         chat_template_kwargs={"enable_thinking": False},
         temperature=stage.temperature,
         loss_type="dapo",
         mask_truncated_completions=False,
+        shuffle_dataset=False,
         # Either of these, if enabled, would cost the stock trainer another forward pass.
         beta=0.0,
         vllm_importance_sampling_correction=False,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=workload.rollouts // micro_batch,
+        per_device_train_batch_size=how.micro_batch,
+        gradient_accumulation_steps=stage.answers_per_step // how.micro_batch,
     )
-    prompts = [{"prompt": messages} for messages in group_prompts(workload, Chat(tokenizer))]
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"  # This hides the warning about `rollout_func`.
     trainer = GRPOTrainer(
         model=model,
         processing_class=tokenizer,
-        reward_funcs=meter.reward,
+        reward_funcs=reward,
         args=config,
-        train_dataset=Dataset.from_list(prompts),
-        rollout_func=partial(_converse, workload.turns) if workload.turns > 1 else None,
+        train_dataset=Dataset.from_list([{"prompt": messages} for messages in prompts]),
+        rollout_func=games,
     )
     trainer.remove_callback(PrinterCallback)
-    return trainer, meter
+    return trainer
 
 
-def _converse(turns: int, prompts: list[Messages], trainer: Any) -> dict[str, Any]:
-    """Roll out conversations as TRL's tool loop does: one row each, with the replies masked."""
-    chat = Chat(trainer.processing_class)
-    openings, reply = [list(chat.prompt_ids(messages)) for messages in prompts], reply_ids(chat)
-    rows: list[list[int]] = [[] for _ in prompts]
-    masks: list[list[int]] = [[] for _ in prompts]
-    for turn in range(turns):
-        so_far = [opening + row for opening, row in zip(openings, rows, strict=True)]
-        answers, _ = trainer._generate_single_turn(so_far, None, {}, num_generations=1)
-        after = reply if turn < turns - 1 else ()
-        for row, mask, answer in zip(rows, masks, answers, strict=True):
-            row += [*answer, *after]
-            mask += [1] * len(answer) + [0] * len(after)
-    return {
-        "prompt_ids": openings,
-        "completion_ids": rows,
-        "logprobs": None,
-        "env_mask": masks,
-        "sampled_ids": [list(compress(*pair)) for pair in zip(rows, masks, strict=True)],
-    }
-
-
-def _load(job: BenchJob) -> Loaded:
-    if job.settings.backend == "gpu":
-        return gpu_loading.load_with_unsloth(job.settings, vllm=job.settings.sampler != "model")
-    with loading(job.settings.model):
-        return cpu.load_with_lora(job.settings), AutoTokenizer.from_pretrained(job.settings.model)
+def load(settings: Settings) -> Loaded:
+    if settings.backend == "gpu":
+        without_drafts = settings.model_copy(update={"drafts": False})
+        return gpu_loading.load_with_unsloth(without_drafts, vllm=settings.sampler != "model")
+    with loading(settings.model):
+        return cpu.load_with_lora(settings), AutoTokenizer.from_pretrained(settings.model)
 
 
 def _logprob_step(

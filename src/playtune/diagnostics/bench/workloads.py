@@ -102,9 +102,9 @@ def reward_of(answer_ids: Sequence[int]) -> float:
     return zlib.crc32(str(list(answer_ids)).encode()) / 2**32
 
 
-def reply_ids(chat: Chat) -> Ids:
-    """Return the tokens between one answer and the next."""
-    answered = [*_messages([]), {"role": "assistant", "content": "ANSWER"}, REPLY]
+def reply_ids(chat: Chat, reply: dict[str, str] = REPLY) -> Ids:
+    """Return the tokens between one answer and the next. The first is the answer's end token."""
+    answered = [*_messages([]), {"role": "assistant", "content": "ANSWER"}, reply]
     return chat.encode(chat.render(answered, add_generation_prompt=True).partition("ANSWER")[2])
 
 

@@ -21,7 +21,7 @@ from playtune.models.player import ModelPlayer
 from playtune.models.prefix_tree.head import Pass
 from playtune.models.samples import Completion, Request, Sample
 from playtune.models.serving import write_template
-from playtune.models.weights import LiveWeights, Weights
+from playtune.models.weights import LiveWeights, Weights, lora_weights
 from playtune.utils.stopwatch import Stopwatch
 from playtune.utils.terminal import show
 
@@ -85,18 +85,15 @@ class Backend(LiveWeights, ABC):
         self.prompt_tokens: Counter[str] = Counter()
         """The numbers of prompt tokens that the sampler has `computed` and has found `cached`."""
         self.decoded: Counter[str] = Counter()
-        """The sampler's `decode_steps`, `drafted_tokens` and `accepted_tokens`."""
+        """The counts `sampled_tokens`, `decode_steps`, `drafted_tokens` and `accepted_tokens`."""
         self.drafter = Drafter()
         self.say: Callable[[str], None] = show
         if spec.has_lora:
             # Unsloth may have loaded a quantised copy, but the adapter must name the model that the
             # user asked for.
             model.peft_config["default"].base_model_name_or_path = spec.model
-        self.live = {
-            name.replace(".default.", "."): parameter
-            for name, parameter in model.named_parameters()
-            if ".lora_" in name or (spec.full_training and spec.lora_rank)
-        }
+        trains_all = spec.full_training and spec.lora_rank
+        self.live = dict(model.named_parameters()) if trains_all else lora_weights(model)
         # A fresh LoRA changes nothing, so this snapshot is the model as it was published.
         self.base_weights = self.snapshot()
         self.frozen = self.read_adapter(spec.frozen) if spec.frozen else None
@@ -173,6 +170,10 @@ class Backend(LiveWeights, ABC):
     @property
     def samples_with_vllm(self) -> bool:
         return False
+
+    @property
+    def checks_drafts(self) -> bool:
+        return self.spec.drafts is not False
 
     @property
     def takes_unsloth_loss(self) -> bool:

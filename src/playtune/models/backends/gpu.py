@@ -61,6 +61,10 @@ class GpuBackend(Backend):
         return hasattr(self.model, "vllm_engine")
 
     @property
+    def checks_drafts(self) -> bool:
+        return bool(self.spec.drafts) and self.samples_with_vllm
+
+    @property
     def takes_unsloth_loss(self) -> bool:
         return self.spec.unsloth_loss or self.model.config.model_type not in _PLAIN_HEADS
 

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from playtune.models.backends.device import standby_allocator
 from playtune.models.backends.engine_lifetime import keep_until_exit
 from playtune.models.backends.unsloth_import import vllm_import_error
 from playtune.models.backends.upstream import internal
+from playtune.models.backends.vllm_drafts import starting_with_drafts
 from playtune.models.published import PROJECTIONS, forget_sampling_defaults, loading
 from playtune.models.sizes import count_cache_values, count_weights
 from playtune.utils.errors import ConfigError, PlaytuneError, first_line, is_out_of_memory
@@ -100,7 +101,7 @@ def load_with_unsloth(spec: ModelSpec, vllm: bool) -> tuple[Any, Any]:
         os.environ.setdefault("UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE", "1")
         options["gpu_memory_utilization"] = share
     log_level = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING").upper()
-    with loading(spec.model):
+    with loading(spec.model), starting_with_drafts() if vllm and spec.drafts else nullcontext():
         model, tokenizer = FastLanguageModel.from_pretrained(
             model_name=spec.model,
             max_seq_length=spec.context,

@@ -15,6 +15,7 @@ import torch
 from playtune.models.backends.base import Backend
 from playtune.models.backends.folding import FoldingGains
 from playtune.models.backends.upstream import internal, require
+from playtune.models.backends.vllm_drafts import Proposer
 from playtune.models.prefix_tree.projections import lora_layers
 from playtune.models.samples import Completion, Request
 from playtune.utils.errors import ConfigError
@@ -69,9 +70,11 @@ class VllmSampler:
                 # The engine needs the memory that torch cached for training.
                 torch.cuda.empty_cache()
                 self._engine.wake_up()
+        Proposer.backend = self._backend
         try:
             yield
         finally:
+            Proposer.backend = None
             self.leave_for(0)
         # This is skipped after an error, because putting a broken engine to sleep would raise again
         # and hide the cause.
@@ -126,6 +129,7 @@ class VllmSampler:
             self._add(str(key), request, temperature, max_tokens)
         answers: dict[int, Completion] = {}
         while self._pending and not answers:
+            self._backend.decoded.update(decode_steps=1)
             for output in self._engine.llm_engine.step():
                 self._pending.remove(output.request_id)
                 answers[int(output.request_id)] = _answer(output.outputs[0])

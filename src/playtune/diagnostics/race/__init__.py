@@ -1,0 +1,1 @@
+"""Races playtune against the stock trainer to a validation score. See docs/benchmarks.md."""
