@@ -50,13 +50,13 @@ TASKS = {
     ),
     "functions": Task(
         "write_functions",
-        0.25,
+        0.3,
         {"validation_games": 96, "grpo.eval_every": 3},
     ),
     "lock": Task(
         "lock",
-        0.9,
-        {"game.digits": 2, "game.tries": 2, "sft.steps": 12, "grpo.eval_every": 4},
+        0.8,
+        {"game.digits": 2, "game.tries": 2, "sft.steps": 12, "grpo.eval_every": 2},
         plain={
             "grpo.legal_moves": "off",
             "grpo.estimator": "group",
