@@ -52,7 +52,7 @@ def test_drafts_save_engine_steps_and_keep_the_log_probabilities(backend, record
 
 def test_a_drafted_token_is_drawn_no_more_often_than_the_model_says(backend):
     """The drafter is sure of one second token after each first one."""
-    heat, draws = 0.1, 640
+    heat, draws = 0.15, 640
     requests = [Request(PROMPT, seed) for seed in range(draws)]
     [(ids, _)] = Counter(a.ids for a in sample(backend, Drafter(), requests, heat, 3)).most_common(
         1

@@ -78,12 +78,25 @@ def _admit_vllm():
             "max_num_batched_tokens": 2**17,
             "block_size": 32,  # its finest grain for the prefix cache; a card's is 16
         }
+        if options.get("speculative_config"):
+            _mend_draft_temperatures()
         start(self, **options)
         if options["enable_sleep_mode"]:
             standby.give_memory(self.llm_engine.model_executor.driver_worker.worker)
 
     LLM.__init__ = start_eagerly
     standby.install()
+
+
+def _mend_draft_temperatures():
+    """The CPU build writes them into an integer copy, and so checks drafts at a random one."""
+    from vllm.v1.sample import rejection_sampler
+
+    def expand(values, ends, _, replace_from=0, replace_to=0):
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
+
+    rejection_sampler.expand_batch_to_tokens = expand
 
 
 def _move_tensors():

@@ -55,6 +55,7 @@ def load_for_sampler(spec: ModelSpec) -> tuple[Any, Any, str | None]:
         why = f"vLLM did not start: {first_line(error)}"
         if not may_fall_back:
             hints = [_WITH_LESS_MEMORY] if is_out_of_memory(error) else []
+            hints += ["Try again without drafts=true."] if spec.drafts else []
             raise ConfigError("\n".join([why, *hints, _WITHOUT_VLLM])) from error
     else:
         if hasattr(model, "vllm_engine"):

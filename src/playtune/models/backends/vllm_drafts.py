@@ -21,6 +21,9 @@ class Proposer:
     def __init__(self, vllm_config: Any) -> None:
         self._longest: int = vllm_config.model_config.max_model_len
 
+    def load_model(self, _: Any) -> None:
+        """vLLM's CPU runner calls this on every proposer. This one has no weights."""
+
     def propose(
         self, sampled: Sequence[Sequence[int]], lengths: Any, tokens: Any, **_: Any
     ) -> list[list[int]]:

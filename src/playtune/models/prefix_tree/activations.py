@@ -79,15 +79,15 @@ class Activations:
         if not (kept := [index for index, row in enumerate(rows) if row not in self._written]):
             return no_memo
         self._written.update(rows)
-        sources = torch.tensor(kept) if len(kept) < len(rows) else slice(None)
-        targets, parts = torch.tensor(rows)[sources], count()
+        sources = _as_index(kept)
+        targets, parts = _as_index([rows[index] for index in kept]), count()
 
         def write(compute: Compute, /, *by_row: torch.Tensor | None) -> torch.Tensor:
             outputs = compute(*by_row)
             # The system commits this memory only as it is written, so a large table costs little.
             if (part := next(parts)) == len(self._tables):
                 self._tables.append(outputs.new_empty(self._room, *outputs.shape[1:]))
-            self._tables[part].index_copy_(0, targets, outputs[sources])
+            self._tables[part][targets] = outputs[sources]
             return outputs
 
         return write
@@ -110,3 +110,9 @@ class Activations:
             return table.index_select(0, sources).index_copy_(0, missing, computed)
 
         return read
+
+
+def _as_index(rows: list[int]) -> slice | torch.Tensor:
+    """Return a slice if the rows are consecutive, because torch copies a slice far faster."""
+    first, end = rows[0], rows[0] + len(rows)
+    return slice(first, end) if rows == list(range(first, end)) else torch.tensor(rows)
