@@ -1,6 +1,7 @@
 """Loading, sampling, log-probabilities and export, on a CPU or through Unsloth on a GPU."""
 
 import ctypes
+import logging
 import os
 import platform
 from pathlib import Path
@@ -31,6 +32,8 @@ def import_stack(spec: ModelSpec, scratch: Path) -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         # This is the largest value that glibc accepts.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+    # PEFT imports bitsandbytes, which would warn of a 4-bit CPU kernel that playtune never uses.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     import transformers
 
     transformers.logging.set_verbosity_error()
