@@ -165,13 +165,26 @@ def test_shuffled_news_changes_the_headline_alone_and_tells_nothing():
     assert same_kind / 400 == pytest.approx(7 / 63, abs=0.05)
 
 
+def kind_in(messages):
+    headline = messages[-1]["content"].partition("News: ")[2]
+    [kind] = [kind for kind, shock in SHOCKS.items() if headline in shock.headlines["final"]]
+    return kind
+
+
+def test_the_lasting_winner_alone_has_the_documented_headroom():
+    def all_in(messages):
+        return json.dumps(only(SHOCKS[kind_in(messages)].lasting_asset).as_dict())
+
+    game = game_of("cpu")
+    episodes = play(game, "final", range(256), [ScriptedPlayer(all_in)], 0)
+    assert game.metrics(episodes)["headroom"] == pytest.approx(0.81, abs=0.005)
+
+
 def test_headroom_runs_from_the_best_constant_to_the_best_reader():
     game = game_of("cpu")
 
     def read(messages):
-        headline = messages[-1]["content"].partition("News: ")[2]
-        [kind] = [k for k, shock in SHOCKS.items() if headline in shock.headlines["final"]]
-        return json.dumps(rules.fitted_action((kind,), 12).as_dict())
+        return json.dumps(rules.fitted_action((kind_in(messages),), 12).as_dict())
 
     [constant] = [control.script for control in game.controls() if control.name == "best_constant"]
     for script, headroom in ((constant, 0), (read, 1)):

@@ -20,7 +20,7 @@ from helpers import (
     tokens_run,
 )
 from playtune.models.prefix_tree import head
-from playtune.models.prefix_tree.activations import no_memo
+from playtune.models.prefix_tree.activations import Activations, no_memo
 from playtune.models.prefix_tree.network import MODEL_TYPES
 from playtune.models.prefix_tree.projections import FrozenWeight, Fused
 from playtune.models.samples import Request, Sample
@@ -103,6 +103,19 @@ def test_the_update_computes_again_only_the_end_of_the_last_layer(tiny_model, mo
     assert len(products) == 3
     backpropagate(backend, rows)
     assert len(products) == 4 * backend.model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize(("share", "is_kept"), [(1, True), (0.7, True), (0.6, False), (0.1, False)])
+def test_a_step_that_far_outgrows_the_activations_frees_them(tiny_model, share, is_kept):
+    backend, rows = shaken_backend(tiny_model), game_rows(3)
+    counts = tokens_run(backend.model)
+    sampled(backend, rows[1:])
+    backend._kept = Activations(round(share * sum(counts)))
+    for _ in range(2):  # The second step starts with an empty cache again.
+        assert reuse_error(backend, rows) < 1e-4
+        assert bool(backend._kept._tables) == is_kept
+    assert reuse_error(backend, [Sample((5, 6), (7,))] * 2) < 1e-4
+    assert backend._kept._tables
 
 
 def game_rows(groups):

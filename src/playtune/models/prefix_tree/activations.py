@@ -43,6 +43,8 @@ class Activations:
         self._rows: dict[tuple[int, int], int] = {}
         """Each token's row, keyed by its parent's row and its token id."""
         self._written = {_MISSING}
+        self._missed = 0
+        """The number of tokens that were computed after the cache was full."""
         self._tables: list[torch.Tensor] = []
 
     def clear(self) -> None:
@@ -50,7 +52,12 @@ class Activations:
 
         The memory is kept, because writing to newly allocated memory is slow.
         """
-        self._rows, self._written = {}, {_MISSING}
+        self._rows, self._written, self._missed = {}, {_MISSING}, 0
+
+    @property
+    def _is_outgrown(self) -> bool:
+        """Whether the step is so much larger than the cache that its memory is better freed."""
+        return self._missed > self._room // 2
 
     def add(self, parent: int, token: int) -> int:
         """Return the token's row, which the caller must then write."""
@@ -76,6 +83,10 @@ class Activations:
         Each row is written only once. Otherwise, further sampling would change the rounding in the
         update.
         """
+        self._missed += rows.count(_MISSING)
+        if self._is_outgrown:
+            self._tables = []
+            return no_memo
         if not (kept := [index for index, row in enumerate(rows) if row not in self._written]):
             return no_memo
         self._written.update(rows)
@@ -95,7 +106,7 @@ class Activations:
     def reader(self, rows: Sequence[int]) -> Memo:
         sources = torch.tensor(rows)
         [missing] = torch.where(sources == _MISSING)
-        if len(missing) == len(rows):
+        if self._is_outgrown or len(missing) == len(rows):
             return no_memo
         sources[missing] = 0
         tables: Iterator[torch.Tensor] = iter(self._tables)
