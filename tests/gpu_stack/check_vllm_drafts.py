@@ -71,7 +71,7 @@ def test_a_drafted_token_is_drawn_no_more_often_than_the_model_says(backend):
 def test_the_trial_runs_both_ways_on_the_engine(backend, monkeypatch):
     """The answers are greedy, since a rollout takes as many steps as its least predictable one."""
     monkeypatch.setattr(backend, "spec", backend.spec.model_copy(update={"max_answer_tokens": 16}))
-    answers = sample(backend, Drafter(), [Request(PROMPT, seed) for seed in range(8)], 0, 16)
+    answers = sample(backend, Drafter(), [Request(PROMPT, seed) for seed in range(16)], 0, 16)
     played = [episode(prompt_ids=PROMPT, answer_ids=answer.ids) for answer in answers]
     drafting = Drafting(backend, 0, clock=lambda: backend.decoded["decode_steps"])
     drafting.after_rollout(played)

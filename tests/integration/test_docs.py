@@ -70,7 +70,7 @@ def test_the_examples_of_programs_work():
     programs = ["add = lambda a, b: a + b", "print(sum(map(int, input().split())))"]
     assert pass_tests(programs * 2, rows + rows[::-1], 5, 512) == [True, True, False, False]
     exec("\n".join(blocks("programs.md", "python")), names := {})
-    answers = [[{"content": f"```python\nprint({text})\n```"}] for text in ("2, 3, 5, 7", "2")]
+    answers = [f"```python\nprint({text})\n```" for text in ("2, 3, 5, 7", "2")]
     assert names["prints_the_primes"](answers) == [1, 0]
 
 

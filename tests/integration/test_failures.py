@@ -291,7 +291,7 @@ def test_07_impossible_sizes_are_refused_before_the_weights_load(warm, monkeypat
     monkeypatch.delattr(cpu, "load_with_lora")
     ended = warm(*sets("context=41"))
     assert ended.status == 2
-    assert re.search(r"match 0 needs \d+ \+ 40 tokens.*context is 41. Pass --set", ended.shown)
+    assert re.search(r"match \d+ needs \d+ \+ 40 tokens.*context is 41. Pass --set", ended.shown)
     ended = warm(*sets("rl.group_size=1"))
     assert ended.status == 2 and "rl.group_size cannot be 1" in ended.shown
 

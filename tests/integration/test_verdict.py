@@ -339,6 +339,14 @@ def test_each_verdict_on_a_run_counts_those_before_it(tmp_path):
     assert [summary["final"]["looks"] for summary in (*endings, run.summary)] == [1, 2, 3]
 
 
+def test_an_eval_counts_as_a_verdict_if_the_model_may_answer_differently(tmp_path):
+    run = train("quickstart", out=tmp_path / "run", steps=3, settings={"export": False})
+    looks = {"token_budget=99": 1, "max_answer_tokens=2": 2, "eval_temperature=0.5": 2}
+    for change, count in looks.items():
+        assert run_cli("eval", run.path, "--out", tmp_path / change, "--set", change) == 0
+        assert read_json(tmp_path / change / "summary.json")["final"]["looks"] == count
+
+
 def test_one_answer_is_named_with_its_count(tmp_path):
     run = fooling.PLANTED["one guess"][1](tmp_path / "run", 0)
     turns = sum(map(len, run.episodes()["turns"]))

@@ -86,7 +86,8 @@ class GroupWatch:
         self._findings.say(
             f"  First {tally['groups']} groups: "
             f"{tally['valid'] / (tally['moved'] or 1):.0%} valid, "
-            f"{tally['distinct'] / tally['groups']:.1f} different answers in {stage.group_size}, "
+            f"{tally['distinct'] / tally['groups']:.1f} different answers "
+            f"per group of {stage.group_size}, "
             f"rewards differ in {tally['rewards_differ'] / tally['groups']:.0%}"
         )
         if stage.estimator == "aligned" and all(
@@ -250,7 +251,7 @@ class GroupWatch:
             return (
                 "flat_reward",
                 not has_learned or ignores_answers or has_fallen,
-                f"{symptom} Check {names}.",
+                f"{symptom} Check these rewards: {names}.",
             )
         if has_learned and (is_one_answer or not ignores_answers):
             advice = "If the moves are poor, the diagnosis at the end of the run says why."

@@ -1,7 +1,7 @@
 """The checks before the first training step. Those that need no model weights run first."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -83,7 +83,7 @@ class Preflight:
                 self._ok(f"{distill.gold} holds {len(store):,} gold trajectories, of {store.game}")
         members = game.members.values()
         # Check the longest rows here, so that none fails in the middle of training.
-        longest_rows = [_fitting(*row, chat, settings) for row in game.longest_prompts()]
+        longest_rows = _fitting(game.longest_prompts(), chat, settings)
         if any(described_in(messages) for messages in self._plan.sample_conversations(_FEW)):
             how = "the chat template" if chat.knows_tools else "a plain-text convention"
             self._ok(f"tools are described, and called, through {how}")
@@ -278,33 +278,40 @@ def _longest(samples: list[Sample]) -> int:
 def opening_prompts(
     game: Game, split: Split, count: int, chat: Chat, settings: Settings
 ) -> list[Ids]:
-    return [
-        _fitting(f"{split} match {seed}", messages, chat, settings)
+    prompts = (
+        (f"{split} match {seed}", messages)
         for seed in range(min(count, MOST_MATCHES))
         for messages in game.match(split, seed).begin().observations.values()
-    ]
+    )
+    return _fitting(prompts, chat, settings)
 
 
-def _fitting(origin: str, messages: Messages, chat: Chat, settings: Settings) -> Ids:
+def _fitting(prompts: Iterable[tuple[str, Messages]], chat: Chat, settings: Settings) -> list[Ids]:
+    """Render prompts, each given with its origin. Refuse them if the longest does not fit."""
+    rendered = [(origin, _rendered(origin, messages, chat)) for origin, messages in prompts]
+    origin, longest = max(rendered, key=lambda pair: len(pair[1]), default=("", ()))
+    if rendered and (needed := len(longest) + settings.max_answer_tokens) > settings.context:
+        raise ConfigError(
+            f"The prompt of {origin} needs {len(longest)} + {settings.max_answer_tokens} tokens "
+            f"with its answer, and context is {settings.context}. Pass --set context={needed} or "
+            "more, or lower max_answer_tokens."
+        )
+    return [prompt for _, prompt in rendered]
+
+
+def _rendered(origin: str, messages: Messages, chat: Chat) -> Ids:
     if any(chat.is_rendered(message["content"]) for message in messages):
         raise ConfigError(
             f"The prompt of {origin} has been through the chat template already, so the template "
             "would be applied twice. Give the plain messages, without the template's markers."
         )
     try:
-        prompt = chat.prompt_ids(messages)
+        return chat.prompt_ids(messages)
     except TemplateError as error:
         raise ConfigError(
             f"The model's chat template refuses the game's messages: {error}. "
             "Change their roles in the game, or pass another --model."
         ) from None
-    if (needed := len(prompt) + settings.max_answer_tokens) > settings.context:
-        raise ConfigError(
-            f"The prompt of {origin} needs {len(prompt)} + {settings.max_answer_tokens} tokens "
-            f"with its answer, and context is {settings.context}. Pass --set context={needed} or "
-            "more, or lower max_answer_tokens."
-        )
-    return prompt
 
 
 def check_positions(config: Any, longest: int, settings: Settings) -> None:

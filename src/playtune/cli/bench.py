@@ -158,7 +158,10 @@ def _parser() -> argparse.ArgumentParser:
         help="race only on this task; may be repeated (default: all)",
     )
     parser.add_argument(
-        "--mark", type=float, metavar="SCORE", help="race to this score in place of each task's own"
+        "--mark",
+        type=float,
+        metavar="SCORE",
+        help="race to this score, above 0 and at most 1, in place of each task's own",
     )
     parser.add_argument(
         "--seed", type=int, metavar="N", help="the seed of every trainer (default 0)"

@@ -53,7 +53,7 @@ def play_game(arguments: list[str]) -> None:
     with ExitStack() as stack:
         if target:
             others = stack.enter_context(_model(target, options.game, game.seats))
-            show(f"Match {seed}, against {name}.")
+            show(f"Seed {seed}, against {name}.")
         else:
             others = _opponent(game, name, seed) * game.seats
         # What another seat writes may be hidden from this one, unless the game says otherwise.
@@ -68,7 +68,7 @@ def play_game(arguments: list[str]) -> None:
             other = "They" if game.seats == 2 else f"Seat {episode.seat}"
             _show_result("You" if episode.seat == seat else other, episode)
         if game.seats == 1 and others:
-            show("\nNow they play the same match.")
+            show(f"\nNow {name} plays the same match.")
             _show_result("They", *play(game, "train", [seed], [_Shown(others[0])], seed))
 
 
@@ -109,9 +109,7 @@ def _opponent(game: Game, name: str, seed: int) -> list[Player]:
             "The game has no scripted opponent. Define `opponents`, or pass --against."
         )
     player = opponents_named(game, [name])[name]
-    show(
-        f"Match {seed}, against {name}." + f" The opponents are: {', '.join(names)}." * bool(names)
-    )
+    show(f"Seed {seed}, against {name}." + f" The opponents are: {', '.join(names)}." * bool(names))
     return [player]
 
 

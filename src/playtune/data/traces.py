@@ -180,7 +180,7 @@ def _unread(fields: dict[str, Any]) -> list[str]:
 
 
 def _conversation(origin: str, fields: dict[str, Any], prompt: list[Any], rest: list[Any]) -> Trace:
-    """Build a trace from its messages, removing the keys it reads from `fields`."""
+    """Build a trace from `prompt + rest`. It removes the keys that it uses from `fields`."""
     turns, system = [fields_of(turn) for turn in prompt + rest], fields.pop("system", None)
     messages = list(map(_message, turns))
     is_taught = [index >= len(prompt) and _is_taught(turn) for index, turn in enumerate(turns)]

@@ -24,9 +24,9 @@ _REWORD_THE_POSITION = (
     "facts last. Then train for more steps."
 )
 _VARY_THE_ANSWERS = (
-    "Check that the prompt contains the information needed for the best answer. If it does, "
-    "warm-start on answers that depend on it, or keep the answers varied with "
-    "grpo.entropy_weight or grpo.kl_weight. More steps alone will not help."
+    "Check that the prompt contains the information needed for the best answer. If it does, and "
+    "the answers in training still vary, train for more steps. If they no longer vary, warm-start "
+    "on answers that depend on the prompt, or raise grpo.entropy_weight or grpo.kl_weight."
 )
 
 

@@ -57,6 +57,12 @@ def eval_settings(settings: Settings) -> dict[str, Any]:
     return options | settings.model_dump(include=names)
 
 
+def verdict_settings(settings: Settings) -> dict[str, Any]:
+    """Return the settings that determine the final games, and how the model answers in them."""
+    names = {"context", "max_answer_tokens", "thinking", "chat_template"}
+    return eval_settings(settings) | settings.model_dump(include=names)
+
+
 def earlier_scores(run: Path, settings: Settings, member: str | None) -> set[float]:
     """Return the scores in validation, and in the stages that train on the run's own game."""
     names = ["validation", *(f"train_{stage.name}" for stage in settings.stages if not stage.game)]

@@ -87,7 +87,7 @@ def final_remarks(final: FinalResult) -> Iterator[str]:
 
 
 def _no_valid_game(final: FinalResult) -> str:
-    return "no such game" + ": all were cut off" * (final.get("cut_off") == 1)
+    return "no such game" + ": a cut-off answer does not count" * (final.get("cut_off") == 1)
 
 
 def describe_export(result: Any) -> str:

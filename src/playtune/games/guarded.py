@@ -161,10 +161,12 @@ class GuardedGame(Scoring):
         with self.code.running():
             names = list(self.game.metric_opponents())
         if names and (self.seats == 1 or not set(map(str, names)) <= self.opponents().keys()):
-            raise self.code.fault(
-                f"names {names!r:.200} in `metric_opponents`, which is for a game of several seats "
-                "and can name only its `opponents`"
+            fix = (
+                "It has one seat, so return an empty list"
+                if self.seats == 1
+                else "Use only names from its `opponents`"
             )
+            raise self.code.fault(f"names {names!r:.200} in `metric_opponents`. {fix}")
         return names
 
     def situations(self) -> dict[str, Messages]:

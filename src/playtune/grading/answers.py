@@ -27,7 +27,8 @@ def conclusion(text: str) -> str:
 def marked_answer(text: str, is_number: bool = False) -> str | None:
     """Return the last answer in `<answer>` tags, in `\\boxed{}` or after `####`, or None.
 
-    With `is_number`, a `####` line counts as a heading if it has no digit and more text follows it.
+    A `####` line with more text after it may be a Markdown heading. It is skipped if it looks like
+    a title, or if it has no digit while the answer is a number or is also marked in another way.
     """
     text = conclusion(text)
     marks = {tag.start(): tag[1].strip().removeprefix("####") for tag in _TAGGED.finditer(text)}
@@ -43,7 +44,10 @@ def marked_answer(text: str, is_number: bool = False) -> str | None:
 
 
 def stated_answer(text: str, is_number: bool = False) -> str | None:
-    """Return the marked answer, or else the text after a label like `Answer:` on the last line."""
+    """Return the text after a label like `Answer:`, or without a label the marked answer, or None.
+
+    The label is looked for in the marked answer, or on the last line if nothing is marked.
+    """
     marked = marked_answer(text, is_number)
     _, *labelled = _LABEL.split(marked or conclusion(text).rpartition("\n")[2])
     return _REASON.split(labelled[-1])[0] if labelled and labelled[-1] else marked

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from playtune.evaluation.stored import eval_settings
+from playtune.evaluation.stored import verdict_settings
 from playtune.jobs.queue import JOBS, LocalScheduler, run_all
 from playtune.pipeline.request import RunRequest
 from playtune.pipeline.targets import EvalTarget, stored_settings
@@ -50,14 +50,11 @@ def _has_played(target: EvalTarget, request: RunRequest) -> bool:
     stored, summary = stored_settings(target.run), read_summary(target.run)
     is_unchanged = not files_not_among(files, require_config(target.run)["fingerprints"])
     then, now = (dict(flat(settings.model_dump())) for settings in (stored, request.settings))
-    is_as_asked = all(
-        then.get(key) == now.get(key)
-        for key in (*dict(request.flags), "context", "max_answer_tokens", "thinking")
-    )
+    is_as_asked = all(then.get(key) == now.get(key) for key in dict(request.flags))
     if (
         plan.game.is_scored_by_rewards
         and stored.scoring_rewards != request.settings.scoring_rewards
     ):
         return False
-    has_same_games = eval_settings(stored) == eval_settings(plan.settings)
+    has_same_games = verdict_settings(stored) == verdict_settings(plan.settings)
     return bool(summary.get("final")) and has_same_games and is_unchanged and is_as_asked

@@ -6,7 +6,7 @@ from typing import Any
 
 from playtune.config.settings import LOADED, Settings, seat_name
 from playtune.evaluation.seen import Seen
-from playtune.evaluation.stored import eval_settings
+from playtune.evaluation.stored import verdict_settings
 from playtune.games.types import MOST_SEATS
 from playtune.models.backends.base import Backend
 from playtune.pipeline.request import RunRequest
@@ -44,7 +44,7 @@ def _earlier_results(run: Path, settings: Settings) -> dict[str, Any]:
     """Return what a new evaluation keeps from a run: its count of verdicts and range of scores."""
     summary, run_settings = read_summary(run), stored_settings(run)
     final = summary.get("final") or {}
-    is_another_look = bool(final) and eval_settings(run_settings) != eval_settings(settings)
+    is_another_look = bool(final) and verdict_settings(run_settings) != verdict_settings(settings)
     known = {"earlier_verdicts": summary.get("earlier_verdicts", 0) + is_another_look}
     if (run_settings.game_file, run_settings.game) == (settings.game_file, settings.game):
         games = {"": final, **final.get("games", {})}

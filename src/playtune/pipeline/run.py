@@ -135,8 +135,8 @@ class Run:
         """Train a stage. If it ends early, return the reason."""
         stage = runner.stage
         self._findings.stage = stage.name
-        unused = f", so its traces go unused. To use them, set {stage.name}.steps"
-        skipped = "skipped" + unused * bool(getattr(stage, "traces", None))
+        unused = f". Its traces go unused. To use them, set {stage.name}.steps"
+        skipped = "skipped because it has 0 steps" + unused * bool(getattr(stage, "traces", None))
         self.directory.say(f"\n{stage.name}: {runner.describe() if stage.steps else skipped}")
         if self.state.unrecorded:
             self._record(stage, self.state.unrecorded)

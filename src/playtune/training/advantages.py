@@ -43,7 +43,8 @@ def compute_advantages(
     """Compute unscaled advantages with the stage's estimator.
 
     `rewards` and the critic's `values` are matches x seats x rounds. The matches of a group are
-    consecutive.
+    consecutive. `learners` lists the seats that learn in each match. `baselines` has each seat's
+    running baseline for the estimator `seat`, and `branch_rewards` serves the setting `branches`.
     """
     returns, new_baselines = discounted(rewards, stage.discount), None
     advantages = (

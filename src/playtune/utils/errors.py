@@ -122,7 +122,7 @@ def is_out_of_disk(error: BaseException) -> bool:
 
 
 def explained(error: BaseException) -> BaseException:
-    """Turn a full disk or memory into a stop with advice. Return any other error unchanged."""
+    """Return a `TrainingStopped` with advice if disk or memory ran out, or else the same error."""
     if is_out_of_disk(error):
         return TrainingStopped(
             "The disk is full. Free some space, or move the run directory to another disk."

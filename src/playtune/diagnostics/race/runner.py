@@ -44,6 +44,7 @@ def _apart(function: str, job: RaceJob, *more: Any) -> Any:
 
 def _shown(label: str, finish: Finish) -> Finish:
     outcome, cost = "reached the mark" if finish.reached else "was stopped", finish.cost
-    scores = ", ".join(f"{score:.2f}" for score in finish.scores.values())
-    show(f"  {label}: {outcome} at step {cost.steps}, after {cost.seconds:.0f} s. Scores: {scores}")
+    scores = ", ".join(f"{score:.2f}" for score in list(finish.scores.values())[-5:])
+    when = f"at step {cost.steps}, after {cost.seconds:.0f} s of training"
+    show(f"  {label}: {outcome} {when}. Its latest scores were {scores}.")
     return finish
