@@ -1,11 +1,13 @@
 import pickle
+import signal
+import tempfile
 from pkgutil import resolve_name
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
-from helpers import prefixes, read_json, run_cli
+from helpers import prefixes, read_json, run_cli, terminate
 from playtune.config.profiles import RANDOM_MODELS
 from playtune.diagnostics.bench import processes, runner
 from playtune.diagnostics.bench.results import Measurement, PeerSettings, compare, growth
@@ -129,3 +131,10 @@ def test_the_large_random_model_has_the_published_size_of_qwen3_4b():
 def test_bad_options_are_refused_by_name(options, message, capsys):
     assert run_cli("bench", *options) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_terminated_benchmark_leaves_no_files(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(processes, "apart", lambda *_: terminate())
+    assert run_cli("bench", "--profile", "smoke", "--quick") == 128 + signal.SIGTERM
+    assert not list(tmp_path.glob("playtune-bench-*"))

@@ -200,7 +200,7 @@ def test_what_has_changed_is_refused_by_name_and_nothing_is_touched(begin, warm_
     for options, message in [
         (["--seed", 1], "seed was 0 and is now 1"),
         (sets("rl.learning_rate=0.1"), "rl.learning_rate was 0.0005 and is now 0.1"),
-        (sets("game.right_every=5"), "game.right_every was None and is now 5"),
+        (sets("game.right_every=5"), "game.right_every was unset and is now 5"),
         (["--rewards", "+score.py"], "rl.rewards was ['noisy.py'] and is now"),
     ]:
         assert resume(*options) == 2

@@ -1,5 +1,6 @@
 """What happens between stages and within them: comparing, rolling back, replaying, extending."""
 
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -163,3 +164,9 @@ def test_replay_gives_flat_groups_places_to_tasks_that_teach():
 def test_replay_changes_nothing_where_it_has_no_choice_to_make(teaches, stage):
     steps = dealt(9, lambda seed: seed % 2 if teaches is None else teaches, **stage)
     assert [seed for own in steps for seed in own] == list(range(72))
+
+
+def test_each_validation_line_names_its_step(toy):
+    assert toy("--out", "run", "--steps", 3, *sets("sft.steps=20", "rl.eval_every=2")) == 0
+    log = Path("run/training.log").read_text()
+    assert re.findall(r"Validation on \d+ games, after step (\d+)", log) == ["20", "2", "3"]

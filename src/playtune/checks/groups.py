@@ -12,17 +12,16 @@ from typing import Any
 import numpy as np
 
 from playtune.checks.findings import Findings, sample_answer
-from playtune.distillation.answers import is_looping
-from playtune.games.types import MOST_TURNS, Turn
+from playtune.games.types import MOST_TURNS
 from playtune.training.advantages import flat_groups
 from playtune.training.rollout import Rollout
+from playtune.utils.repetition import ends_in_a_loop
 
 _MOSTLY = 0.9
 _MANY_CUT = 0.25
 _FEWEST_ANSWERS = 16
 _ANSWERS_FOR_A_SHARE = 64
 _FEWEST_GROUPS = 16
-_SHORTEST_REPEAT_TOKENS = 8
 # In a healthy run, a streak of this many times the mean wait for a useful group has a probability
 # of e^-20.
 _USUAL_WAITS = 20
@@ -185,7 +184,7 @@ class GroupWatch:
             "cut": sum(turn.truncated for turn in turns),
             "empty": sum(not turn.text.strip() for turn in turns),
             "distinct": distinct.sum(),
-            "loops": sum(turn.truncated and _loops(turn) for turn in turns),
+            "loops": sum(turn.truncated and ends_in_a_loop(turn.answer_ids) for turn in turns),
             "useful": useful.sum(),
             "solved": is_solved.sum(),
             "rewards_differ": rewards_differ.sum(),
@@ -275,7 +274,9 @@ class GroupWatch:
         tally, self._latest = self._latest, Counter()
         if step["unended"] and (share := tally["cut"] / tally["answers"]) > _MANY_CUT:
             cut = [turn for episode in rollout.episodes for turn in episode.turns if turn.truncated]
-            example = max(cut, key=lambda turn: _loops(turn) == _mostly_loop(tally))
+            example = max(
+                cut, key=lambda turn: ends_in_a_loop(turn.answer_ids) == _mostly_loop(tally)
+            )
             self._findings.warn(
                 "truncation",
                 f"{share:.0%} of answers hit the cap. {_truncation_advice(tally, rollout)}\n"
@@ -302,15 +303,6 @@ class GroupWatch:
                 "so they can rise while the game's score does not. Check "
                 f"{', '.join(rollout.weights)}, and judge the run by its verdict.",
             )
-
-
-def _loops(turn: Turn) -> bool:
-    """Return whether an answer loops, even if only its last tokens repeat those before them."""
-    ids = turn.answer_ids
-    lengths = ((period, max(period, _SHORTEST_REPEAT_TOKENS)) for period in range(1, len(ids) // 2))
-    return is_looping(ids) or any(
-        ids[-length:] == ids[-length - period : -period] for period, length in lengths
-    )
 
 
 def _mostly_loop(tally: Tally) -> bool:

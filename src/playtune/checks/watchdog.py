@@ -14,12 +14,13 @@ import torch
 from playtune.checks.findings import Findings, sample_answer
 from playtune.checks.groups import GroupWatch
 from playtune.config.settings import Distill
-from playtune.distillation.answers import is_looping, turns_of
+from playtune.distillation.answers import turns_of
 from playtune.evaluation.trends import from_to, trend
 from playtune.games.types import Episode
 from playtune.models.backends.device import memory_in_use, memory_left
 from playtune.training.rollout import Rollout
 from playtune.training.trainer import Scalars
+from playtune.utils.repetition import is_looping
 from playtune.utils.terminal import size
 
 _IDLE_STEPS = 3

@@ -22,6 +22,7 @@ from playtune.diagnostics.race.tasks import TASKS
 from playtune.models.backends.precision import with_precision
 from playtune.storage.directory import package_versions
 from playtune.utils.errors import ConfigError, unknown
+from playtune.utils.exits import Interrupts
 from playtune.utils.terminal import show
 
 FORMAT = 1
@@ -55,7 +56,7 @@ def bench(arguments: list[str]) -> None:
         "versions": package_versions(),
         key: {},
     }
-    with tempfile.TemporaryDirectory(prefix="playtune-bench-") as scratch:
+    with Interrupts().installed(), tempfile.TemporaryDirectory(prefix="playtune-bench-") as scratch:
         settings = runner.with_model_at_hand(settings, Path(scratch))
         for name, result in (_races if options.race else _steps)(options, settings, Path(scratch)):
             document[key][name] = result

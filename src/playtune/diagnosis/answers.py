@@ -1,7 +1,6 @@
 """Finds the causes that show in the model's answers."""
 
 import re
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from statistics import fmean
@@ -11,6 +10,7 @@ from playtune.evaluation.played import Record
 from playtune.evaluation.results import Common
 from playtune.evaluation.seen import digest
 from playtune.games.types import MOST_TURNS
+from playtune.utils.repetition import ends_in_a_loop, rough_tokens
 from playtune.utils.secrets import without_secrets
 
 _NEARLY_ALL = 0.9
@@ -69,8 +69,7 @@ def faulty_answers(evidence: Evidence) -> Iterator[tuple[str, str]]:
 
 
 def _why_cut_off(turn: Record, cap: int) -> tuple[str, str, str]:
-    text = turn["text"].encode(errors="replace")
-    if len(text) > 2.5 * len(zlib.compress(text)):
+    if ends_in_a_loop(rough_tokens(turn["text"])):
         return (
             "cut_off",
             "an answer repeats itself until it is cut off",

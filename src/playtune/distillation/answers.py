@@ -1,4 +1,4 @@
-"""Samples answers from a student or a teacher, and detects answers that loop."""
+"""Samples answers from a student or a teacher, and measures how much they repeat."""
 
 import zlib
 from collections.abc import Sequence
@@ -7,11 +7,9 @@ from playtune.games.loop import play_fixed
 from playtune.games.types import Episode, Game, Split, Turn
 from playtune.models.backends.base import Backend
 from playtune.models.chat import Chat
-from playtune.models.samples import Ids, Sample
+from playtune.models.samples import Sample
 from playtune.models.weights import Weights
 from playtune.utils.seeds import seed_globals
-
-_PHRASE, _SHORTEST_LOOP = 4, 24
 
 
 def sample_episodes(
@@ -49,13 +47,3 @@ def repetition_ratio(turns: Sequence[Turn]) -> float:
     """Return the answers' size divided by their compressed size, compressing each separately."""
     texts = [turn.text.encode(errors="replace") for turn in turns]
     return sum(map(len, texts)) / max(sum(len(zlib.compress(text)) for text in texts), 1)
-
-
-def is_looping(ids: Ids) -> bool:
-    """Tell whether most n-grams in the answer's second half repeat earlier ones."""
-    if len(ids) < _SHORTEST_LOOP:
-        return False
-    phrases = [ids[first : first + _PHRASE] for first in range(len(ids) - _PHRASE + 1)]
-    half = len(phrases) // 2
-    new = set(phrases[half:]) - set(phrases[:half])
-    return len(new) < 0.2 * (len(phrases) - half)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from playtune.config.settings import Distill
-from playtune.distillation.answers import is_looping, repetition_ratio, samples_of, turns_of
+from playtune.distillation.answers import repetition_ratio, samples_of, turns_of
 from playtune.distillation.losses import OnPolicyLoss, TopK, gold_parts
 from playtune.distillation.teachers import Teacher
 from playtune.distillation.tiles import read
@@ -21,6 +21,7 @@ from playtune.training.loss import mismatch_scalars
 from playtune.training.rollout import episode_scalars
 from playtune.training.sft import SupervisedTrainer
 from playtune.training.trainer import NO_HOOKS, Hooks
+from playtune.utils.repetition import is_looping
 
 
 class DistillTrainer(SupervisedTrainer):

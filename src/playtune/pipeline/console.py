@@ -32,8 +32,8 @@ class ConsoleLogger:
             shown = [form.format(scalars[key]) for key, form in forms.items() if key in scalars]
             self._say("  ".join([f"  step {step:3}/{stage.steps}", *shown, left]))
 
-    def validation(self, result: Result, example: Episode | None, is_before: bool) -> None:
-        when = ", before training" * is_before
+    def validation(self, result: Result, example: Episode | None, step: int) -> None:
+        when = f", after step {step}" if step else ", before training"
         self._say(f"  Validation on {result['n']} games{when}: {describe(result)}")
         if example and example.turns:
             prompt = example.turns[0 if "tool_calls" in example.facts else -1].messages

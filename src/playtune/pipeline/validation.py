@@ -61,7 +61,7 @@ class Validation:
         self._directory.add_episodes("validation", episodes, None, **place)
         earlier = state.results.get("validation", [])
         example = episodes[len(earlier) % len(episodes)] if is_last else None
-        self._console.validation(result, example, is_before=not state.steps)
+        self._console.validation(result, example, state.stage_step)
         score = result["score"]["mean"]
         scalars |= {"validation/score": score, "validation/valid": result["valid_rate"]}
         scalars |= {f"validation/{name}": value for name, value in result["metrics"].items()}

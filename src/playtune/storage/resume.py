@@ -92,13 +92,17 @@ def changed_settings(
     refused: list[str] = []
     for key in then | now:
         if then.get(key) != now.get(key):
-            change = f"{key} was {then.get(key)!r:.200} and is now {now.get(key)!r:.200}"
+            change = f"{key} was {_in_words(then.get(key))} and is now {_in_words(now.get(key))}"
             has_steps_left = key in taken and now.get(key, 0) >= taken[key]
             # cpu_precision is not in MAY_CHANGE, because it is part of an ablation's name. It may
             # still change here, since a run may move to another processor.
             is_free = _may_change(key) or key in ("cpu_precision", _ADDRESS)
             (allowed if is_free or has_steps_left else refused).append(change)
     return allowed, refused
+
+
+def _in_words(value: object) -> str:
+    return "unset" if value is None else f"{value!r:.200}"
 
 
 def edited_files(config: Mapping[str, Any], now: Mapping[str, str]) -> list[str]:

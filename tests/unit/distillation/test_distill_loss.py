@@ -15,7 +15,6 @@ from playtune.checks.findings import Findings
 from playtune.checks.watchdog import StudentWatch
 from playtune.config.settings import Checks
 from playtune.distillation import tiles
-from playtune.distillation.answers import is_looping
 from playtune.distillation.gold import GoldStore, write_store
 from playtune.distillation.holdout import Distance, closeness
 from playtune.distillation.losses import gold_kl, kl, sampled_kl, top_k
@@ -24,6 +23,7 @@ from playtune.distillation.teachers import Teacher, load_student_and_teachers
 from playtune.models.backends.cpu import CpuBackend
 from playtune.models.samples import Sample
 from playtune.utils.errors import ConfigError, TrainingStopped
+from playtune.utils.repetition import is_looping
 from toy_games import Colours
 
 S, T = (

@@ -1,5 +1,7 @@
 """Answers that run to the cap: their rank, DAPO's penalty, and what the warning advises."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.stats import rankdata
@@ -9,6 +11,7 @@ from playtune import GRPO
 from playtune.checks.findings import Findings
 from playtune.checks.groups import GroupWatch
 from playtune.config.settings import Checks
+from playtune.diagnosis.answers import faulty_answers
 from playtune.games.rewards import overlong_by_round
 from playtune.training.advantages import group_advantages
 from playtune.training.rollout import Rollout
@@ -82,3 +85,22 @@ def test_the_warning_tells_a_loop_from_a_low_cap(masked, answer, advice, wrong):
     [warning] = (each["message"] for each in findings.warnings if each["check"] == "truncation")
     assert warning.startswith("50% of answers hit the cap")
     assert advice in warning and wrong not in warning
+
+
+@pytest.mark.parametrize(
+    ("text", "loops"),
+    [
+        ("A " * 12, True),
+        ("7" * 16, True),
+        ("好的" * 9, True),
+        ("Let me think about what the clue says first. " + "The answer is 5. " * 3 + "The", True),
+        ("Add the tens of both numbers first, then add their units, and then carry the", False),
+        ("\n".join(f"Step {n}: the running total is now {n * n}." for n in range(1, 9)), False),
+    ],
+)
+def test_the_diagnosis_tells_a_loop_from_a_low_cap(text, loops):
+    games = [{"turns": [{"text": text, "truncated": True}], "valid": False}]
+    evidence = SimpleNamespace(games=games, rl_stages=[], cap=12, legal_mass=None)
+    [(_, sentence)] = faulty_answers(evidence)
+    assert ("A higher cap will not help" in sentence) == loops
+    assert ("Raise max_answer_tokens" in sentence) != loops
