@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,9 +12,6 @@ from playtune.models.weights import Seats, Weights
 from playtune.training.critic import Critic
 from playtune.training.drafting import Drafting
 from playtune.utils.seeds import derive_seed
-
-if TYPE_CHECKING:
-    from playtune.training.rollout import Rollout
 
 MOST_REPLAYS = 4  # The limit stops a task whose reward is only noise from being replayed for ever.
 _REMEMBERED_STEPS = 8
@@ -63,10 +60,11 @@ class AuxiliaryAdapters:
         seed = derive_seed(self._backend.spec.seed, self._stage.name, POOL, number)
         return self.pool[seed % len(self.pool)]
 
-    def after_rollout(self, rollout: "Rollout") -> None:
-        number, self.baselines = rollout.number, rollout.baselines or self.baselines
-        self.replay = self.replay.after(self._stage, rollout.teaching_seeds())
-        self.drafting.after_rollout(rollout.episodes)
+    def after_rollout(
+        self, number: int, baselines: list[float], teaches: Mapping[int, bool]
+    ) -> None:
+        self.baselines = baselines or self.baselines
+        self.replay = self.replay.after(self._stage, teaches)
         if self.pool and number and number % self._stage.snapshot_every == 0:
             self.pool = [*self.pool, self._backend.snapshot()][-self._stage.pool_size :]
 

@@ -19,6 +19,7 @@ from helpers import (
     shaken_backend,
     tokens_run,
 )
+from playtune.models.backends.cpu import ACTIVATION_BYTES
 from playtune.models.prefix_tree import head
 from playtune.models.prefix_tree.activations import Activations, no_memo
 from playtune.models.prefix_tree.network import MODEL_TYPES
@@ -71,7 +72,7 @@ def reuse_error(backend, rows, between=lambda: None):
 def test_the_samplers_activations_give_the_plain_gradient_however_many_fit(
     tiny_model, monkeypatch, seed
 ):
-    monkeypatch.setattr("playtune.models.backends.cpu.ACTIVATION_BYTES", [2**20, 2**30][seed % 2])
+    monkeypatch.setitem(ACTIVATION_BYTES, torch.float32, [2**20, 2**30][seed % 2])
     backend = shaken_backend(tiny_model, token_budget=[8, 60, 4096][seed % 3])
     assert reuse_error(backend, branching_rows(seed)) < 1e-4
     assert reuse_error(backend, branching_rows(seed + 9)) < 1e-4

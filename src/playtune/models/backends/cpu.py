@@ -22,7 +22,9 @@ from playtune.models.samples import Completion, Request, Sample
 from playtune.models.weights import Weights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-ACTIVATION_BYTES = 2**30
+# The room for the sampler's activations. Everything else is twice as large in fp32, so less room is
+# left there below the stock trainer's peak memory.
+ACTIVATION_BYTES = {torch.bfloat16: 2**30, torch.float32: 384 * 2**20}
 
 
 class CpuBackend(Backend):
@@ -42,7 +44,7 @@ class CpuBackend(Backend):
         self._network = Network(model)
         self._decoders: dict[int, Decoder] = {}
         self._slot, self._is_sampling = 0, False
-        self._kept = Activations(ACTIVATION_BYTES // self._network.bytes_a_token)
+        self._kept = Activations(ACTIVATION_BYTES[model.dtype] // self._network.bytes_a_token)
         self._kept_for: Weights = {}
 
     @property
