@@ -61,7 +61,7 @@ class AuxiliaryAdapters:
         return self.pool[seed % len(self.pool)]
 
     def after_rollout(
-        self, number: int, baselines: list[float], teaches: Mapping[int, bool]
+        self, number: int, baselines: list[float] | None, teaches: Mapping[int, bool]
     ) -> None:
         self.baselines = baselines or self.baselines
         self.replay = self.replay.after(self._stage, teaches)

@@ -116,7 +116,9 @@ class GameGRPOTrainer(StepMixin, GRPOTrainer):  # type: ignore[misc]
             rollout = self._collect(number)
             self.hooks.on_rollout(rollout)
             self._prepare(rollout)
-            self.auxiliary.after_rollout(number, rollout.baselines, rollout.teaching_seeds())
+            self.auxiliary.after_rollout(
+                rollout.number, rollout.baselines, rollout.teaching_seeds()
+            )
             self.auxiliary.drafting.after_rollout(rollout.episodes)
         self.backend.train_mode()
         # The live adapter comes last, since the others use its `grad` tensors while they train.
