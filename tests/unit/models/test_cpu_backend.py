@@ -311,3 +311,19 @@ def test_borrowed_weights_are_given_back(tiny_model):
         assert torch.equal(plain_logprobs(backend.model, (5,), (6, 7)), base)
     assert torch.equal(plain_logprobs(backend.model, (5,), (6, 7)), before)
     assert not torch.allclose(before, base)
+
+
+@pytest.mark.parametrize("only_avx2", [False, True])
+@pytest.mark.parametrize("count", [1, 48, 49])
+@pytest.mark.parametrize("outputs", [16, 1100])
+def test_every_way_to_multiply_gives_torchs_product(monkeypatch, only_avx2, count, outputs):
+    monkeypatch.setattr("playtune.models.prefix_tree.projections._HAS_ONLY_AVX2", only_avx2)
+    torch.manual_seed(count)
+    rows, weight, onto = (
+        torch.randn(count, 128),
+        torch.randn(outputs, 128),
+        torch.randn(count, outputs),
+    )
+    frozen, expected = FrozenWeight(weight, packs=True), rows @ weight.T
+    assert torch.allclose(frozen.times(rows), expected, atol=1e-4)
+    assert torch.allclose(frozen.times(rows, onto.clone()), expected + onto, atol=1e-4)

@@ -1,8 +1,8 @@
 """A model's linear layers on a CPU, with LoRA. Layers with the same input share one product.
 
 The matrix products use oneDNN, because torch's default library does not use AVX-512 on AMD
-processors. On a processor that has only AVX2, the default library is a tenth faster, unless there
-are few rows.
+processors. On a processor that has only AVX2, the default library is a tenth faster in fp32, unless
+there are few rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,8 @@ Project = Callable[[torch.Tensor, torch.Tensor | None, Memo], torch.Tensor]
 _USUAL_ROWS, _FEW_ROWS = 64, 48
 _LARGE_WEIGHT = 2**17
 _HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
-_HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+# This asks the processor, because oneDNN stays the faster where only a setting rules out AVX-512.
+_HAS_ONLY_AVX2 = torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_supported()
 
 
 def product(
@@ -29,21 +30,21 @@ def product(
 ) -> torch.Tensor:
     """Return `rows @ weight.T + onto`, without a gradient. This may overwrite `onto`."""
     onednn: Any = torch.ops.mkldnn._linear_pointwise
-    if has_fast_products(rows) and not _is_fp32_on_avx2(rows):
-        if onto is None:
-            return onednn.default(rows, weight, None, "none", [], "")  # type: ignore[no-any-return]
-        return onednn.binary(rows, onto, weight, None, "add")  # type: ignore[no-any-return]
-    is_large = weight.is_contiguous() and weight.numel() > _LARGE_WEIGHT
-    if len(rows) <= _FEW_ROWS and is_large and has_fast_products(rows):
+    is_fast, is_fp32 = has_fast_products(rows), rows.dtype == torch.float32
+    if is_fast and is_fp32 and len(rows) <= _FEW_ROWS and _is_large(weight):
         # oneDNN rearranges only its second operand, so with the operands swapped it reads the
         # weights once, in place.
         swapped: torch.Tensor = onednn.default(weight, rows, None, "none", [], "").T
         return swapped.contiguous() if onto is None else onto.add_(swapped)
-    return linear(rows, weight) if onto is None else onto.addmm_(rows, weight.T)
+    if not is_fast or (is_fp32 and _HAS_ONLY_AVX2):
+        return linear(rows, weight) if onto is None else onto.addmm_(rows, weight.T)
+    if onto is None:
+        return onednn.default(rows, weight, None, "none", [], "")  # type: ignore[no-any-return]
+    return onednn.binary(rows, onto, weight, None, "add")  # type: ignore[no-any-return]
 
 
-def _is_fp32_on_avx2(like: torch.Tensor) -> bool:
-    return _HAS_ONLY_AVX2 and like.dtype == torch.float32
+def _is_large(weight: torch.Tensor) -> bool:
+    return weight.is_contiguous() and weight.numel() > _LARGE_WEIGHT
 
 
 def has_fast_products(like: torch.Tensor) -> bool:
@@ -58,10 +59,11 @@ class FrozenWeight:
     def __init__(self, weight: torch.Tensor, packs: bool) -> None:
         """Wrap a frozen weight. With `packs`, also keep a copy in the kernel's memory layout.
 
-        The packed copy makes decoding faster, except in fp32 with AVX2, where none is kept.
+        The packed copy makes decoding faster. None is kept in fp32, where it would raise the peak
+        memory above the stock trainer's.
         """
         self.plain = self._packed = weight.detach()
-        if packs and has_fast_products(weight) and not _is_fp32_on_avx2(weight):
+        if packs and has_fast_products(weight) and weight.dtype != torch.float32:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(self.plain, _USUAL_ROWS)
 
     def times(self, rows: torch.Tensor, onto: torch.Tensor | None = None) -> torch.Tensor:
