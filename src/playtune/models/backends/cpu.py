@@ -22,8 +22,8 @@ from playtune.models.samples import Completion, Request, Sample
 from playtune.models.weights import Weights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-# The room for the sampler's activations. Everything else is twice as large in fp32, so less room is
-# left there below the stock trainer's peak memory.
+# The room for the sampler's activations. It is smaller in fp32, where everything else already takes
+# twice the memory.
 ACTIVATION_BYTES = {torch.bfloat16: 2**30, torch.float32: 384 * 2**20}
 
 

@@ -59,8 +59,8 @@ class FrozenWeight:
     def __init__(self, weight: torch.Tensor, packs: bool) -> None:
         """Wrap a frozen weight. With `packs`, also keep a copy in the kernel's memory layout.
 
-        The packed copy makes decoding faster. None is kept in fp32, where it would raise the peak
-        memory above the stock trainer's.
+        The packed copy makes decoding faster. None is kept in fp32, where it would take twice the
+        memory.
         """
         self.plain = self._packed = weight.detach()
         if packs and has_fast_products(weight) and weight.dtype != torch.float32:
