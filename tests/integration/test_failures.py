@@ -148,7 +148,8 @@ RAGGED = ["rl.temperature=3", "max_answer_tokens=3"]
 @pytest.mark.parametrize("added", ADDITIONS)
 def test_03_nothing_that_is_added_to_a_constant_reward_keeps_the_run_alive(warm, added):
     ended = warm("--rewards", reward("1.0"), *sets(*RAGGED, *ADDITIONS[added]))
-    ended.stopped(r"64 groups in a row.*all earn the same \(\+1.000.*: mine\.", "flat_reward")
+    message = r"64 groups in a row.*all earn the same \(\+1.000.* Check these rewards: mine\."
+    ended.stopped(message, "flat_reward")
     assert "rewards differ in 0%" in ended.shown
 
 
